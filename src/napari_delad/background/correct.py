@@ -1,0 +1,42 @@
+"""Take a background out of a frame."""
+
+import numpy as np
+
+from napari_delad.background.wavelet import wavelet_background
+from napari_delad.errors import InputError
+from napari_delad.image import Array
+from napari_delad.settings.methods import BackgroundSettings
+
+DIMMEST_LIGHT = 0.02  # of the usual level; dividing by less would only show noise
+
+
+def without_background(frame: Array, dark: bool, settings: BackgroundSettings) -> Array:
+    """Put bright objects on a ground of zero, and dark objects on an evenly lit one."""
+    planes = frame.reshape(-1, *frame.shape[-2:])
+    grounds = [wavelet_background(p, "dark" if dark else "bright", settings) for p in planes]
+    ground = np.reshape(grounds, frame.shape)
+    if not dark:
+        return np.asarray(frame - ground)
+    if frame.min() >= 0 and usual_level(ground) > 0:
+        # Dark objects absorb a share of the light that reaches them, so the ground divides.
+        return flat_fielded(frame, ground)
+    return np.asarray(frame - ground + usual_level(ground))
+
+
+def flat_fielded(frame: Array, flat: Array) -> Array:
+    """Divide by an image of the empty field, keeping its usual grey level."""
+    if flat.shape != frame.shape[-flat.ndim :]:
+        raise InputError(
+            f"The flat field has shape {flat.shape}, but the image's frames have {frame.shape}. "
+            "Take it with the same camera settings."
+        )
+    level = usual_level(flat)
+    if not level > 0:
+        raise InputError("The flat field is mostly zero or negative. Use the lit, empty field.")
+    gain = np.maximum(flat, np.float32(DIMMEST_LIGHT * level))
+    return np.asarray(frame * np.divide(np.float32(level), gain, out=gain))
+
+
+def usual_level(frame: Array) -> float:
+    stride = max(1, min(frame.shape[-2:]) // 256)
+    return float(np.median(frame[..., ::stride, ::stride]))

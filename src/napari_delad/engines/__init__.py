@@ -1,0 +1,1 @@
+"""The restoration methods. Each is a generator of `Iterate` records."""

@@ -1,0 +1,66 @@
+"""The blur operator, in any number of dimensions. It owns padding and centring."""
+
+from collections.abc import Sequence
+
+import torch
+from scipy.fft import next_fast_len
+from torch import Tensor
+
+SLACK = 4  # pixels in which the two ends of the periodic grid can meet unobserved
+
+
+class Blur:
+    """Convolution with a PSF on a periodic grid so large that no light wraps into the frame.
+
+    The unknown scene covers the whole grid; only `window`, in its middle, is observed.
+    """
+
+    def __init__(self, psf: Tensor, shape: Sequence[int]) -> None:
+        sizes = zip(shape, psf.shape, strict=True)
+        self.grid = tuple(next_fast_len(n + k - 1 + SLACK, real=True) for n, k in sizes)
+        self.window = tuple(
+            slice((g - n) // 2, (g - n) // 2 + n) for g, n in zip(self.grid, shape, strict=True)
+        )
+        self.dims = tuple(range(-len(shape), 0))
+        self.otf = self.transfer(psf)
+
+    def transfer(self, kernel: Tensor) -> Tensor:
+        """The spectrum on the grid of a kernel whose origin is index ``n // 2``."""
+        spread = kernel.new_zeros(self.grid)
+        spread[tuple(slice(n) for n in kernel.shape)] = kernel
+        return self.forward(spread.roll([-(n // 2) for n in kernel.shape], self.dims))
+
+    def forward(self, x: Tensor) -> Tensor:
+        spectrum: Tensor = torch.fft.rfftn(x, dim=self.dims)
+        return spectrum
+
+    def inverse(self, spectrum: Tensor) -> Tensor:
+        x: Tensor = torch.fft.irfftn(spectrum, self.grid, self.dims)
+        return x
+
+    def filtered(self, x: Tensor, transfer: Tensor) -> Tensor:
+        return self.inverse(self.forward(x).mul_(transfer))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.filtered(x, self.otf)
+
+    def adjoint(self, x: Tensor) -> Tensor:
+        return self.filtered(x, self.otf.conj())
+
+    def padded(self, frame: Tensor) -> Tensor:
+        """Put `frame` in the window, with zeros around it."""
+        x = frame.new_zeros(self.grid)
+        x[self.window] = frame
+        return x
+
+    def extended(self, frame: Tensor) -> Tensor:
+        """Put `frame` in the window, and fade each edge into the opposite one around it."""
+        x = self.padded(frame)
+        for axis, part in enumerate(self.window):
+            rows = x.movedim(axis, 0)
+            after = len(rows) - part.stop
+            phase = torch.linspace(0, torch.pi, after + part.start + 2, device=x.device)[1:-1]
+            fade = ((1 - phase.cos()) / 2).to(x.dtype).view(-1, *[1] * (x.ndim - 1))
+            bridge = torch.lerp(rows[part.stop - 1], rows[part.start], fade)
+            rows[part.stop :], rows[: part.start] = bridge[:after], bridge[after:]
+        return x

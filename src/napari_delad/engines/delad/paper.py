@@ -1,0 +1,64 @@
+"""The published schedule: a random start, RMSprop, and fixed weights."""
+
+import torch
+from torch import Tensor
+
+from napari_delad.engines.delad.loss import Loss, Terms
+from napari_delad.engines.delad.network import Network
+from napari_delad.engines.differences import Differences
+from napari_delad.engines.problem import Problem
+from napari_delad.settings.recipe import Recipe
+
+LOW, SPAN = -0.05, 1.2  # the scene levels that the last sigmoid spans
+PIXELS_IN_THE_PAPER = 255**2  # its Hessian is a sum over these, beside a mean SSIM
+ROUNDING = 1e-6
+DECAY, MEMORY, EPSILON = 0.2, 0.99, 1e-8
+
+
+class PaperSchedule:
+    def __init__(self, problem: Problem, recipe: Recipe) -> None:
+        # The paper has one schedule for its benchmarks, and one with sparsity for EDOF images.
+        self.steps, self._rate, self._milestones, psi1 = (
+            (1000, 5e-3, [700], 3e-6) if recipe.sparsity else (2000, 0.05, [1000, 1500], 1e-6)
+        )
+        self._problem, blur = problem, problem.blur
+        y = (blur.extended(problem.observed) - LOW) / SPAN
+        self.network = Network(blur, y)
+        self.network.start_at_random()
+        differences = Differences(y)
+        hessian = psi1 * PIXELS_IN_THE_PAPER * recipe.strength * recipe.delad.hessian
+        terms = Terms(
+            ssim=1,
+            c1=0.01**2,
+            c2=0.03**2,
+            squared=0,
+            filters=differences.per_filter(0, hessian, 2 * hessian),
+            local=None,
+            sparse=0.2 * recipe.strength * recipe.sparsity or None,
+            ground=(problem.ground - LOW) / SPAN,
+            rounding=ROUNDING,
+        )
+        observed = problem.weights()
+        if problem.saturated is not None:
+            observed[blur.window].masked_fill_(problem.saturated, 0)
+        self.loss = Loss(blur, differences, y, observed, terms)
+        self._parameters = [self.network.images, self.network.layers]
+        self._mean_squares = [torch.zeros_like(p) for p in self._parameters]
+
+    def output(self) -> Tensor:
+        return self.network.forward()
+
+    def learn(self, gradient: Tensor, step: int) -> None:
+        self.network.backward(gradient.div_(self._problem.observed.numel()))
+        rate = self._rate * DECAY ** sum(step >= milestone for milestone in self._milestones)
+        for parameter, grad, mean_square in zip(
+            self._parameters, self.network.gradients, self._mean_squares, strict=True
+        ):
+            mean_square.mul_(MEMORY).addcmul_(grad, grad, value=1 - MEMORY)
+            parameter.addcdiv_(grad, mean_square.sqrt().add_(EPSILON), value=-rate)
+
+    def scene(self, output: Tensor) -> Tensor:
+        return (output * SPAN).add_(LOW).clamp_(self._problem.floor, self._problem.ceiling)
+
+    def stage(self, stage: Tensor) -> Tensor:
+        return (stage * SPAN).add_(LOW)

@@ -1,0 +1,65 @@
+"""DELAD's data term, 1 - SSIM(b, y), with its gradient written out.
+
+With d = b - y, and local means and variances under an 11 px Gaussian window,
+
+    SSIM = (1 - mean_d^2 / (mean_b^2 + mean_y^2 + C1)) (1 - var_d / (var_b + var_y + C2))
+
+This equals Wang's formula, but keeps its precision in float32 as d becomes small.
+"""
+
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from napari_delad.engines.blur import Blur
+
+WINDOW_REACH, WINDOW_SIGMA = 5, 1.5
+
+
+class Dissimilarity:
+    """The sum of 1 - SSIM over the pixels of the grid where `weights` is 1."""
+
+    def __init__(self, blur: Blur, y: Tensor, weights: Tensor, c1: float, c2: float) -> None:
+        self._blur, self._y, self._weights = blur, y, weights
+        bells = []
+        for n in blur.grid:
+            reach = min(WINDOW_REACH, (n - 1) // 2)
+            bell = torch.exp(-0.5 * (torch.arange(-reach, reach + 1).to(y) / WINDOW_SIGMA) ** 2)
+            bells.append(bell / bell.sum())
+        self._window = blur.transfer(reduce(lambda a, b: a[..., None] * b, bells))
+        self._mean_y, mean_yy = self._local(torch.stack([y, y * y]))
+        self._light_y = self._mean_y.square() + c1
+        self._contrast_y = (mean_yy - self._mean_y.square()).clamp_(min=0) + c2
+        self._maps = y.new_empty(3, *y.shape)
+
+    def __call__(self, b: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the value and its gradient. `b` is overwritten."""
+        first, second, third = self._maps
+        d = b.sub_(self._y).mul_(self._weights)
+        first.copy_(d)
+        torch.mul(d, d, out=second)
+        torch.add(d, self._y, out=third).square_()
+        mean_d, var_d, contrast = self._local(self._maps)
+        mean_b = mean_d + self._mean_y
+        var_d.addcmul_(mean_d, mean_d, value=-1)
+        contrast.addcmul_(mean_b, mean_b, value=-1).clamp_(min=0).add_(self._contrast_y)
+        light = torch.addcmul(self._light_y, mean_b, mean_b)
+        unlike_light = torch.mul(mean_d, mean_d, out=third).div_(light)
+        unlike_shape = var_d.div_(contrast)
+
+        # Half the derivatives by the local means of d, d^2 and b^2, the last with its sign flipped.
+        by_light = torch.addcmul(self._weights, self._weights, unlike_shape, value=-1)
+        value = torch.dot(by_light.view(-1), unlike_light.view(-1))
+        value += torch.dot(self._weights.view(-1), unlike_shape.reshape(-1))
+        by_light.div_(light)
+        torch.addcmul(self._weights, self._weights, unlike_light, value=-1, out=second).div_(contrast)
+        torch.addcmul(mean_d, unlike_light, mean_b, value=-1, out=first).mul_(by_light)
+        torch.mul(second, unlike_shape, out=third)
+        first.addcmul_(second, mean_d, value=-1).addcmul_(third, mean_b)
+        gradient, by_dd, by_bb = self._local(self._maps)
+        gradient.addcmul_(by_dd, d).addcmul_(by_bb, d.add_(self._y), value=-1)
+        return value, gradient.mul_(self._weights).mul_(2)
+
+    def _local(self, maps: Tensor) -> Tensor:
+        return self._blur.filtered(maps, self._window)

@@ -1,0 +1,53 @@
+"""The loop that both schedules share."""
+
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+from itertools import count
+
+from torch import Tensor
+
+from napari_delad.engines import fast
+from napari_delad.engines.delad.default import DefaultSchedule
+from napari_delad.engines.delad.paper import PaperSchedule
+from napari_delad.engines.problem import Iterate, Problem
+from napari_delad.settings.recipe import Recipe
+
+PHASE = "DELAD"
+START_SHARE = 0.15  # of the progress bar
+
+
+def restore(problem: Problem, recipe: Recipe) -> Iterator[Iterate]:
+    """Yield iterates for as long as asked; the planned end is the first with a progress of 1."""
+    schedule: PaperSchedule | DefaultSchedule
+    if recipe.delad.schedule == "paper":
+        schedule, before = PaperSchedule(problem, recipe), 0.0
+    else:
+        schedule = DefaultSchedule(problem, recipe, (yield from _start(problem, recipe)))
+        before = START_SHARE
+    steps = schedule.steps if recipe.delad.steps is None else recipe.delad.steps
+
+    def loss() -> float:
+        return float(schedule.loss.value(output)) / problem.observed.numel()
+
+    def estimate() -> Tensor:
+        return schedule.scene(schedule.network.output)
+
+    def stages() -> list[Tensor]:
+        return [schedule.stage(stage) for stage in schedule.network.stages]
+
+    for step in count():
+        output = schedule.output()
+        gradient = schedule.loss.gradient(output)
+        progress = 1.0 if step >= steps else before + (1 - before) * step / steps
+        yield Iterate(PHASE, progress, loss, estimate, stages, {"steps": step})
+        schedule.learn(gradient, step)
+
+
+def _start(problem: Problem, recipe: Recipe) -> Generator[Iterate, None, Tensor]:
+    for iterate in fast.restore(problem, recipe):
+        stop_here = {"method": "fast", **iterate.stop_here}
+        yield replace(iterate, progress=START_SHARE * iterate.progress, stop_here=stop_here)
+    start = iterate.estimate()
+    # Whoever still holds the last iterate would keep the solver's buffers while DELAD's are made.
+    yield Iterate(iterate.phase, START_SHARE, None, lambda: start, stop_here=stop_here)
+    return start

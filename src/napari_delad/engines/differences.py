@@ -1,0 +1,78 @@
+"""First and second differences on a periodic grid: the filters F that the priors act on."""
+
+from collections.abc import Sequence
+from itertools import combinations_with_replacement
+
+import torch
+from torch import Tensor
+
+
+class Differences:
+    """A stack of differences: one along each axis, then one for each pair of axes."""
+
+    def __init__(self, like: Tensor) -> None:
+        self.ndim = ndim = like.ndim
+        self.pairs = list(combinations_with_replacement(range(ndim), 2))
+        self.values = like.new_empty(ndim + len(self.pairs), *like.shape)
+        self._planes = planes = self.values.unbind()
+        # A pure second difference steps back again, so that it is centred on its pixel.
+        self._seconds = [
+            _subtractions(planes[first], plane, second, ahead=first != second)
+            for plane, (first, second) in zip(planes[ndim:], self.pairs, strict=True)
+        ]
+
+    def per_filter(self, first: float, pure: float, mixed: float) -> list[float]:
+        return [first] * self.ndim + [pure if a == b else mixed for a, b in self.pairs]
+
+    def column(self, numbers: Sequence[float]) -> Tensor:
+        """One number for each filter, shaped to scale `values`."""
+        return self.values.new_tensor(numbers).view(-1, *[1] * self.ndim)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Fill `values` with F x, and return it."""
+        firsts = [_subtractions(x, self._planes[axis], axis, True) for axis in range(self.ndim)]
+        for subtractions in firsts + self._seconds:
+            for later, earlier, out in subtractions:
+                torch.sub(later, earlier, out=out)
+        return self.values
+
+    def add_adjoint(self, out: Tensor, z: Tensor, scales: Sequence[float]) -> None:
+        """Add the sum of ``scale * F' z`` to `out`. This spoils `values`, which may be `z`."""
+        planes = z.unbind()
+        for axis in range(self.ndim):
+            torch.mul(planes[axis], scales[axis], out=self._planes[axis])
+        for index, (first, second) in enumerate(self.pairs, self.ndim):
+            _add_transposed(self._planes[first], planes[index], second, first != second, scales[index])
+        for axis in range(self.ndim):
+            _add_transposed(out, self._planes[axis], axis, True, 1)
+
+    def power(self, scales: Sequence[float]) -> Tensor:
+        """The sum of ``scale * |F|^2`` on the real FFT's frequencies."""
+        grid, device = self.values.shape[1:], self.values.device
+        along = []
+        for axis, n in enumerate(grid):
+            k = torch.arange(n // 2 + 1 if axis == self.ndim - 1 else n, device=device)
+            symbol = (2 * torch.sin(k.to(self.values.dtype) * (torch.pi / n))) ** 2
+            along.append(symbol.view(-1, *[1] * (self.ndim - 1 - axis)))
+        terms = along + [along[a] * along[b] for a, b in self.pairs]
+        total = torch.zeros((), device=device)
+        for scale, term in zip(scales, terms, strict=True):
+            total = total + scale * term if scale else total
+        return total
+
+
+def _subtractions(x: Tensor, out: Tensor, axis: int, ahead: bool) -> list[tuple[Tensor, ...]]:
+    """The views that give ``x[i + 1] - x[i]``, stored at i if `ahead` and at i + 1 if not."""
+    last = x.shape[axis] - 1
+    return [
+        (x.narrow(axis, 1, last), x.narrow(axis, 0, last), out.narrow(axis, int(not ahead), last)),
+        (x.narrow(axis, 0, 1), x.narrow(axis, last, 1), out.narrow(axis, last * ahead, 1)),
+    ]
+
+
+def _add_transposed(out: Tensor, z: Tensor, axis: int, ahead: bool, scale: float) -> None:
+    last = z.shape[axis] - 1
+    sign = scale if ahead else -scale
+    out.sub_(z, alpha=sign)
+    out.narrow(axis, int(ahead), last).add_(z.narrow(axis, int(not ahead), last), alpha=sign)
+    out.narrow(axis, last * (not ahead), 1).add_(z.narrow(axis, last * ahead, 1), alpha=sign)

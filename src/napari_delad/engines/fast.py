@@ -1,0 +1,122 @@
+"""The fast solver: ``min |M (H x - y)|^2 / 2 + prior(x)`` by reweighted ADMM.
+
+As in Almeida and Figueiredo (2013), H x and each F x get a variable of their own, so that the mask
+M of observed pixels costs nothing and an iteration takes two FFT pairs. With full over-relaxation
+(Peaceman-Rachford) each split keeps one array w, and its update is a reflection:
+
+    w <- reflect(2 A x - w)        x <- argmin sum_A rho_A |A x - w_A|^2
+"""
+
+from collections.abc import Iterator
+from math import exp, inf, log
+
+import torch
+from torch import Tensor
+
+from napari_delad.engines.differences import Differences
+from napari_delad.engines.prior import Prior
+from napari_delad.engines.problem import Iterate, Problem
+from napari_delad.settings.recipe import Recipe
+
+PHASE = "Fast solver"
+DATA_RHO = 0.11
+REWEIGHT_EVERY = 3
+BOUND_RHO = 1.0
+
+
+def restore(problem: Problem, recipe: Recipe) -> Iterator[Iterate]:
+    solver, total = Solver(problem, recipe), recipe.fast.iterations
+    for done in range(1, total + 1):
+        solver.step(reweight=done % REWEIGHT_EVERY == 1)
+        stop_here = {"iterations": done}
+        yield Iterate(PHASE, done / total, solver.loss, solver.estimate, stop_here=stop_here)
+
+
+def splitting_weights(prior: Prior, differences: Differences) -> list[float]:
+    """The rho of each filter: about the weight that the prior gives a typical pixel."""
+    unit = prior.level * exp(1.86 * prior.smoothness)
+    return differences.per_filter(2.7 * unit, 4.2 * unit, 8.4 * unit)
+
+
+class Solver:
+    def __init__(self, problem: Problem, recipe: Recipe) -> None:
+        self.problem, blur = problem, problem.blur
+        self.prior = prior = Prior(
+            problem.statistics, recipe.strength, recipe.sparsity, recipe.fast.exponent
+        )
+        y = blur.extended(problem.observed)
+        self.differences = differences = Differences(y)
+        self.rho = splitting_weights(prior, differences)
+        lambdas = differences.per_filter(prior.first, prior.pure, prior.mixed)
+        self.log_ratio = differences.column(
+            [log(rho / weight) for rho, weight in zip(self.rho, lambdas, strict=True)]
+        )
+        bounded = prior.sparse > 0 or problem.floor > -inf or problem.ceiling < inf
+        self.bound_rho = BOUND_RHO * prior.level * bounded
+
+        share = problem.weights().mul_(2 / (1 + DATA_RHO))
+        self.data_pull, self.data_reflection = share * y, 1 - share
+        self.saturated = None
+        if problem.saturated is not None:
+            self.saturated = blur.padded(problem.saturated).view(-1).nonzero()[:, 0]
+
+        power = torch.view_as_real(blur.otf).square().sum(-1)
+        wiener = power + differences.power(differences.per_filter(2.2 * prior.level, 0, 0))
+        self.spectra = blur.otf.new_empty(2, *blur.otf.shape)
+        torch.mul(blur.forward(y), blur.otf.conj() * (2 / wiener), out=self.spectra[0])
+        self.doubled = self._to_space()
+        """2 x and 2 H x."""
+        gain = 2 / (DATA_RHO * power + differences.power(self.rho) + self.bound_rho)
+        self.gains = torch.stack([blur.otf.conj() * (DATA_RHO * gain), gain.to(blur.otf.dtype)])
+
+        self.targets = y.new_empty(2, *y.shape)
+        """The w of the data, and the sum of rho A' w over the other splits."""
+        self.w_bound, w_data = self.doubled / 2
+        self.targets[0] = w_data
+        self.w = differences(self.w_bound).clone()
+        self.reflection = torch.empty_like(self.w)
+        self.kept_height: Tensor | None = None
+
+    def step(self, reweight: bool) -> None:
+        (x2, blurred2), (w_data, total) = self.doubled, self.targets
+        problem, differences = self.problem, self.differences
+
+        mirrored = blurred2.sub_(w_data)
+        torch.addcmul(self.data_pull, mirrored, self.data_reflection, out=w_data)
+        if (at := self.saturated) is not None:
+            beyond = torch.minimum if problem.clipped_below else torch.maximum
+            w_data.view(-1)[at] = beyond(w_data.view(-1)[at], mirrored.view(-1)[at])
+
+        if self.bound_rho:
+            mirrored = torch.sub(x2, self.w_bound, out=self.w_bound)
+            if reweight and self.prior.sparse:
+                weights = self.prior.sparse_weights(x2.mul(0.5).sub_(problem.ground))
+                self.kept_height = weights.div_(self.bound_rho).add_(1).reciprocal_()
+            nearest = mirrored
+            if self.kept_height is not None:
+                ground = mirrored.new_full((), problem.ground)
+                nearest = torch.lerp(ground, mirrored, self.kept_height, out=total)
+            mirrored.lerp_(torch.clamp(nearest, problem.floor, problem.ceiling, out=total), 2)
+            torch.mul(self.w_bound, self.bound_rho, out=total)
+        else:
+            total.zero_()
+
+        torch.sub(differences(x2), self.w, out=self.w)
+        if reweight:
+            slack = self.prior.log_slack(differences.values.mul_(0.5), self.reflection)
+            slack.add_(self.log_ratio).sigmoid_().mul_(2).sub_(1)
+        differences.add_adjoint(total, self.w.mul_(self.reflection), self.rho)
+
+        data, others = problem.blur.forward(self.targets)
+        torch.mul(data, self.gains[0], out=self.spectra[0]).addcmul_(others, self.gains[1])
+        self.doubled = self._to_space()
+
+    def _to_space(self) -> Tensor:
+        torch.mul(self.spectra[0], self.problem.blur.otf, out=self.spectra[1])
+        return self.problem.blur.inverse(self.spectra)
+
+    def estimate(self) -> Tensor:
+        return (self.doubled[0] / 2).clamp_(self.problem.floor, self.problem.ceiling)
+
+    def loss(self) -> float:
+        return self.problem.residual(self.doubled[1][self.problem.blur.window] / 2)

@@ -1,0 +1,155 @@
+"""Measure noise and detail from an image's spectrum, so that no weight has to be typed.
+
+With ``k2`` the symbol of the discrete Laplacian, the periodogram is fitted by
+
+    P = A k2^-slope (|H|^2 + eps) + sigma^2
+
+``A k2^-slope`` is the spectrum of the sharp scene and ``sigma`` the white noise. ``eps`` takes up
+power at frequencies that the PSF should have removed: an imperfect PSF or correlated noise.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import product
+
+import numpy as np
+from scipy import fft
+
+from napari_delad.image import Array
+
+PATCH_SIDE = {2: 256, 3: 64}
+MOST_PATCHES_PER_AXIS = {2: 10, 3: 4}
+LEAST_NOISE = 2e-4  # of the image's range; float32 cannot invert a blur much further
+BIN_ERROR = 0.05  # a power law describes no bin better than this, however many samples it has
+USUAL_SLOPE = 1.5
+NYQUIST_K2 = 4.0
+MISFIT_WEIGHT = 1.5  # correlated errors do more harm than white noise of the same size
+GROUND_SCALES = 3
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """What the engines set their weights from, for an image scaled to 0..1."""
+
+    noise: float
+    misfit: float  # deviation of what the PSF cannot explain, beyond white noise
+    detail: float  # typical difference between neighbours in the sharp scene
+    slope: float
+    cutoff: float  # the k2 at which the blurred scene sinks into the noise
+
+
+class Periodogram:
+    """The mean power spectrum of Hann-windowed patches; it does not depend on the PSF."""
+
+    def __init__(self, frames: Sequence[Array]) -> None:
+        shape, ndim = frames[0].shape, frames[0].ndim
+        self.shape = tuple(min(n, PATCH_SIDE[ndim]) for n in shape)
+        self.tapers = [np.hanning(n + 2)[1:-1] for n in self.shape]
+        window = reduce(np.multiply.outer, self.tapers).astype(np.float32)
+        starts = [
+            np.linspace(0, n - side, min(round(2 * n / side) - 1, MOST_PATCHES_PER_AXIS[ndim]))
+            for n, side in zip(shape, self.shape, strict=True)
+        ]
+        corners = list(product(*(start.astype(int) for start in starts)))
+        power = np.zeros((*self.shape[:-1], self.shape[-1] // 2 + 1))
+        for frame, corner in product(frames, corners):
+            patch = frame[tuple(slice(c, c + n) for c, n in zip(corner, self.shape, strict=True))]
+            power += np.abs(fft.rfftn((patch - patch.mean()) * window)) ** 2
+        self.power = power / (len(frames) * len(corners) * np.square(window).sum())
+        frequencies = [*map(fft.fftfreq, self.shape[:-1]), fft.rfftfreq(self.shape[-1])]
+        self.k2 = reduce(np.add.outer, [(2 * np.sin(np.pi * f)) ** 2 for f in frequencies])
+
+    def transfer(self, psf: Array) -> Array:
+        """Return ``|H|^2`` as the window smears it, which fills in the zeros of ``H``."""
+        size = [2 * n - 1 for n in psf.shape]
+        lagged = fft.irfftn(np.abs(fft.rfftn(psf.astype(np.float64), size)) ** 2, size)
+        for axis, taper in enumerate(self.tapers):
+            lags = np.rint(fft.fftfreq(size[axis]) * size[axis]).astype(int)
+            overlap = np.append(np.correlate(taper, taper, "full")[len(taper) - 1 :], 0)
+            weights = overlap[np.minimum(np.abs(lags), len(taper))] / overlap[0]
+            rows = np.moveaxis(lagged, axis, 0)
+            folded = np.zeros((len(taper), *rows.shape[1:]))
+            np.add.at(folded, lags % len(taper), (rows.T * weights).T)
+            lagged = np.moveaxis(folded, 0, axis)
+        return np.asarray(np.maximum(fft.rfftn(lagged).real, 1e-12))
+
+    def statistics(self, psf: Array | None) -> Statistics:
+        """Fit the model for a blur by `psf`, or for an unknown blur."""
+        transfer = np.ones_like(self.k2) if psf is None else self.transfer(psf)
+        # The lowest frequencies say little about noise; use them only as far as the blur demands.
+        lowest = min(0.05, self.k2[transfer < 0.5].min(initial=1) / 2)
+        band = self.k2 > max(lowest, (4 * np.pi / max(self.shape)) ** 2)
+        if np.count_nonzero(band) < 8:
+            return Statistics(0.01, 0.0, 0.2, USUAL_SLOPE, 1.0)
+        k2, transfer = self.k2[band], transfer[band]
+        labels = (3 * np.log(k2 / k2.min())).astype(int) * 32 + (-np.log(transfer)).astype(int)
+        counts = np.bincount(labels)
+        power, transfer, k2 = (
+            np.bincount(labels, values)[counts > 0] / counts[counts > 0]
+            for values in (self.power[band] + LEAST_NOISE**2, transfer, k2)
+        )
+        return _fit(power, transfer, k2, counts[counts > 0], may_misfit=psf is not None)
+
+
+def ground_noise(frame: Array) -> float:
+    """The white noise that would make a mostly empty frame's ground as blotchy as it is.
+
+    Compression and demosaicing move noise to scales of a few pixels, where the spectrum takes it
+    for detail. Between sparse objects there is no detail to confuse it with.
+    """
+    plane, deviations = frame.reshape(-1, frame.shape[-1]), [0.0]
+    for _ in range(GROUND_SCALES):
+        even = plane[: len(plane) // 2 * 2, : plane.shape[1] // 2 * 2]
+        a, b, c, d = even[::2, ::2], even[::2, 1::2], even[1::2, ::2], even[1::2, 1::2]
+        if a.size < 256:
+            break
+        stride = max(1, len(a) // 256)
+        diagonal = (a[::stride] - b[::stride] - c[::stride] + d[::stride]) / 2
+        deviations.append(1.4826 * float(np.median(np.abs(diagonal))))
+        plane = (a + b + c + d) / 2
+    return max(deviations)
+
+
+def _fit(power: Array, transfer: Array, k2: Array, counts: Array, may_misfit: bool) -> Statistics:
+    trust = 1 / (4 / counts + BIN_ERROR**2)
+    log_k2 = np.log(k2)
+
+    def solve(start: Array, free: int) -> tuple[Array, float]:
+        """Maximise Whittle's likelihood over (log A, slope, log sigma^2, log eps)."""
+        theta = start.copy()
+        for _ in range(40):
+            scene, white = np.exp(theta[0] - theta[1] * log_k2), np.exp(theta[2])
+            leaked = scene * np.exp(theta[3])
+            signal = scene * transfer + leaked
+            model = signal + white
+            rows = np.array([signal, -log_k2 * signal, np.full_like(k2, white), leaked])[:free]
+            rows /= model
+            information = (rows * trust) @ rows.T + np.eye(free)
+            score = rows @ (trust * (power / model - 1))
+            information[1, 1] += 10
+            score[1] -= 10 * (theta[1] - USUAL_SLOPE)
+            step = np.linalg.solve(information, score)
+            largest = np.abs(step).max()
+            theta[:free] += step / max(1, largest)
+            theta[1] = min(max(theta[1], 0.5), 3.0)
+            if largest < 2e-3:
+                break
+        return theta, float(np.average(np.log(model) + power / model, weights=counts))
+
+    floor = np.exp(np.average(np.log(power), weights=counts * k2**2))
+    amplitude = np.average(np.log(power * k2**USUAL_SLOPE / transfer), weights=transfer * trust)
+    theta, deviance = solve(np.array([amplitude, USUAL_SLOPE, np.log(floor), -np.inf]), 3)
+    noise, misfit = max(np.exp(theta[2] / 2), LEAST_NOISE), 0.0
+    if may_misfit:
+        leaky, leaky_deviance = solve(np.array([*theta[:3], theta[2] - theta[0] - 2]), 4)
+        gain = max(deviance - leaky_deviance, 0)
+        belief = gain**2 / (gain**2 + 0.015**2)
+        leaked = np.exp(leaky[0] + leaky[3]) * NYQUIST_K2 ** -leaky[1]
+        misfit = np.sqrt(belief * leaked)
+
+    scene = np.exp(theta[0] - theta[1] * log_k2)
+    passed = scene * transfer / (scene * transfer + noise**2 + misfit**2)
+    cutoff = np.exp(np.average(log_k2, weights=counts / k2 * passed**2 * (1 - passed) + 1e-30))
+    detail = max(np.sqrt(np.exp(theta[0]) * cutoff ** (1 - theta[1])), 0.05 * noise)
+    return Statistics(*map(float, (noise, MISFIT_WEIGHT * misfit, detail, theta[1], cutoff)))

@@ -1,0 +1,62 @@
+"""The prior that the fast solver and DELAD share, with its weights set from the measured noise.
+
+    sum_F lambda_F sum_i a_i |F x|_i^p  +  lambda_0 sum_i |x_i - ground|^p
+
+F runs over first and second differences. ``a`` falls where the neighbourhood is busy, so that
+edges and texture are smoothed less than flat areas. The constants were fitted once, by gradient
+descent through the solver; docs/methods.md says on what.
+"""
+
+from math import exp, log
+
+import torch
+from torch import Tensor
+
+from napari_delad.engines.noise import USUAL_SLOPE, Statistics
+
+ROUNDING = 0.083  # |.|^p is rounded off below this share of the typical difference
+CALM_FLOOR, CALM_EXPONENT = 0.01, 0.86
+PIVOT = 0.2  # the difference at which every p gives the same weight
+SPARSITY_WEIGHT = 0.3
+
+
+class Prior:
+    """The weights of the quadratic that touches the prior at a given image."""
+
+    def __init__(
+        self, statistics: Statistics, strength: float, sparsity: float, exponent: float
+    ) -> None:
+        self.exponent = exponent
+        self.smoothness = smoothness = statistics.slope - USUAL_SLOPE
+        self.detail = statistics.detail * exp(0.58 * smoothness)
+        variance = statistics.noise**2 + statistics.misfit**2
+        self.level = strength * variance / self.detail**2
+        """The ratio of noise to detail, squared, which scales every weight."""
+        unit = self.level * PIVOT ** (0.8 - exponent)
+        self.first = 0.069 * unit * exp(0.26 * smoothness) * statistics.cutoff**1.33
+        self.pure = 0.044 * unit * exp(1.4 * smoothness) * statistics.cutoff**0.28
+        self.mixed = 3.2 * self.pure
+        self.sparse = SPARSITY_WEIGHT * sparsity * unit
+
+    def log_slack(self, differences: Tensor, out: Tensor) -> Tensor:
+        """Set `out` to ``log(lambda_F / weight)`` at the image that has these `differences`."""
+        torch.abs(differences, out=out)
+        busy = _neighbourhood_sum(out.sum(0))
+        busy.mul_(1 / (self.detail * len(out) * 3**busy.ndim)).add_(CALM_FLOOR).log_()
+        busy.mul_(CALM_EXPONENT).add_((self.exponent - 2) * log(self.detail))
+        out.add_(ROUNDING * self.detail).log_()
+        return torch.add(busy, out, alpha=2 - self.exponent, out=out)
+
+    def sparse_weights(self, height: Tensor) -> Tensor:
+        """The weights on the height above the ground."""
+        size = height.abs().div_(self.detail).add_(ROUNDING)
+        return size.log_().mul_(self.exponent - 2 - CALM_EXPONENT).exp_().mul_(self.sparse)
+
+
+def _neighbourhood_sum(x: Tensor) -> Tensor:
+    for axis, n in enumerate(x.shape):
+        total = x.clone()
+        total.narrow(axis, 1, n - 1).add_(x.narrow(axis, 0, n - 1))
+        total.narrow(axis, 0, n - 1).add_(x.narrow(axis, 1, n - 1))
+        x = total
+    return x

@@ -1,0 +1,5 @@
+"""The error that users are meant to read."""
+
+
+class InputError(ValueError):
+    """An image, PSF, file or setting cannot be used; the message gives the cause and a remedy."""

@@ -1,0 +1,119 @@
+"""Images as plain data: what is accepted, the roles of the axes, and arrays kept in recipes."""
+
+import base64
+import io
+import zlib
+from math import prod
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from napari_delad.errors import InputError
+
+Array = NDArray[Any]
+
+MOST_IMAGE_PIXELS = 2**31
+MOST_FRAME_PIXELS = 2**27
+LONGEST_PSF_SIDE = 4096
+AXIS_ROLES = {"T": "time", "C": "channel", "Z": "depth", "Y": "rows", "X": "columns", "S": "colour"}
+
+
+def check_size(shape: tuple[int, ...], what: str, most: int = MOST_IMAGE_PIXELS) -> None:
+    """Refuse an oversized array from its shape alone, before any of it is read."""
+    if prod(shape) > most:
+        raise InputError(
+            f"The {what} has shape {tuple(shape)}, past the limit of {most:,} pixels. "
+            "Crop or split it."
+        )
+
+
+def check_psf_size(shape: tuple[int, ...]) -> None:
+    if max(shape, default=0) > LONGEST_PSF_SIDE:
+        raise InputError(
+            f"The PSF has shape {tuple(shape)}, past the limit of {LONGEST_PSF_SIDE} px a side. "
+            "Crop it, or check the units of its settings."
+        )
+    check_size(shape, "PSF", MOST_FRAME_PIXELS)
+
+
+def as_array(data: ArrayLike, what: str = "image") -> Array:
+    """Return `data` as a real, non-empty array of two or more dimensions."""
+    check_size(getattr(data, "shape", ()), what)
+    try:
+        array = np.asarray(data)
+    except ValueError as error:
+        raise InputError(f"The {what} is not a rectangular array of numbers.") from error
+    if array.dtype.kind not in "buif":
+        raise InputError(f"The {what} holds {array.dtype} data. It must hold real numbers.")
+    if array.ndim < 2 or array.size == 0:
+        raise InputError(
+            f"The {what} has shape {array.shape}. It needs rows and columns, and at least a pixel."
+        )
+    return array
+
+
+def filled(frame: Array) -> Array:
+    """Return `frame` with each NaN or infinite pixel replaced by its nearest finite one."""
+    missing = ~np.isfinite(frame)
+    if not missing.any():
+        return frame
+    if missing.all():
+        return np.zeros_like(frame)
+    # Imported here so that reading settings, and `delad --help`, do not wait for SciPy.
+    from scipy.ndimage import distance_transform_edt
+
+    nearest = distance_transform_edt(missing, return_distances=False, return_indices=True)
+    return np.asarray(frame[tuple(nearest)])
+
+
+def guess_axes(shape: tuple[int, ...], psf_ndim: int) -> str:
+    """Name the axes, taking the PSF's dimensions to be the last ones apart from colour."""
+    colour = len(shape) > psf_ndim and shape[-1] in (3, 4) and shape[-2] > 4
+    leading = shape[: max(len(shape) - colour - psf_ndim, 0)]
+    stacked = "".join("C" if 1 < n <= 4 else "T" for n in leading)
+    return (stacked + "ZYX"[-psf_ndim:] + "S" * colour)[-len(shape) :]
+
+
+def check_axes(axes: str, shape: tuple[int, ...]) -> None:
+    if len(axes) != len(shape):
+        raise InputError(
+            f"axes = {axes!r} names {len(axes)} axes, but the image has shape {shape}. "
+            "Give one letter for each axis."
+        )
+    if "S" in axes and shape[axes.index("S")] not in (3, 4):
+        raise InputError("The colour axis S must have 3 or 4 entries. Use C for channels.")
+
+
+class StoredArray:
+    """A read-only float32 array that a recipe can compare, and write as one line of text."""
+
+    def __init__(self, values: ArrayLike) -> None:
+        self.values: Array = np.array(values, np.float32)
+        self.values.flags.writeable = False
+
+    @classmethod
+    def from_text(cls, text: str) -> Self:
+        try:
+            packed = base64.b64decode(text, validate=True)
+            data = zlib.decompressobj().decompress(packed, 4 * MOST_FRAME_PIXELS)
+            return cls(np.load(io.BytesIO(data), allow_pickle=False))
+        except (ValueError, zlib.error, EOFError, MemoryError) as error:
+            raise InputError("An array stored in the recipe is damaged. Save it again.") from error
+
+    def to_text(self) -> str:
+        buffer = io.BytesIO()
+        np.save(buffer, self.values)
+        return base64.b64encode(zlib.compress(buffer.getvalue())).decode()
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or (
+            isinstance(other, StoredArray)
+            and np.array_equal(self.values, other.values, equal_nan=True)
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.values.shape)
+
+    def __repr__(self) -> str:
+        return f"StoredArray(shape={self.values.shape})"

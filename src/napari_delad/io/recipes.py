@@ -1,0 +1,55 @@
+"""Recipes as versioned TOML."""
+
+import tomllib
+from pathlib import Path
+
+import tomli_w
+
+from napari_delad.errors import InputError
+from napari_delad.io.files import written_whole
+from napari_delad.settings.recipe import Recipe
+
+VERSION = 1
+LARGEST_FILE = 2**30
+
+
+def recipe_to_toml(recipe: Recipe) -> str:
+    return tomli_w.dumps({"version": VERSION} | recipe.model_dump(mode="json", exclude_none=True))
+
+
+def recipe_from_toml(text: str) -> Recipe:
+    try:
+        values = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"The recipe is not valid TOML: {error}.") from error
+    version = values.pop("version", None)
+    if version is None:
+        raise InputError(f"This is not a recipe: its first line should be `version = {VERSION}`.")
+    if version != VERSION:
+        raise InputError(
+            f"The recipe has version {version!r}, and this release reads version {VERSION}. "
+            "Upgrade napari-delad."
+        )
+    return Recipe.checked(values)
+
+
+def save_recipe(recipe: Recipe, path: str | Path, overwrite: bool = False) -> None:
+    with written_whole(Path(path), overwrite) as scratch:
+        scratch.write_text(recipe_to_toml(recipe), encoding="utf-8")
+
+
+def load_recipe(path: str | Path) -> Recipe:
+    """Read a recipe. Files that it names are looked for beside it."""
+    path = Path(path)
+    try:
+        if path.stat().st_size > LARGEST_FILE:
+            raise InputError(f"{path} is past the limit of 1 GiB for a recipe.")
+        recipe = recipe_from_toml(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"The recipe {path} could not be read: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"The recipe {path} is not UTF-8 text. Save it as UTF-8.") from error
+    files = {"psf_file": recipe.psf.psf_file, "flat_file": recipe.ground.flat_file}
+    return recipe.changed(
+        **{name: str(path.absolute().parent / file) for name, file in files.items() if file}
+    )

@@ -1,0 +1,74 @@
+"""The functions that scripts call."""
+
+import os
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from napari_delad.events import Result, Step
+from napari_delad.image import StoredArray
+from napari_delad.io.images import read_image
+from napari_delad.io.recipes import load_recipe
+from napari_delad.pipeline.job import Job
+from napari_delad.pipeline.scene import Scene
+from napari_delad.psf.clean import as_psf
+from napari_delad.settings.presets import with_preset
+from napari_delad.settings.recipe import Recipe
+
+ImageSource = ArrayLike | str | os.PathLike[str]
+RecipeSource = Recipe | str | os.PathLike[str]
+
+
+def deconvolve(
+    image: ImageSource,
+    psf: ImageSource | None = None,
+    *,
+    recipe: RecipeSource | None = None,
+    preset: str | None = None,
+    **settings: Any,
+) -> Result:
+    """Restore `image`, an array or a file.
+
+    `psf` is an array or a file. Without one, the PSF is simulated if the settings describe one, and
+    else estimated from the image. `settings` are those in docs/settings.md, such as `method`,
+    `strength` and `axes`. They override the `preset`, which overrides the `recipe`.
+
+    Raises `InputError` if an input or a setting cannot be used.
+    """
+    last = deque(iterate(image, psf, recipe=recipe, preset=preset, **settings), maxlen=1).pop()
+    assert last.snapshot is not None
+    return last.snapshot()
+
+
+def iterate(
+    image: ImageSource,
+    psf: ImageSource | None = None,
+    *,
+    recipe: RecipeSource | None = None,
+    preset: str | None = None,
+    **settings: Any,
+) -> Iterator[Step]:
+    """Yield the steps of `deconvolve`. The snapshot of the last one is its result."""
+    chosen = combined(recipe, preset, settings | _psf_settings(psf))
+    if isinstance(image, str | os.PathLike):
+        image, axes = read_image(os.fspath(image))
+        chosen = chosen.changed(axes=chosen.axes or axes)
+    return Job(Scene(image, chosen), chosen).steps()
+
+
+def combined(recipe: RecipeSource | None, preset: str | None, settings: dict[str, Any]) -> Recipe:
+    if not isinstance(recipe, Recipe):
+        recipe = Recipe() if recipe is None else load_recipe(os.fspath(recipe))
+    if "psf_file" in settings:
+        settings = {"psf_model": "given", "psf_pixels": None} | settings
+    return (recipe if preset is None else with_preset(recipe, preset)).changed(**settings)
+
+
+def _psf_settings(psf: ImageSource | None) -> dict[str, Any]:
+    if psf is None:
+        return {}
+    if isinstance(psf, str | os.PathLike):
+        return {"psf_file": os.path.abspath(psf)}  # noqa: PTH100
+    return {"psf_file": None, "psf_pixels": StoredArray(as_psf(psf))}

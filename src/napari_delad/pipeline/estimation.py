@@ -1,0 +1,84 @@
+"""Come by the PSF: given, simulated, fitted or estimated blind."""
+
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import torch
+
+from napari_delad.engines.hs import KernelStep, estimate_kernel
+from napari_delad.events import Result, Step
+from napari_delad.image import Array
+from napari_delad.pipeline.fitting import fit_width
+from napari_delad.pipeline.scene import Scene
+from napari_delad.psf.build import build_psf
+from napari_delad.settings.psf import FITTED_SETTING
+from napari_delad.settings.recipe import FIELDS, Recipe
+
+NO_BLUR = "No blur was found, so the image is unchanged."
+SCALE_SAMPLES = 2**18
+
+
+@dataclass(frozen=True)
+class FoundPsf:
+    psf: Array
+    blurred: bool = True
+    doubt: float = 1
+    """How many times the noise a restoration should allow for, since the PSF is uncertain."""
+    settings: Mapping[str, float] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+
+def find_psf(
+    scene: Scene, recipe: Recipe, device: torch.device, glimpse: Callable[[Array], Result]
+) -> Generator[Step, None, FoundPsf]:
+    """Yield the steps of any search, and return its outcome. `glimpse` restores with a PSF."""
+    fitted: dict[str, float] = {}
+    notes: tuple[str, ...] = ()
+    name = FITTED_SETTING.get(recipe.psf.psf_model)
+    if name is not None and getattr(recipe.psf, name) is None:
+        width = yield from fit_width(scene, recipe, device)
+        if width is None:
+            return _no_blur()
+        fitted, notes = {name: width}, (f"{FIELDS[name].title} fitted to the image: {width:g}.",)
+    psf = known_psf(scene, recipe.changed(**fitted) if fitted else recipe)
+    if psf is not None and recipe.method != "hs":
+        return FoundPsf(psf, settings=fitted, notes=notes)
+
+    channel = scene.liveliest
+    frame = channel.liveliest
+    if frame.blank:
+        return _no_blur()
+    scaled = channel.scaled(frame.grey)
+    low, high = np.percentile(scaled.flat[:: 1 + scaled.size // SCALE_SAMPLES], [0.05, 99.95])
+    span = float(high - low) or 1.0
+    noise = channel.statistics(None, recipe.noise).noise / span
+    unobserved = [mask for mask in (frame.missing, frame.saturated) if mask is not None]
+    valid = torch.from_numpy(~np.logical_or.reduce(unobserved)).to(device) if unobserved else None
+    observed = torch.from_numpy(scaled).to(device).sub_(float(low)).div_(span)
+    start = None if psf is None else torch.from_numpy(psf).to(device)
+
+    def kernel(step: KernelStep) -> Array:
+        return step.kernel.cpu().numpy()
+
+    for step in estimate_kernel(observed, valid, noise, recipe.hs, start):
+        show = step.level_done and scene.stack.count == 1
+        snapshot = partial(glimpse, kernel(step)) if show else None
+        loss = partial(float, step.loss)
+        yield Step("Estimating the blur", step.progress, loss, snapshot, partial(kernel, step))
+    if not step.blur_found:
+        return _no_blur()
+    return FoundPsf(kernel(step), doubt=step.misfit / noise, settings=fitted, notes=notes)
+
+
+def known_psf(scene: Scene, recipe: Recipe) -> Array | None:
+    """The given or simulated PSF, if there is one."""
+    if recipe.psf.psf_model == "given":
+        return scene.given_psf
+    shape = scene.stack.frame_shape
+    return build_psf(recipe.psf, planes=shape[0] if len(shape) == 3 else None)
+
+
+def _no_blur() -> FoundPsf:
+    return FoundPsf(np.ones((1, 1), np.float32), blurred=False, notes=(NO_BLUR,))

@@ -1,0 +1,117 @@
+"""An image, checked and measured: all that comes before the PSF is known."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from napari_delad.errors import InputError
+from napari_delad.image import Array, as_array, filled, guess_axes
+from napari_delad.io.images import read_image
+from napari_delad.pipeline.channel import Channel
+from napari_delad.pipeline.stack import Index, Stack, luma
+from napari_delad.psf.clean import as_psf, clean_psf, resample_psf
+from napari_delad.settings.psf import MODEL_SETTINGS, PsfSettings
+from napari_delad.settings.recipe import Recipe
+
+# A scene serves every recipe that agrees with its own on these.
+SCENE_SETTINGS = ("axes", "objects", "psf_model", "psf_file", "psf_pixels", "psf_spacing_um")
+
+
+class Scene:
+    def __init__(self, image: ArrayLike, recipe: Recipe) -> None:
+        self.image, self._recipe = as_array(image), recipe
+        self.notes: list[str] = []
+        self.given_psf = self._read_psf(recipe.psf)
+        self.stack = self._arrange(recipe)
+        flat = _read_flat(recipe)
+        self.channels = [Channel(self.stack, own, recipe, flat) for own in self.stack.channels()]
+
+    def serves(self, recipe: Recipe) -> bool:
+        """Whether `recipe` can be run on this scene without measuring the image again."""
+        return _what_matters(recipe) == _what_matters(self._recipe)
+
+    def channel_of(self, index: Index) -> Channel:
+        return next(channel for channel in self.channels if index in channel.frames)
+
+    @property
+    def liveliest(self) -> Channel:
+        """The channel that stands out most from its noise, on which a PSF is estimated."""
+        lit = [channel for channel in self.channels if not channel.liveliest.blank]
+        if len(lit) < 2:
+            return (lit or self.channels)[0]
+        return min(lit, key=lambda channel: channel.statistics(None, None).noise)
+
+    def _read_psf(self, settings: PsfSettings) -> Array | None:
+        if settings.psf_model != "given":
+            return None
+        if settings.psf_pixels is not None:
+            raw = as_psf(settings.psf_pixels.values)
+        elif settings.psf_file is not None:
+            raw = as_psf(read_image(settings.psf_file).pixels)
+        else:
+            return None
+        grey = self.image[..., 0] if self.image.shape[:-1] == raw.shape else self.image
+        if raw.size > 1 and np.array_equal(raw.astype(np.float32), grey.astype(np.float32)):
+            raise InputError("The PSF is the image itself. Choose the image of a single point.")
+        psf, notes = clean_psf(raw)
+        self.notes += notes
+        if settings.psf_spacing_um is None:
+            return psf
+        target = [settings.z_step_um, settings.pixel_um, settings.pixel_um][-psf.ndim :]
+        known = [size for size in target if size is not None]
+        if not len(known) == len(settings.psf_spacing_um) == psf.ndim:
+            raise InputError(
+                f"Resampling this PSF needs {psf.ndim} values in psf_spacing_um, and the image's "
+                "pixel_um and, for a volume, z_step_um."
+            )
+        if np.allclose(settings.psf_spacing_um, known, rtol=0.005):
+            return psf
+        self.notes.append("The PSF was resampled to the image's voxel size.")
+        return resample_psf(psf, settings.psf_spacing_um, known)
+
+    def _arrange(self, recipe: Recipe) -> Stack:
+        shape, axes, psf = self.image.shape, recipe.axes, self.given_psf
+        planes = axes or guess_axes(shape, 2)
+        stacked = len(planes.replace("S", "")) > 2
+        if psf is not None:
+            volumes = psf.ndim == 3
+        elif "z_step_um" in MODEL_SETTINGS[recipe.psf.psf_model] and stacked:
+            volumes = "Z" in axes if axes else recipe.psf.z_step_um is not None
+        else:
+            volumes = False
+        if volumes and (not stacked or "Z" not in (axes or "Z")):
+            raise InputError(
+                f"The PSF is 3D, but the image, of shape {shape} and axes {planes}, is not a "
+                "volume. Use a 2D PSF, or name the image's Z axis."
+            )
+        no_psf = psf is None and recipe.psf.psf_model == "given"
+        if (no_psf or recipe.method == "hs") and (volumes or (stacked and "Z" in (axes or "Z"))):
+            raise InputError(
+                "The blur of a volume cannot be estimated from the image. Give a measured 3D PSF, "
+                "or the optics (NA, wavelength, pixel size and z step) to simulate one. If these "
+                "are separate frames or channels, say so with axes such as TYX or CYX."
+            )
+        if axes is None:
+            axes = guess_axes(shape, 2 + volumes)
+            if len(shape) > 2:
+                self.notes.append(f"The axes were taken to be {axes}.")
+        return Stack(self.image, axes, volumes)
+
+
+def _what_matters(recipe: Recipe) -> tuple[object, ...]:
+    settings = recipe.flat()
+    voxel = recipe.psf.psf_spacing_um and (recipe.psf.pixel_um, recipe.psf.z_step_um)
+    switches = (recipe.sparsity > 0, recipe.psf.z_step_um is None, recipe.method == "hs")
+    return (*(settings[name] for name in SCENE_SETTINGS), recipe.ground, voxel, switches)
+
+
+def _read_flat(recipe: Recipe) -> Array | None:
+    settings = recipe.ground
+    if settings.background != "flat-field":
+        return None
+    if settings.flat_pixels is not None:
+        flat = as_array(settings.flat_pixels.values, "flat field")
+    elif settings.flat_file is not None:
+        flat = as_array(read_image(settings.flat_file).pixels, "flat field")
+    else:
+        raise InputError("Flat-field correction needs an image of the empty field. Choose one.")
+    return filled(luma(flat) if guess_axes(flat.shape, 2).endswith("S") else flat.astype(np.float32))

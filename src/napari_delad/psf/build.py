@@ -1,0 +1,83 @@
+"""Simulate the PSF that settings describe."""
+
+from collections.abc import Sequence
+from math import ceil
+from typing import Any
+
+import numpy as np
+
+from napari_delad.errors import InputError
+from napari_delad.image import Array, check_psf_size
+from napari_delad.psf import geometric
+from napari_delad.psf.optics import Objective, optical_psf
+from napari_delad.settings.psf import FITTED_SETTING, PsfSettings
+
+WIDEST_VOLUME_PSF = 127
+DEEPEST_VOLUME_PSF = 63
+
+
+def gibson_lanni(
+    shape: Sequence[int], spacing_um: float | Sequence[float], **optics: Any
+) -> Array:
+    """Return a widefield PSF of a 2D or 3D `shape`, summing to 1.
+
+    `spacing_um` gives the voxel's size on each axis. `optics` are `na`, `wavelength_nm`,
+    `n_immersion`, `n_sample` and the other PSF settings in docs/settings.md.
+    """
+    spacing = np.atleast_1d(np.asarray(spacing_um, float))
+    if len(shape) not in (2, 3) or min(shape) < 1 or len(spacing) not in (1, len(shape)):
+        raise InputError(
+            f"A PSF of shape {tuple(shape)} and spacing {spacing_um} cannot be made. Give two or "
+            "three positive sizes, and a spacing for each."
+        )
+    if not np.all(np.isfinite(spacing) & (spacing > 0)):
+        raise InputError(f"The spacing must be positive, not {spacing_um}.")
+    settings = PsfSettings.checked({"psf_model": "gibson-lanni", **optics})
+    return _on_grid(settings, tuple(shape), np.broadcast_to(spacing, len(shape)))
+
+
+def simulate_psf(model: str, planes: int | None = None, **settings: Any) -> Array:
+    """Return the PSF of a named model, just large enough and summing to 1.
+
+    It is 2D unless `planes`, the depth of the volume it is for, is given.
+    """
+    return build_psf(PsfSettings.checked({"psf_model": model, **settings}), planes)
+
+
+def build_psf(settings: PsfSettings, planes: int | None = None) -> Array:
+    model = settings.psf_model
+    if model == "given":
+        raise InputError("Choose a PSF model to simulate.")
+    if model in FITTED_SETTING:
+        width = getattr(settings, FITTED_SETTING[model])
+        if width is None:
+            raise InputError(f"This PSF needs {FITTED_SETTING[model]}, or an image to fit it to.")
+        if model == "edof":
+            return _normalised(geometric.swept_disc(width, settings.sweep))
+        return _normalised((geometric.gaussian if model == "gaussian" else geometric.disc)(width))
+
+    if settings.pixel_um is None:
+        raise InputError("Simulating this PSF needs the size of a pixel in µm (pixel_um).")
+    objective = Objective(settings, settings.wavelength_nm)
+    sweep = (settings.sweep_um or 0) / 2 if model == "focus-sweep" else 0
+    if planes is None:
+        side = 2 * ceil(objective.reach(sweep) / settings.pixel_um) + 1
+        return _on_grid(settings, (side, side), np.full(2, settings.pixel_um))
+    if settings.z_step_um is None:
+        raise InputError("A PSF for a volume needs the distance between planes in µm (z_step_um).")
+    depth = min(2 * planes - 1, DEEPEST_VOLUME_PSF)
+    cone = 0 if model == "confocal" else depth // 2 * settings.z_step_um
+    side = min(2 * ceil(objective.reach(sweep + cone) / settings.pixel_um) + 1, WIDEST_VOLUME_PSF)
+    spacing = np.array([settings.z_step_um, settings.pixel_um, settings.pixel_um])
+    return _on_grid(settings, (depth, side, side), spacing)
+
+
+def _on_grid(settings: PsfSettings, shape: tuple[int, ...], spacing: Array) -> Array:
+    check_psf_size(shape)
+    z = (np.arange(shape[0]) - shape[0] // 2) * spacing[0] if len(shape) == 3 else np.zeros(1)
+    psf = optical_psf(settings, z, (shape[-2], shape[-1]), spacing[-2:])
+    return _normalised(psf.reshape(shape))
+
+
+def _normalised(psf: Array) -> Array:
+    return np.asarray(psf / psf.sum(dtype=np.float64), np.float32)

@@ -1,0 +1,43 @@
+"""PSFs given by one width in pixels, for those who know no optics. None is normalised."""
+
+from math import ceil
+
+import numpy as np
+
+from napari_delad.image import Array
+from napari_delad.psf.radial import pixel_average
+
+SUBDIVISIONS = 8
+
+
+def gaussian(sigma_px: float) -> Array:
+    reach = ceil(4 * sigma_px)
+    bell = np.exp(-0.5 * (np.arange(-reach, reach + 1) / sigma_px) ** 2)
+    return np.outer(bell, bell)
+
+
+def disc(radius_px: float) -> Array:
+    """The blur of a lens far from focus."""
+    radius = max(radius_px, 0.25)
+    side = 2 * ceil(radius) + 1
+
+    def profile(r: Array) -> Array:
+        return np.asarray(np.clip((radius - r) * SUBDIVISIONS + 0.5, 0, 1)[:, None])
+
+    return np.asarray(pixel_average(profile, (side, side), SUBDIVISIONS)[0])
+
+
+def swept_disc(radius_px: float, sweep: str) -> Array:
+    """The mean of discs whose radius sweeps from 0 to `radius_px`: a sharp core in a halo.
+
+    A disc of radius a adds 1 / (pi a^2) at every r < a, and the mean over the sweep has a closed
+    form: sqrt(R^2 - r^2) / r when a = R |sin t|, and (R - r) / r when a is uniform.
+    """
+    radius = max(radius_px, 0.25)
+    side = 2 * ceil(radius) + 1
+
+    def profile(r: Array) -> Array:
+        r = np.clip(r, 0.25 / SUBDIVISIONS, radius)[:, None]
+        return np.asarray((np.sqrt(radius**2 - r**2) if sweep == "sinusoidal" else radius - r) / r)
+
+    return np.asarray(pixel_average(profile, (side, side), SUBDIVISIONS)[0])

@@ -1,0 +1,129 @@
+"""The Gibson-Lanni model, and the confocal and focus-sweep PSFs made from it.
+
+    h(r, z) = | integral_0^1 J0(k NA r rho) exp(i k OPD(rho, z)) rho d rho |^2
+
+OPD is the optical path through sample, coverslip and immersion, less its design value.
+"""
+
+from math import ceil
+
+import numpy as np
+from scipy.special import j0
+
+from napari_delad.errors import InputError
+from napari_delad.image import Array
+from napari_delad.psf.radial import pixel_average
+from napari_delad.settings.psf import PsfSettings
+
+PANEL_NODES, PANEL_WEIGHTS = np.polynomial.legendre.leggauss(16)
+RADIANS_PER_PANEL = 12
+MOST_TABLE_ENTRIES = 2**26
+EXCITATION_RATIO = 0.94
+
+
+class Objective:
+    """An objective with its coverslip and sample, at one wavelength. Lengths are in µm."""
+
+    def __init__(self, optics: PsfSettings, wavelength_nm: float) -> None:
+        if optics.na is None:
+            raise InputError("Simulating this PSF needs the objective's numerical aperture (na).")
+        self.optics, self.na = optics, optics.na
+        self.wavenumber = 2000 * np.pi / wavelength_nm
+        self.airy_radius = 0.61 * wavelength_nm / 1000 / self.na
+        self.focus = self._best_focus() + optics.defocus_um
+
+    def _path(self, index: float, rho: Array) -> Array:
+        """The optical path per µm of a medium; imaginary past the critical angle."""
+        return np.asarray(np.sqrt(index**2 - (self.na * rho) ** 2 + 0j))
+
+    def _aberration(self, rho: Array) -> Array:
+        o = self.optics
+        layers = [
+            (o.depth_um, o.n_sample or o.n_immersion),
+            (o.coverslip_um, o.n_coverslip),
+            (o.working_distance_um, o.n_immersion),
+            (-o.design_coverslip_um, o.design_n_coverslip),
+            (-o.working_distance_um, o.design_n_immersion or o.n_immersion),
+        ]
+        path = np.sum([thickness * self._path(index, rho) for thickness, index in layers], axis=0)
+        return np.asarray(path.real + 1j * np.abs(path.imag))
+
+    def _phase(self, rho: Array, z: Array) -> Array:
+        defocus = np.outer(self._path(self.optics.n_immersion, rho), z)
+        return self.wavenumber * (self._aberration(rho)[:, None] + defocus)
+
+    def _best_focus(self) -> float:
+        """Find the brightest point on the axis, which depth and mismatch move away from z = 0."""
+        rho = np.linspace(0, 0.95, 40) * min(1, (self.optics.n_sample or 2) / self.na)
+        # Each ring of the pupil focuses where its phase is stationary.
+        foci = -np.diff(self._aberration(rho).real) / np.diff(
+            self._path(self.optics.n_immersion, rho).real
+        )
+        if np.ptp(foci) < 1e-3 * self.airy_radius:
+            return float(foci.mean())
+        z = np.linspace(foci.min(), foci.max(), 401)
+        return float(z[self._intensity(np.zeros(1), z)[0].argmax()])
+
+    def _intensity(self, r: Array, z: Array) -> Array:
+        ends = self._phase(np.linspace(0, 1, 65), np.array([z.min(), z.max()])).real
+        radians = 2 * np.abs(np.diff(ends, axis=0)).sum(0).max()
+        radians += self.wavenumber * self.na * r.max()
+        panels = ceil(radians / RADIANS_PER_PANEL) + 1
+        if panels * len(PANEL_NODES) * max(len(r), len(z)) > MOST_TABLE_ENTRIES:
+            raise InputError(
+                "This PSF spans too many wavelengths to compute. Check that the pixel size, z step "
+                "and sweep are in µm, and that the NA is right."
+            )
+        rho = (np.add.outer(np.arange(panels), (PANEL_NODES + 1) / 2) / panels).ravel()
+        pupil = np.exp(1j * self._phase(rho, z)) * (np.tile(PANEL_WEIGHTS, panels) * rho)[:, None]
+        bessel = j0(np.outer(self.wavenumber * self.na * r, rho)) / panels
+        return np.asarray((bessel @ pupil.real) ** 2 + (bessel @ pupil.imag) ** 2)
+
+    def intensity(self, r: Array, z: Array) -> Array:
+        """Return h as (radius, plane), with z counted from the best focus."""
+        return self._intensity(r, z + self.focus)
+
+    def reach(self, z: float) -> float:
+        """The radius that holds nearly all the light `z` away from focus."""
+        sine = min(self.na / self.optics.n_immersion, 0.9)
+        cone = (z + abs(self.optics.defocus_um)) * sine / np.sqrt(1 - sine**2)
+        return float(cone + 8 * self.airy_radius)
+
+
+def _through_pinhole(emission: Array, r: Array, pinhole: float) -> Array:
+    """Convolve radial profiles with a disc: each ring adds the arc of it that the disc covers."""
+    here, ring = np.maximum(r, 1e-9)[:, None], r + r[1] / 2
+    arc = np.arccos(np.clip((here**2 + ring**2 - pinhole**2) / (2 * here * ring), -1, 1))
+    return np.asarray((arc * ring)[:, :-1] @ (emission[:-1] + emission[1:]))
+
+
+def _sweep_planes(optics: PsfSettings, objective: Objective) -> Array:
+    """The foci at evenly spaced moments of the exposure, close enough to miss no detail."""
+    if optics.sweep_um is None:
+        raise InputError("A focus sweep needs its range in µm (sweep_um).")
+    depth_of_field = optics.n_immersion * optics.wavelength_nm / 1000 / objective.na**2
+    count = min(max(ceil(4 * optics.sweep_um / depth_of_field), 65), 4001) | 1
+    moments = (np.arange(count) + 0.5) / count * 2 - 1
+    if optics.sweep == "sinusoidal":
+        moments = np.sin(np.pi / 2 * moments)
+    return np.asarray(moments * optics.sweep_um / 2)
+
+
+def optical_psf(optics: PsfSettings, z: Array, shape: tuple[int, int], pixel: Array) -> Array:
+    """Return the planes at `z` of the PSF that `optics` describes, on (height, width) pixels."""
+    objective = Objective(optics, optics.wavelength_nm)
+
+    def profiles(radii_px: Array) -> Array:
+        r = radii_px * pixel[1]
+        if optics.psf_model == "focus-sweep":
+            sweep = _sweep_planes(optics, objective)
+            return np.column_stack([objective.intensity(r, sweep + at).mean(1) for at in z])
+        emission = objective.intensity(r, z)
+        if optics.psf_model != "confocal":
+            return emission
+        laser = Objective(optics, optics.excitation_nm or EXCITATION_RATIO * optics.wavelength_nm)
+        pinhole = max(optics.pinhole_airy * objective.airy_radius, r[1])
+        return np.asarray(laser.intensity(r, z) * _through_pinhole(emission, r, pinhole))
+
+    subdivisions = max(3, ceil(12 * pixel.max() / objective.airy_radius))
+    return pixel_average(profiles, shape, min(subdivisions, 64), pixel[0] / pixel[1])

@@ -1,0 +1,84 @@
+"""Settings of the non-blind engines and of the background correction."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from napari_delad.settings.base import Settings, Stored
+
+
+class FastSettings(Settings):
+    """The fast solver."""
+
+    iterations: int = Field(
+        16,
+        ge=1,
+        le=100_000,
+        title="Solver iterations",
+        description="Iterations of the fast solver, which also starts DELAD. More help with long "
+        "camera shakes at very low noise.",
+    )
+    exponent: float = Field(
+        0.8,
+        ge=0.3,
+        le=2,
+        title="Prior exponent",
+        description="The p of the penalty |Fx|^p. Lower values favour crisp edges and flat areas.",
+    )
+
+
+class DeladSettings(Settings):
+    """DELAD."""
+
+    schedule: Literal["default", "paper"] = Field(
+        "default",
+        title="Schedule",
+        description="'default' starts from the fast solver and takes a few steps. 'paper' uses the "
+        "published random start, optimiser, weights and 2000 epochs (1000 with sparsity).",
+    )
+    steps: int | None = Field(
+        None,
+        ge=0,
+        le=100_000,
+        title="DELAD steps",
+        description="How many optimiser steps to take. Left out, the schedule decides.",
+    )
+    hessian: float = Field(
+        1,
+        ge=0,
+        le=1000,
+        title="Hessian weight",
+        description="Scales DELAD's penalty on second derivatives; 0 drops it.",
+    )
+
+
+class BackgroundSettings(Settings):
+    """The background."""
+
+    background: Literal["none", "wavelet", "wavelet-paper", "flat-field"] = Field(
+        "none",
+        title="Background",
+        description="'wavelet' estimates uneven light from the image and removes it; "
+        "'wavelet-paper' does so to the letter of the DELAD paper; 'flat-field' divides by an "
+        "image of the empty field.",
+    )
+    wavelet_levels: int = Field(
+        7,
+        ge=1,
+        le=12,
+        title="Wavelet levels",
+        description="Whatever varies more slowly than 2^levels pixels counts as background.",
+    )
+    wavelet_rounds: int = Field(
+        3,
+        ge=1,
+        le=50,
+        title="Wavelet rounds",
+        description="How often objects are cut out of the estimate before it is smoothed again.",
+    )
+    flat_file: str | None = Field(
+        None, title="Flat-field file", description="An image file of the empty, lit field."
+    )
+    flat_pixels: Stored | None = Field(
+        None, title="Flat-field pixels", description="A flat field given as an array or a layer."
+    )
