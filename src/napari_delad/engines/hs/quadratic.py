@@ -1,0 +1,60 @@
+"""The kernel's quadratic program, ``min h'Ch - 2h'b`` with ``h >= 0`` and ``sum h = 1``."""
+
+import torch
+import torch.nn.functional as F
+from scipy.fft import next_fast_len
+from torch import Tensor
+
+from napari_delad.engines.blur import Blur
+
+STEPS = 15
+RELAXATION = 1.6
+
+
+def power(spectrum: Tensor) -> Tensor:
+    return spectrum.real.square().addcmul_(spectrum.imag, spectrum.imag)
+
+
+def onto_simplex(values: Tensor) -> Tensor:
+    ranked = values.flatten().sort(descending=True).values
+    counts = torch.arange(1, len(ranked) + 1, device=values.device)
+    return (values - ((ranked.cumsum(0) - 1) / counts).max()).clamp_min(0)
+
+
+def improved_kernel(
+    kernel: Tensor,
+    blur: Blur,
+    curvature: Tensor,
+    slope: Tensor,
+    price: Tensor | float = 0,
+    free_gain: bool = True,
+) -> Tensor:
+    """Solve the program by ADMM, from the current `kernel`.
+
+    `curvature` and `slope` are the spectra of C and of ``Ch - b`` on the grid of `blur`; `price`
+    is the cost of mass at each pixel. C is Toeplitz, so its inverse is a small FFT. With
+    `free_gain` the sum is fixed afterwards by scaling: as a constraint it also subtracts a level,
+    which erases the faint parts of a path.
+    """
+    size = len(kernel)
+    n = next_fast_len(2 * size - 1, real=True)
+    lags = torch.arange(1 - size, size, device=kernel.device)
+    pixels = lags[size // 2 : size // 2 + size]
+    correlation = blur.inverse(curvature.to(slope))
+    penalty = correlation[0, 0].clamp_min(1e-20)
+    toeplitz = kernel.new_zeros(n, n)
+    toeplitz[lags[:, None], lags] = correlation[lags[:, None], lags]
+    damping = penalty / (torch.fft.rfft2(toeplitz).real.clamp_min(0) + penalty)
+    margin = (0, n - size, 0, n - size)
+    gradient = F.pad((blur.inverse(slope)[pixels[:, None], pixels] + price) / penalty, margin)
+
+    change, dual, solution = torch.zeros_like(gradient), torch.zeros_like(gradient), kernel
+    for _ in range(STEPS):
+        free = torch.fft.irfft2(torch.fft.rfft2(change - dual - gradient).mul_(damping), (n, n))
+        dual = torch.lerp(change, free, RELAXATION).add_(dual)
+        solution = kernel + dual[:size, :size]
+        solution = solution.clamp_min_(0) if free_gain else onto_simplex(solution)
+        change = F.pad(solution - kernel, margin)
+        dual -= change
+    total = solution.sum()
+    return torch.where(total > 1e-6, solution / total, kernel)

@@ -1,0 +1,73 @@
+"""Decide which kernel to believe, if any."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from napari_delad.engines.blur import Blur
+from napari_delad.engines.hs.kernels import blur_width
+from napari_delad.engines.hs.optical import Fit
+from napari_delad.engines.hs.quadratic import power
+from napari_delad.engines.hs.refine import laplacian_symbol
+from napari_delad.engines.hs.regions import Regions
+from napari_delad.engines.hs.spectrum import Spectrum
+from napari_delad.engines.hs.variational import differences
+
+LEAST_RINGS = 6
+LEAST_OPTICAL_WIDTH = 0.85  # sharp images reach this, by their own softness
+LEAST_FREE_WIDTH = 1.4  # a free kernel takes that softness in too
+LEAST_EVIDENCE = 12.0  # log likelihood over the best kernel that is no blur
+LEAST_HALO_SHARPENING = 0.13
+PERFECT_SURPRISE = 1.57  # what chance alone leaves of `Spectrum.surprise`
+LEAST_EXPLAINED = 0.2  # of the surprise that remains
+TYPICAL_DIFFERENCE = 0.05
+
+
+def has_structure(spectrum: Spectrum, noise: float) -> bool:
+    """Whether enough rings stand above the noise to say anything about a blur."""
+    _, ring_power, counts = spectrum.rings()
+    return int((ring_power > noise**2 * (1.3 + 3 / counts.sqrt())).sum()) >= LEAST_RINGS
+
+
+def sharpening(regions: Regions, kernel: Tensor, noise: float) -> float:
+    """How much sparser the differences get by a Wiener filter, beyond what its smoothing does.
+
+    Sparsity is the logarithm of the ratio of the 2-norm to the 1-norm, with the noise taken out.
+    """
+    blur = Blur(kernel, regions.shape)
+    spectrum = blur.forward(torch.stack([blur.extended(x) for x in regions.pixels]))
+    k2, gain = laplacian_symbol(blur.grid, kernel), power(blur.otf)
+    inverse = 1 / (gain + k2 * (noise / TYPICAL_DIFFERENCE) ** 2 + 1e-4)
+    rim = min(regions.shape) // 16
+    inside = (..., *(slice(part.start + rim, part.stop - rim) for part in blur.window))
+
+    def sparsity(transfer: Tensor) -> float:
+        energy = differences(blur.inverse(spectrum * transfer))[inside].square().sum(0)
+        floor = noise**2 * (transfer.abs().square() * k2).mean()
+        one_norm = (energy + floor).sqrt().mean() - 1.38 * floor.sqrt()  # 1.38 for pure noise
+        two_norm = (energy.mean() - floor).clamp_min(1e-12).sqrt()
+        return float((two_norm / one_norm.clamp_min(1e-6)).log())
+
+    return sparsity(blur.otf.conj() * inverse) - sparsity(gain * inverse)
+
+
+def optical_blur(fits: Sequence[Fit], sharp: float, regions: Regions, noise: float) -> Fit | None:
+    """The likeliest optical kernel, if it is a blur and beats the deviance `sharp`."""
+    for fit in sorted(fits, key=lambda fit: fit.deviance):
+        if fit.deviance > sharp - LEAST_EVIDENCE or blur_width(fit.kernel) < LEAST_OPTICAL_WIDTH:
+            break
+        # A halo around points has the spectrum of sharp edges, so the edges have to confirm it.
+        kernel = fit.kernel.to(regions.pixels)
+        if not fit.halo or sharpening(regions, kernel, noise) > LEAST_HALO_SHARPENING:
+            return fit
+    return None
+
+
+def free_form_wins(spectrum: Spectrum, surprise: float, rival: float) -> bool:
+    """Whether a free kernel explains more than its many values would by chance.
+
+    It must also explain a fair part of what is irregular, or it has only copied a pattern.
+    """
+    chance = max(0.002, 100 / spectrum.power.numel())
+    return rival - surprise > max(chance, LEAST_EXPLAINED * (surprise - PERFECT_SURPRISE))
