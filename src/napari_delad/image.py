@@ -67,6 +67,13 @@ def filled(frame: Array) -> Array:
     return np.asarray(frame[tuple(nearest)])
 
 
+def binned(plane: Array, factor: int) -> Array:
+    """The means of blocks of `factor` pixels a side; a remainder is dropped."""
+    rows, columns = (n // factor for n in plane.shape)
+    tall = plane[: rows * factor, : columns * factor].reshape(rows, factor, -1).mean(1)
+    return np.asarray(sum(tall[:, offset::factor] for offset in range(factor)) / factor)
+
+
 def guess_axes(shape: tuple[int, ...], psf_ndim: int) -> str:
     """Name the axes, taking the PSF's dimensions to be the last ones apart from colour."""
     colour = len(shape) > psf_ndim and shape[-1] in (3, 4) and shape[-2] > 4

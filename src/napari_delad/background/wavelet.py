@@ -2,14 +2,16 @@
 
 import numpy as np
 import pywt
+from scipy.ndimage import uniform_filter
 
 from napari_delad.background.trend import objects_are_dark, polynomial_trend, robust_spread
-from napari_delad.image import Array, filled
+from napari_delad.image import Array, binned, filled
 from napari_delad.settings.methods import BackgroundSettings
 from napari_delad.settings.recipe import Objects
 
 WAVELET = "db6"
 WORKING_SIDE = 256
+HAZE_WIDTH = 5
 
 
 def wavelet_background(plane: Array, objects: Objects, settings: BackgroundSettings) -> Array:
@@ -23,11 +25,12 @@ def wavelet_background(plane: Array, objects: Objects, settings: BackgroundSetti
     # The lowest band is so smooth that binning changes nothing but the time taken.
     levels = max(1, min(settings.wavelet_levels, int(np.log2(max(plane.shape))) - 2))
     halvings = int(np.clip(np.log2(min(plane.shape) / WORKING_SIDE), 0, max(levels - 3, 0)))
-    binned = _binned(plane, 2**halvings)
-    ground = trend = polynomial_trend(binned)
+    coarse = binned(plane, 2**halvings)
+    ground = trend = polynomial_trend(coarse)
     for _ in range(settings.wavelet_rounds):
-        excess = ground - binned if dark else binned - ground
-        cleared = np.where(excess > 3 * robust_spread(excess), ground, binned)
+        # Smoothing lets faint, wide haze stand out from the noise, so that it is cut out too.
+        excess = uniform_filter(ground - coarse if dark else coarse - ground, HAZE_WIDTH)
+        cleared = np.where(excess > robust_spread(excess[::2, ::2]), ground, coarse)
         ground = trend + lowest_band(cleared - trend, levels - halvings)
     return _enlarged(ground.astype(np.float32), plane.shape, 2**halvings)
 
@@ -53,21 +56,15 @@ def lowest_band(plane: Array, levels: int) -> Array:
     return plane
 
 
-def _binned(plane: Array, factor: int) -> Array:
-    rows, columns = (n // factor for n in plane.shape)
-    tall = plane[: rows * factor, : columns * factor].reshape(rows, factor, -1).mean(1)
-    return np.asarray(tall.reshape(rows, columns, factor).mean(2))
-
-
-def _enlarged(binned: Array, shape: tuple[int, ...], factor: int) -> Array:
+def _enlarged(plane: Array, shape: tuple[int, ...], factor: int) -> Array:
     """Interpolate linearly between the centres of the bins, and carry on past the outer ones."""
     if factor == 1:
-        return binned
+        return plane
     for length in reversed(shape):
-        binned = np.ascontiguousarray(binned.T)
+        plane = np.ascontiguousarray(plane.T)
         position = (np.arange(length, dtype=np.float32) + 0.5) / factor - 0.5
-        below = np.clip(np.floor(position), 0, len(binned) - 2)
-        rise = np.diff(binned, axis=0)[below.astype(int)]
+        below = np.clip(np.floor(position), 0, len(plane) - 2)
+        rise = np.diff(plane, axis=0)[below.astype(int)]
         rise *= (position - below)[:, None]
-        binned = np.add(rise, binned[below.astype(int)], out=rise)
-    return binned
+        plane = np.add(rise, plane[below.astype(int)], out=rise)
+    return plane

@@ -10,7 +10,7 @@ power at frequencies that the PSF should have removed: an imperfect PSF or corre
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import product
 
 import numpy as np
@@ -44,6 +44,7 @@ class Periodogram:
 
     def __init__(self, frames: Sequence[Array]) -> None:
         shape, ndim = frames[0].shape, frames[0].ndim
+        self._sample = frames[len(frames) // 2]
         self.shape = tuple(min(n, PATCH_SIDE[ndim]) for n in shape)
         self.tapers = [np.hanning(n + 2)[1:-1] for n in self.shape]
         window = reduce(np.multiply.outer, self.tapers).astype(np.float32)
@@ -60,6 +61,10 @@ class Periodogram:
         frequencies = [*map(fft.fftfreq, self.shape[:-1]), fft.rfftfreq(self.shape[-1])]
         self.k2 = reduce(np.add.outer, [(2 * np.sin(np.pi * f)) ** 2 for f in frequencies])
 
+    @cached_property
+    def ground_noise(self) -> list[float]:
+        return _ground_noise(self._sample)
+
     def transfer(self, psf: Array) -> Array:
         """Return ``|H|^2`` as the window smears it, which fills in the zeros of ``H``."""
         size = [2 * n - 1 for n in psf.shape]
@@ -74,8 +79,13 @@ class Periodogram:
             lagged = np.moveaxis(folded, 0, axis)
         return np.asarray(np.maximum(fft.rfftn(lagged).real, 1e-12))
 
-    def statistics(self, psf: Array | None) -> Statistics:
-        """Fit the model for a blur by `psf`, or for an unknown blur."""
+    def statistics(self, psf: Array | None, sparse: bool = False) -> Statistics:
+        """Fit the model for a blur by `psf`, or for an unknown blur.
+
+        Compression and demosaicing move noise to scales of a few pixels, where the fit takes it for
+        detail. The calm parts of the image are believed instead if the scene is `sparse`, so that
+        they are empty, or if the spectrum never levels off into a floor.
+        """
         transfer = np.ones_like(self.k2) if psf is None else self.transfer(psf)
         # The lowest frequencies say little about noise; use them only as far as the blur demands.
         lowest = min(0.05, self.k2[transfer < 0.5].min(initial=1) / 2)
@@ -89,26 +99,35 @@ class Periodogram:
             np.bincount(labels, values)[counts > 0] / counts[counts > 0]
             for values in (self.power[band] + LEAST_NOISE**2, transfer, k2)
         )
-        return _fit(power, transfer, k2, counts[counts > 0], may_misfit=psf is not None)
+        counts = counts[counts > 0]
+        fitted = _fit(power, transfer, k2, counts, may_misfit=psf is not None)
+        no_floor = max(1 - 4 * fitted.noise**2 / np.sort(power)[len(power) // 20], 0)
+        if not sparse and no_floor == 0:
+            return fitted
+        least = max(self.ground_noise)
+        if not sparse:
+            removed = 1 - np.average(transfer, weights=counts) if psf is not None else 0
+            least = no_floor * removed * min(least, 3 * self.ground_noise[0])
+        if least <= fitted.noise:
+            return fitted
+        least += (MISFIT_WEIGHT - 1) / 2 * (least - fitted.noise)
+        return _fit(np.maximum(power, least**2), transfer, k2, counts, may_misfit=False)
 
 
-def ground_noise(frame: Array) -> float:
-    """The white noise that would make a mostly empty frame's ground as blotchy as it is.
-
-    Compression and demosaicing move noise to scales of a few pixels, where the spectrum takes it
-    for detail. Between sparse objects there is no detail to confuse it with.
-    """
-    plane, deviations = frame.reshape(-1, frame.shape[-1]), [0.0]
+def _ground_noise(frame: Array) -> list[float]:
+    """The white noise that would make the frame's calmer parts as rough, at 2, 4 and 8 pixels."""
+    plane, deviations = frame.reshape(-1, frame.shape[-1]), []
+    if len(plane) > 1024:
+        bands = plane[: len(plane) // 64 * 64].reshape(-1, 64, plane.shape[1])
+        plane = bands[:: len(bands) // 8].reshape(-1, plane.shape[1])
     for _ in range(GROUND_SCALES):
         even = plane[: len(plane) // 2 * 2, : plane.shape[1] // 2 * 2]
         a, b, c, d = even[::2, ::2], even[::2, 1::2], even[1::2, ::2], even[1::2, 1::2]
-        if a.size < 256:
-            break
-        stride = max(1, len(a) // 256)
-        diagonal = (a[::stride] - b[::stride] - c[::stride] + d[::stride]) / 2
-        deviations.append(1.4826 * float(np.median(np.abs(diagonal))))
+        diagonal = np.square((a - b - c + d) / 2).ravel()
+        runs = diagonal[: diagonal.size // 32 * 32].reshape(-1, 32).mean(1)
+        deviations.append(float(np.sqrt(np.quantile(runs, 0.35))) if len(runs) > 7 else 0.0)
         plane = (a + b + c + d) / 2
-    return max(deviations)
+    return deviations
 
 
 def _fit(power: Array, transfer: Array, k2: Array, counts: Array, may_misfit: bool) -> Statistics:

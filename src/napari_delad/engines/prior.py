@@ -17,7 +17,7 @@ from napari_delad.engines.noise import USUAL_SLOPE, Statistics
 ROUNDING = 0.083  # |.|^p is rounded off below this share of the typical difference
 CALM_FLOOR, CALM_EXPONENT = 0.01, 0.86
 PIVOT = 0.2  # the difference at which every p gives the same weight
-SPARSITY_WEIGHT = 0.3
+SPARSITY_WEIGHT = 0.025
 
 
 class Prior:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from napari_delad.engines.blur import Blur
+from napari_delad.engines.camera import Camera
 from napari_delad.engines.noise import Statistics
 
 
@@ -27,6 +28,10 @@ class Problem:
     """The scene lies between `floor` and `ceiling`; either may be infinite."""
     ground: float
     """The level of empty space, which sparsity pulls towards."""
+    z_ratio: float
+    """A volume's z step over its pixel size; 1 if that is unknown."""
+    camera: Callable[[], Camera]
+    """Measured on first use, once for the whole channel."""
 
     def weights(self) -> Tensor:
         """1 where the grid is observed, and 0 elsewhere."""

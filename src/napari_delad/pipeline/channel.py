@@ -1,7 +1,8 @@
 """One channel's frames, corrected and scaled alike for the engines."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from math import inf
 
 import numpy as np
@@ -10,13 +11,17 @@ import torch
 from napari_delad.background.correct import flat_fielded, usual_level, without_background
 from napari_delad.background.trend import objects_are_dark
 from napari_delad.engines.blur import Blur
-from napari_delad.engines.noise import Periodogram, Statistics, ground_noise
+from napari_delad.engines.camera import Camera, measure_camera
+from napari_delad.engines.noise import Periodogram, Statistics
 from napari_delad.engines.problem import Problem
 from napari_delad.image import Array, filled
 from napari_delad.pipeline.stack import WHOLE, Index, Region, Stack
 from napari_delad.settings.recipe import Recipe
 
 REFERENCE_FRAMES = 4
+# A PSF is never exact at every depth. Barred outright from overshooting the ground, a restoration
+# pays for that by erasing faint things near strong ones, such as antennae.
+GROUND_SLACK = 0.12
 SATURATED_PILE = 5  # fewer pixels than this at the maximum are just the brightest ones
 
 
@@ -30,6 +35,10 @@ class Frame:
     blank: bool
     non_negative: bool
 
+    @cached_property
+    def ground(self) -> float:
+        return usual_level(self.grey)
+
 
 class Channel:
     """What is measured once on the whole channel: polarity, scaling, bounds and spectrum."""
@@ -38,6 +47,7 @@ class Channel:
         self.stack, self.frames = stack, frames
         self._ground, self._flat = recipe.ground, flat
         self._sparse = recipe.sparsity > 0
+        self._empty_ground = self._sparse and self._ground.background != "none"
         self._references: dict[Index, Frame] = {}
         lit = frames if len(frames) == 1 else [i for i in frames if not _is_blank(stack.grey(i))]
         lit = lit or frames
@@ -78,16 +88,14 @@ class Channel:
         scaled /= np.float32(self.span)
         return scaled
 
-    def unscaled(self, scene: torch.Tensor) -> Array:
-        return (scene * self.span).add_(self.origin).cpu().numpy()
+    def unscaled(self, scene: torch.Tensor, problem: Problem) -> Array:
+        """Return grey levels. On an evened, empty ground, what overshoots it is a rim and goes."""
+        scene = scene.clamp(min=problem.ground if self._empty_ground else -inf)
+        return scene.mul_(self.span).add_(self.origin).cpu().numpy()
 
     @cached_property
     def periodogram(self) -> Periodogram:
         return Periodogram([self.scaled(frame.grey) for frame in self._references.values()])
-
-    @cached_property
-    def _ground_noise(self) -> float:
-        return ground_noise(self.liveliest.grey) / abs(self.span)
 
     def statistics(self, psf: Array | None, noise: float | None, doubt: float = 1) -> Statistics:
         """Measure the channel for this PSF.
@@ -95,30 +103,53 @@ class Channel:
         A `noise` in grey levels overrides the measured one. With an uncertain PSF, the noise and
         misfit together are taken to be at least `doubt` times the noise.
         """
-        statistics = self.periodogram.statistics(psf)
+        statistics = self.periodogram.statistics(psf, self._sparse)
         if noise is not None:
             statistics = replace(statistics, noise=max(noise / abs(self.span), 1e-5), misfit=0)
-        elif self._sparse:
-            statistics = replace(statistics, noise=max(statistics.noise, self._ground_noise))
         least = statistics.noise * max(doubt**2 - 1, 0) ** 0.5
         return replace(statistics, misfit=max(statistics.misfit, least))
 
-    def problem(
-        self, frame: Frame, blur: Blur, statistics: Statistics, region: Region = WHOLE
+    def camera(self, psf: Array, offset: float | None) -> Camera:
+        frames = [self.scaled(frame.grey) for frame in self._references.values()]
+        given = None if offset is None else (offset - self.origin) / self.span
+        return measure_camera(frames, psf, -self.origin / self.span, given)
+
+    def problems(
+        self, psf: Array, blur: Blur, recipe: Recipe, doubt: float = 1, region: Region = WHOLE
+    ) -> Callable[[Frame], Problem]:
+        """Return what poses each frame's problem, with one noise level for them all."""
+        step, pixel = recipe.psf.z_step_um, recipe.psf.pixel_um
+        return partial(
+            self._problem,
+            blur,
+            self.statistics(psf, recipe.noise, doubt),
+            step / pixel if step and pixel else 1,
+            cache(partial(self.camera, psf, recipe.rl.camera_offset)),
+            region,
+        )
+
+    def _problem(
+        self,
+        blur: Blur,
+        statistics: Statistics,
+        z_ratio: float,
+        camera: Callable[[], Camera],
+        region: Region,
+        frame: Frame,
     ) -> Problem:
         def on_device(array: Array) -> torch.Tensor:
             return torch.from_numpy(np.ascontiguousarray(array)).to(blur.otf.device)
 
         part = (..., *region)
-        ground = (usual_level(frame.grey) - self.origin) / self.span if self._sparse else 0.0
+        ground = (frame.ground - self.origin) / self.span if self._sparse else 0.0
         evened = self._ground.background != "none"
         floor, ceiling = -inf, inf
         if frame.non_negative and self.dark:
             ceiling = -self.origin / self.span
         elif frame.non_negative and (self._flat is not None or not evened):
             floor = -self.origin / self.span
-        if self._sparse and evened:
-            floor = ground
+        if self._empty_ground:
+            floor = ground - GROUND_SLACK
         return Problem(
             observed=on_device(self.scaled(frame.grey[part])),
             missing=None if frame.missing is None else on_device(frame.missing[part]),
@@ -129,6 +160,8 @@ class Channel:
             floor=floor,
             ceiling=ceiling,
             ground=ground,
+            z_ratio=z_ratio,
+            camera=camera,
         )
 
 

@@ -38,7 +38,7 @@ def find_psf(
     notes: tuple[str, ...] = ()
     name = FITTED_SETTING.get(recipe.psf.psf_model)
     if name is not None and getattr(recipe.psf, name) is None:
-        width = yield from fit_width(scene, recipe, device)
+        width = yield from fit_width(scene, recipe)
         if width is None:
             return _no_blur()
         fitted, notes = {name: width}, (f"{FIELDS[name].title} fitted to the image: {width:g}.",)

@@ -1,6 +1,6 @@
 """One run: find the PSF, then restore each frame, as a single stream of steps."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -8,10 +8,10 @@ from itertools import islice
 import numpy as np
 import torch
 
-from napari_delad.engines import delad, fast
+from napari_delad.engines import delad, fast, rl
 from napari_delad.engines.blur import Blur
 from napari_delad.engines.device import choose_device
-from napari_delad.engines.problem import Iterate
+from napari_delad.engines.problem import Iterate, Problem
 from napari_delad.events import Result, Step
 from napari_delad.image import Array, StoredArray
 from napari_delad.pipeline.channel import Channel, Frame
@@ -20,7 +20,8 @@ from napari_delad.pipeline.scene import Scene
 from napari_delad.pipeline.stack import Index
 from napari_delad.settings.recipe import Recipe
 
-ENGINES = {"delad": delad.restore, "fast": fast.restore, "hs": fast.restore}
+ENGINES = {"delad": delad.restore, "fast": fast.restore, "hs": fast.restore, "rl": rl.restore}
+OPEN_ENDED = ("delad", "rl")
 ESTIMATION_SHARE = 0.6  # of the progress bar
 GLIMPSE_ITERATIONS = 4
 
@@ -57,7 +58,7 @@ class Job:
         return self._open_ended is not None
 
     def more(self, count: int) -> Iterator[Step]:
-        """Carry a finished DELAD run on one frame further."""
+        """Carry a finished run on one frame further."""
         assert self._open_ended is not None
         for done, step in enumerate(islice(self._open_ended, count), 1):
             yield replace(step, progress=done / count)
@@ -67,19 +68,17 @@ class Job:
         blur = Blur(torch.from_numpy(psf).to(self.device), stack.frame_shape)
         share, done = (1 - start) / stack.count, 0
         for channel in self.scene.channels if found.blurred else ():
-            statistics = channel.statistics(psf, self.recipe.noise, found.doubt)
+            problem_of = channel.problems(psf, blur, self.recipe, found.doubt)
             for index in channel.frames:
                 frame, before = channel.frame(index), start + share * done
                 done += 1
                 if frame.blank:
                     continue
                 self._note_damage(frame)
-                problem = channel.problem(frame, blur, statistics)
-                iterates = ENGINES[self.recipe.method](problem, self.recipe)
-                steps = self._steps_of(iterates, channel, index, blur, psf)
+                steps = self._solve(problem_of(frame), channel, index, psf)
                 for step in steps:
                     if stack.count == 1 and step.progress == 1:
-                        self._open_ended = steps if self.recipe.method == "delad" else None
+                        self._open_ended = steps if self.recipe.method in OPEN_ENDED else None
                         yield step
                         return
                     yield replace(step, progress=before + share * step.progress)
@@ -89,14 +88,15 @@ class Job:
         result = Result(images[0], psf, tuple(images[1:]), self.recipe, tuple(self._notes))
         yield Step("Done", 1, snapshot=lambda: result)
 
-    def _steps_of(
-        self, iterates: Iterator[Iterate], channel: Channel, index: Index, blur: Blur, psf: Array
-    ) -> Generator[Step, None, None]:
+    def _solve(
+        self, problem: Problem, channel: Channel, index: Index, psf: Array
+    ) -> Iterator[Step]:
         stack = self.scene.stack
 
         def images(iterate: Iterate) -> list[Array]:
             scenes = [iterate.estimate(), *iterate.stages()]
-            frames = [stack.coloured(channel.unscaled(x[blur.window]), index) for x in scenes]
+            greys = [channel.unscaled(x[problem.blur.window], problem) for x in scenes]
+            frames = [stack.coloured(grey, index) for grey in greys]
             if stack.count == 1:
                 return [stack.unarranged(frame) for frame in frames]
             while len(self._stacked) < len(frames):
@@ -114,7 +114,7 @@ class Job:
                 recipe = recipe.changed(**iterate.stop_here)
             return Result(image, psf, tuple(stages), recipe, tuple(notes))
 
-        for iterate in iterates:
+        for iterate in ENGINES[self.recipe.method](problem, self.recipe):
             if stack.count > 1 and iterate.progress == 1:
                 images(iterate)
             yield Step(iterate.phase, iterate.progress, iterate.loss, partial(snapshot, iterate))

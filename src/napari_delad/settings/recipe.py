@@ -13,6 +13,7 @@ from napari_delad.settings.base import Settings
 from napari_delad.settings.hs import HsSettings
 from napari_delad.settings.methods import BackgroundSettings, DeladSettings, FastSettings
 from napari_delad.settings.psf import PsfSettings
+from napari_delad.settings.rl import RlSettings
 
 Objects = Literal["auto", "bright", "dark"]
 SECTIONS: dict[str, type[Settings]] = {
@@ -21,13 +22,14 @@ SECTIONS: dict[str, type[Settings]] = {
     "fast": FastSettings,
     "delad": DeladSettings,
     "hs": HsSettings,
+    "rl": RlSettings,
 }
 
 
 class Recipe(Settings):
     """General settings."""
 
-    method: Literal["auto", "delad", "fast", "hs"] = Field(
+    method: Literal["auto", "delad", "fast", "hs", "rl"] = Field(
         "auto",
         title="Method",
         description="'auto' is DELAD when there is a PSF and blind HS when there is none. Without "
@@ -77,6 +79,7 @@ class Recipe(Settings):
     fast: FastSettings = Field(default_factory=FastSettings)
     delad: DeladSettings = Field(default_factory=DeladSettings)
     hs: HsSettings = Field(default_factory=HsSettings)
+    rl: RlSettings = Field(default_factory=RlSettings)
 
     @field_validator("axes")
     @classmethod

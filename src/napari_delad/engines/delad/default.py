@@ -12,12 +12,18 @@ from napari_delad.engines.problem import Problem
 from napari_delad.settings.recipe import Recipe
 
 HEADROOM = 0.15  # of the last sigmoid's range, on either side of the start
-T = dict(rate=0.3, momentum=0.6, layer=0.02, ssim=0.5, sq=0.7, c2=30.0, prior=1.0, round=3.0, pre=1.0, mis=0.0, steps=20, floor=0.1)
+STEPS, RATE, LAYER_RATE, MOMENTUM = 16, 0.15, 0.02, 0.6
+# SSIM ignores errors that vary slowly, so it leads when the errors are correlated like that.
+SQUARED_SHARE, SSIM_SHARE, SSIM_SHARE_OF_MISFIT = 0.7, 0.25, 4.5
+C2_IN_VARIANCES = 20
+LEAST_CURVATURE = (
+    0.1  # bounds the preconditioner, which the sigmoids and bounds do not commute with
+)
 
 
 class DefaultSchedule:
     def __init__(self, problem: Problem, recipe: Recipe, start: Tensor) -> None:
-        self.steps = int(T["steps"])
+        self.steps = STEPS
         self._problem, blur, statistics = problem, problem.blur, problem.statistics
         prior = Prior(statistics, recipe.strength, recipe.sparsity, recipe.fast.exponent)
         y, observed = blur(start), problem.weights()
@@ -26,7 +32,9 @@ class DefaultSchedule:
             observed[blur.window].masked_fill_(explained, 0)
         y.lerp_(blur.padded(problem.observed), observed)
 
-        low, high = torch.stack([torch.minimum(start, y).min(), torch.maximum(start, y).max()]).tolist()
+        low, high = torch.stack(
+            [torch.minimum(start, y).min(), torch.maximum(start, y).max()]
+        ).tolist()
         self._span = max(high - low, 1e-3) / (1 - 2 * HEADROOM)
         self._low = low - HEADROOM * self._span
         first, last = ((image - self._low) / self._span for image in (y, start))
@@ -35,24 +43,23 @@ class DefaultSchedule:
 
         # Weighted so that the priors pull on the start exactly as they did in the fast solver.
         differences = Differences(y)
-        rounding = T["round"] * ROUNDING * prior.detail
+        rounding = 3 * ROUNDING * prior.detail
         local = prior.log_slack(differences(start), torch.empty_like(differences.values))
         local.neg_().exp_().mul_(differences.values.abs_().clamp_(min=rounding))
         height = start - problem.ground
         sparse = None
         if prior.sparse:
             sparse = prior.sparse_weights(height).mul_(height.abs_().clamp_(min=rounding))
-        hessian = recipe.delad.hessian * T["prior"]
-        filters = differences.per_filter(prior.first * T["prior"], hessian * prior.pure, hessian * prior.mixed)
-        c2 = T["c2"] * (statistics.noise**2 + statistics.misfit**2)
-        doubt = statistics.misfit**2 / (statistics.misfit**2 + statistics.noise**2)
-        squared = T["sq"] * (1 - T["mis"] * doubt)
-        ssim = T["ssim"] + T.get("smis", 0) * doubt
+        hessian = recipe.delad.hessian
+        filters = differences.per_filter(prior.first, hessian * prior.pure, hessian * prior.mixed)
+        variance = statistics.noise**2 + statistics.misfit**2
+        ssim = SSIM_SHARE + SSIM_SHARE_OF_MISFIT * statistics.misfit**2 / variance
+        c2 = C2_IN_VARIANCES * variance
         terms = Terms(
             ssim=ssim * c2 / 2,
             c1=1,
             c2=c2,
-            squared=squared,
+            squared=SQUARED_SHARE,
             filters=filters,
             local=local,
             sparse=sparse,
@@ -61,8 +68,10 @@ class DefaultSchedule:
         )
         self.loss = Loss(blur, differences, y, observed, terms)
 
-        curvature = differences.power(splitting_weights(prior, differences)) * T["pre"]
-        self._preconditioner = (1 / (blur.otf.abs().square() * (squared + ssim) + T["floor"] + curvature + prior.sparse * T.get("sp", 10))).to(blur.otf.dtype)
+        curvature = blur.otf.abs().square() * (SQUARED_SHARE + ssim) + LEAST_CURVATURE
+        curvature += differences.power(splitting_weights(prior, differences)) * 4 * max(hessian, 1)
+        curvature += prior.sparse * ROUNDING**-2
+        self._preconditioner = curvature.reciprocal_().to(blur.otf.dtype)
         self._free = (start > problem.floor) & (start < problem.ceiling)
         self._step_sizes = (OUTPUT_GAIN * last * (1 - last)).square_().reciprocal_()
         self._step_sizes.mul_(self._free).div_(self._span)
@@ -75,9 +84,9 @@ class DefaultSchedule:
         direction = self._problem.blur.filtered(gradient.mul_(self._free), self._preconditioner)
         self.network.backward(direction.mul_(self._step_sizes))
         images, layers = self.network.gradients
-        torch.add(images, self._velocity, alpha=T["momentum"], out=self._velocity)
-        self.network.images.sub_(self._velocity, alpha=T["rate"])
-        self.network.layers.sub_(layers, alpha=T["layer"] / (layers.numel() * direction.numel()))
+        torch.add(images, self._velocity, alpha=MOMENTUM, out=self._velocity)
+        self.network.images.sub_(self._velocity, alpha=RATE)
+        self.network.layers.sub_(layers, alpha=LAYER_RATE / (layers.numel() * direction.numel()))
 
     def scene(self, output: Tensor) -> Tensor:
         scene = (output * self._span).add_(self._low)
