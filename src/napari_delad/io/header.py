@@ -1,8 +1,13 @@
 """What a file says about its pixels."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from math import isclose
+from typing import Self
 
 from napari_delad.settings.recipe import Recipe
+
+SQUARE_WITHIN = 0.005
 
 
 @dataclass(frozen=True)
@@ -11,6 +16,7 @@ class Header:
 
     axes: str | None = None
     pixel_um: float | None = None
+    """The side of a square pixel. Other pixels are in `oblong_pixel_um`."""
     z_step_um: float | None = None
     na: float | None = None
     n_immersion: float | None = None
@@ -20,3 +26,29 @@ class Header:
     confocal: bool | None = None
     recipe: Recipe | None = None
     """How the file was made, if it is one of our results."""
+    oblong_pixel_um: tuple[float, float] | None = None
+    """The height and width of a pixel that is not square."""
+    time_step_s: float | None = None
+    unitless_scale: tuple[float, float, float] | None = None
+    """The steps along Z, Y and X of a layer that had a scale but no unit."""
+    origin: tuple[float, float, float] | None = None
+    """Where the first voxel lies along Z, Y and X, in the units of the steps."""
+
+    def steps(self) -> dict[str, float]:
+        """The known step along each axis: seconds for T, and micrometres for Z, Y and X."""
+        height, width = self.oblong_pixel_um or (self.pixel_um, self.pixel_um)
+        steps = {"T": self.time_step_s, "Z": self.z_step_um, "Y": height, "X": width}
+        return {axis: step for axis, step in steps.items() if step}
+
+    def with_steps(self, steps: Mapping[str, float | None]) -> Self:
+        """The inverse of `steps`."""
+        height, width = steps.get("Y"), steps.get("X")
+        sides = (height, width) if height and width else None
+        square = sides is not None and isclose(*sides, rel_tol=SQUARE_WITHIN)
+        return replace(
+            self,
+            time_step_s=steps.get("T"),
+            z_step_um=steps.get("Z"),
+            pixel_um=width if square else None,
+            oblong_pixel_um=None if square else sides,
+        )

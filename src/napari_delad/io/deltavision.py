@@ -1,0 +1,31 @@
+"""DeltaVision DV, through mrc."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import mrc
+import numpy as np
+
+from napari_delad.io.header import Header
+from napari_delad.io.quantities import positive
+from napari_delad.io.series import Series, axis_roles
+
+
+@contextmanager
+def open_series(path: Path) -> Iterator[list[Series]]:
+    with mrc.DVFile(path) as file:
+        stated = file.hdr
+        waves = (stated.wave1, stated.wave2, stated.wave3, stated.wave4, stated.wave5)
+        # The file holds the lens's catalogue number, which mrc turns into "100X/1.35, ...".
+        aperture = re.search(r"\dX/(\d\.\d+)", file.lens, re.IGNORECASE)
+        header = Header(
+            axes=axis_roles(file.axes, file.shape),
+            na=positive(aperture[1]) if aperture else None,
+            wavelengths_nm=tuple(map(positive, waves[: stated.nc])),
+        )
+        steps = {"Z": stated.dz, "Y": stated.dy, "X": stated.dx}
+        if set(steps.values()) != {1}:
+            header = header.with_steps({axis: positive(step) for axis, step in steps.items()})
+        yield [Series("", file.shape, header, lambda: [np.array(file.data)])]

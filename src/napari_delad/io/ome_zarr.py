@@ -1,0 +1,154 @@
+"""OME-Zarr: versions 0.1 to 0.5 are read, and 0.5 is written."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import zarr
+
+from napari_delad.image import Array
+from napari_delad.io.header import Header
+from napari_delad.io.quantities import micrometres, seconds
+from napari_delad.io.recipes import recipe_to_toml
+from napari_delad.io.record import Groups, indices_of, read_record, record_of, with_recipe
+from napari_delad.io.series import Series, axis_roles
+
+OURS = "napari-delad"
+AXIS_TYPES = {"T": "time", "C": "channel", "Z": "space", "Y": "space", "X": "space"}
+UNITS = {"time": "second", "space": "micrometer"}
+CHUNK_SIDES = {"Y": 1024, "X": 1024}
+
+
+@contextmanager
+def open_series(path: Path) -> Iterator[list[Series]]:
+    root = zarr.open(path, mode="r")
+    if isinstance(root, zarr.Array):
+        yield [Series("", root.shape, Header(), lambda: [_lazy(root)])]
+    else:
+        yield [_described(group) for group in _images(root, path)]
+
+
+def _ome(group: zarr.Group) -> dict[str, Any]:
+    attributes: dict[str, Any] = group.attrs.asdict()
+    return dict(attributes.get("ome", attributes))
+
+
+def _images(group: zarr.Group, folder: Path) -> Iterator[zarr.Group]:
+    """The image itself, or those in a plate or in the output of bioformats2raw."""
+    if "multiscales" in _ome(group):
+        yield group
+        return
+    # Listed from the folder because zarr warns of each stray file among a group's members.
+    names = [entry.name for entry in folder.iterdir() if entry.is_dir()]
+    for name in sorted(names, key=lambda name: (len(name), name)):
+        if isinstance(member := group.get(name), zarr.Group):
+            yield from _images(member, folder / name)
+
+
+def _lazy(array: Any) -> Any:
+    return da.from_zarr(array)  # type: ignore[no-untyped-call]
+
+
+def _described(group: zarr.Group) -> Series:
+    ome = _ome(group)
+    pyramid = ome["multiscales"][0]
+    levels: list[Any] = [group[dataset["path"]] for dataset in pyramid["datasets"]]
+    shape = levels[0].shape
+    # Before 0.3 the axes were always these five, and in 0.3 they were bare names.
+    listed = "tczyx" if pyramid.get("version") in ("0.1", "0.2") else pyramid["axes"]
+    axes = [{"name": axis} if isinstance(axis, str) else axis for axis in listed]
+    letters = [_letter(axis) for axis in axes]
+
+    scale, shift = np.ones(len(shape)), np.zeros(len(shape))
+    for owner in (pyramid["datasets"][0], pyramid):
+        for move in owner.get("coordinateTransformations") or ():
+            factor = move.get("scale", 1)
+            scale, shift = scale * factor, shift * factor + move.get("translation", 0)
+    steps, origin = {}, dict.fromkeys("ZYX", 0.0)
+    for letter, axis, step, start in zip(letters, axes, scale, shift, strict=True):
+        steps[letter] = (seconds if letter == "T" else micrometres)(float(step), axis.get("unit"))
+        if letter in origin:
+            origin[letter] = float(start * (micrometres(1, axis.get("unit")) or 0))
+
+    channels = (ome.get("omero") or {}).get("channels", ())
+    header = Header(
+        axes=None if "?" in letters[-2:] else axis_roles(letters, shape),
+        channel_names=tuple(channel.get("label") or "" for channel in channels),
+    ).with_steps(steps)
+    ours: Any = group.attrs.get(OURS, {})
+    record = read_record(ours.get("record"))
+    if any(origin.values()) and record is None:
+        header = replace(header, origin=(origin["Z"], origin["Y"], origin["X"]))
+    return Series(
+        group.path,
+        shape,
+        with_recipe(header, ours.get("recipe")),
+        lambda: [_lazy(level) for level in levels],
+        record,
+    )
+
+
+def _letter(axis: dict[str, str]) -> str:
+    name = axis["name"].upper()
+    by_type = {"time": "T", "channel": "C"}.get(axis.get("type", ""))
+    return by_type or (name if name in AXIS_TYPES else "?")
+
+
+def write(pixels: Array, path: Path, header: Header) -> None:
+    record = record_of(pixels, header, _groups)
+    stored = record.folded(pixels)
+    sizes = dict(zip(record.groups, stored.shape, strict=True))
+    ome: dict[str, Any] = {"version": "0.5", "multiscales": [_pyramid(header, "".join(sizes))]}
+    if header.channel_names and len(header.channel_names) == sizes.get("C", 1):
+        channels = np.moveaxis(stored, list(sizes).index("C"), 0) if "C" in sizes else [stored]
+        ome["omero"] = {"channels": list(map(_rendering, header.channel_names, channels))}
+    ours = {"record": record.model_dump_json(exclude_none=True)}
+    if header.recipe is not None:
+        ours["recipe"] = recipe_to_toml(header.recipe)
+
+    path.mkdir()  # zarr would create missing parents, and so hide a mistyped folder
+    group = zarr.create_group(path, zarr_format=3, attributes={"ome": ome, OURS: ours})
+    array = group.create_array(
+        "0",
+        shape=stored.shape,
+        dtype=record.dtype,
+        chunks=tuple(min(n, CHUNK_SIDES.get(axis, 1)) for axis, n in sizes.items()),
+        dimension_names=[axis.lower() for axis in sizes],
+    )
+    array[...] = stored
+
+
+def _groups(axes: str) -> Groups:
+    """OME-Zarr takes its axes in the order TCZYX, and has colour only as channels."""
+    groups = {axis: indices_of("CS" if axis == "C" else axis, axes) for axis in AXIS_TYPES}
+    return {axis: group for axis, group in groups.items() if group}
+
+
+def _pyramid(header: Header, letters: str) -> dict[str, Any]:
+    steps = header.steps()
+    scale = dict(zip("ZYX", header.unitless_scale or (), strict=False)) | steps
+    origin = dict(zip("ZYX", header.origin or (), strict=False))
+    moves = [
+        {"type": "scale", "scale": [scale.get(axis, 1.0) for axis in letters]},
+        {"type": "translation", "translation": [origin.get(axis, 0.0) for axis in letters]},
+    ]
+    return {
+        "axes": [
+            {"name": axis.lower(), "type": AXIS_TYPES[axis]}
+            | ({"unit": UNITS[AXIS_TYPES[axis]]} if axis in steps else {})
+            for axis in letters
+        ],
+        "datasets": [{"path": "0", "coordinateTransformations": moves}],
+    }
+
+
+def _rendering(name: str, channel: Array) -> dict[str, Any]:
+    """The format has a place for a channel's name only beside a colour and a range."""
+    values = channel[np.isfinite(channel)]
+    low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 1.0)
+    window = {"min": low, "max": high, "start": low, "end": high}
+    return {"label": name, "color": "FFFFFF", "window": window}

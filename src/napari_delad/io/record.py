@@ -1,0 +1,116 @@
+"""What we keep in a file beside the standard metadata, so that an image comes back as it was."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from math import prod
+from typing import Any, Self
+
+import numpy as np
+from pydantic import BaseModel, ValidationError, model_validator
+
+from napari_delad.errors import InputError
+from napari_delad.image import AXIS_ROLES, Array, check_axes, guess_axes
+from napari_delad.io.header import Header
+from napari_delad.io.recipes import recipe_from_toml
+
+logger = logging.getLogger(__name__)
+Groups = dict[str, tuple[int, ...]]
+HEADER_FIELDS = {
+    "na",
+    "n_immersion",
+    "channel_names",
+    "wavelengths_nm",
+    "confocal",
+    "unitless_scale",
+    "origin",
+    "time_step_s",
+}
+
+
+class Record(BaseModel, frozen=True):
+    axes: str
+    axes_guessed: bool
+    shape: tuple[int, ...]
+    dtype: str
+    groups: Groups
+    """The axes of the file in order, each with the axes of the image that are folded into it."""
+    na: float | None = None
+    n_immersion: float | None = None
+    channel_names: tuple[str, ...] | None = None
+    wavelengths_nm: tuple[float | None, ...] | None = None
+    confocal: bool | None = None
+    time_step_s: float | None = None
+    unitless_scale: tuple[float, float, float] | None = None
+    origin: tuple[float, float, float] | None = None
+
+    @model_validator(mode="after")
+    def _check_layout(self) -> Self:
+        named = set(self.axes) <= set(AXIS_ROLES) and len(self.axes) == len(self.shape)
+        if not named or sorted(self._order()) != list(range(len(self.shape))):
+            raise ValueError("the axes do not match the shape")
+        return self
+
+    def _order(self) -> list[int]:
+        return [index for group in self.groups.values() for index in group]
+
+    def stored_shape(self) -> tuple[int, ...]:
+        return tuple(prod(self.shape[index] for index in group) for group in self.groups.values())
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        """False once another program has cropped or split the image and copied the record."""
+        return [n for n in shape if n > 1] == [n for n in self.stored_shape() if n > 1]
+
+    def folded(self, pixels: Any) -> Any:
+        return pixels.transpose(self._order()).reshape(self.stored_shape())
+
+    def unfolded(self, stored: Any) -> Any:
+        shape = [self.shape[index] for index in self._order()]
+        pixels = stored.reshape(shape).transpose(np.argsort(self._order()).tolist())
+        return pixels if pixels.dtype == self.dtype else pixels.astype(self.dtype)
+
+    def completed(self, header: Header, shape: tuple[int, ...]) -> Header:
+        """Fill in what the standard metadata leaves out."""
+        if not self.fits(shape):
+            return header
+        missing = {name for name in HEADER_FIELDS if getattr(header, name) is None}
+        header = replace(header, **self.model_dump(include=missing))
+        return replace(header, axes=None) if self.axes_guessed else header
+
+
+def record_of(pixels: Array, header: Header, groups_of: Callable[[str], Groups]) -> Record:
+    """Describe an image about to be written. `groups_of` lays out its axes for the format."""
+    axes = header.axes or guess_axes(pixels.shape, 3 if header.z_step_um else 2)
+    check_axes(axes, pixels.shape)
+    once = axes.count("Y") == axes.count("X") == 1 and axes.count("S") <= 1
+    if not (once and set(axes) <= set(AXIS_ROLES)):
+        raise InputError(f"axes = {axes!r} must hold one Y and one X, among T, C, Z and S.")
+    return Record(
+        axes=axes,
+        axes_guessed=header.axes is None and pixels.ndim > 2,
+        shape=pixels.shape,
+        dtype=pixels.dtype.name,
+        groups=groups_of(axes),
+        **{name: getattr(header, name) for name in HEADER_FIELDS},
+    )
+
+
+def indices_of(letters: str, axes: str) -> tuple[int, ...]:
+    return tuple(index for index, axis in enumerate(axes) if axis in letters)
+
+
+def read_record(text: str | None) -> Record | None:
+    try:
+        return Record.model_validate_json(text) if text else None
+    except ValidationError:
+        logger.warning("The file's record of its axis order is damaged, and was left out.")
+        return None
+
+
+def with_recipe(header: Header, text: str | None) -> Header:
+    """The pixels are still of use when the recipe is damaged, or from a later release."""
+    try:
+        return replace(header, recipe=recipe_from_toml(text)) if text else header
+    except InputError as error:
+        logger.warning("The file's recipe was left out. %s", error)
+        return header
