@@ -14,7 +14,8 @@ class Result:
     image: Array
     """float32, with the input's shape, position and grey levels."""
     psf: Array
-    """The PSF that was used or found, centred and summing to 1."""
+    """The PSF that was used or found, centred and summing to 1; one for each channel, stacked, if
+    their wavelengths were given."""
     stages: tuple[Array, ...]
     """DELAD's Landweber stages x(1), x(2), x(3), like `image`; empty for other methods."""
     recipe: Recipe

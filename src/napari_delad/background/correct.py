@@ -11,10 +11,13 @@ DIMMEST_LIGHT = 0.02  # of the usual level; dividing by less would only show noi
 
 
 def without_background(frame: Array, dark: bool, settings: BackgroundSettings) -> Array:
-    """Put bright objects on a ground of zero, and dark objects on an evenly lit one."""
     planes = frame.reshape(-1, *frame.shape[-2:])
     grounds = [wavelet_background(p, "dark" if dark else "bright", settings) for p in planes]
-    ground = np.reshape(grounds, frame.shape)
+    return without(frame, np.reshape(grounds, frame.shape), dark)
+
+
+def without(frame: Array, ground: Array, dark: bool) -> Array:
+    """Put bright objects on a ground of zero, and dark objects on an evenly lit one."""
     if not dark:
         return np.asarray(frame - ground)
     if frame.min() >= 0 and usual_level(ground) > 0:

@@ -12,6 +12,7 @@ from napari_delad.image import StoredArray
 from napari_delad.io.images import read_image
 from napari_delad.io.recipes import load_recipe
 from napari_delad.pipeline.job import Job
+from napari_delad.pipeline.metadata import with_header
 from napari_delad.pipeline.scene import Scene
 from napari_delad.psf.clean import as_psf
 from napari_delad.settings.presets import with_preset
@@ -51,11 +52,11 @@ def iterate(
     **settings: Any,
 ) -> Iterator[Step]:
     """Yield the steps of `deconvolve`. The snapshot of the last one is its result."""
-    chosen = combined(recipe, preset, settings | _psf_settings(psf))
+    chosen, notes = combined(recipe, preset, settings | _psf_settings(psf)), list[str]()
     if isinstance(image, str | os.PathLike):
-        image, axes = read_image(os.fspath(image))
-        chosen = chosen.changed(axes=chosen.axes or axes)
-    return Job(Scene(image, chosen), chosen).steps()
+        image, header = read_image(os.fspath(image))
+        chosen, notes = with_header(chosen, header, set(settings))
+    return Job(Scene(image, chosen), chosen, notes).steps()
 
 
 def combined(recipe: RecipeSource | None, preset: str | None, settings: dict[str, Any]) -> Recipe:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from napari_delad.engines.hs import KernelStep, estimate_kernel
+from napari_delad.errors import InputError
 from napari_delad.events import Result, Step
 from napari_delad.image import Array
 from napari_delad.pipeline.fitting import fit_width
@@ -66,18 +67,29 @@ def find_psf(
         show = step.level_done and scene.stack.count == 1
         snapshot = partial(glimpse, kernel(step)) if show else None
         loss = partial(float, step.loss)
-        yield Step("Estimating the blur", step.progress, loss, snapshot, partial(kernel, step))
+        yield Step("Blind HS", step.progress, loss, snapshot, partial(kernel, step))
     if not step.blur_found:
         return _no_blur()
     return FoundPsf(kernel(step), doubt=step.misfit / noise, settings=fitted, notes=notes)
 
 
 def known_psf(scene: Scene, recipe: Recipe) -> Array | None:
-    """The given or simulated PSF, if there is one."""
-    if recipe.psf.psf_model == "given":
+    """The given or simulated PSF, if there is one; stacked if the channels' wavelengths differ."""
+    settings, shape = recipe.psf, scene.stack.frame_shape
+    if settings.psf_model == "given":
         return scene.given_psf
-    shape = scene.stack.frame_shape
-    return build_psf(recipe.psf, planes=shape[0] if len(shape) == 3 else None)
+    planes = shape[0] if len(shape) == 3 else None
+    wavelengths = settings.channel_wavelengths_nm
+    if not wavelengths or settings.psf_model in FITTED_SETTING or recipe.method == "hs":
+        return build_psf(settings, planes)
+    if len(wavelengths) != len(scene.channels):
+        raise InputError(
+            f"There are {len(wavelengths)} channel wavelengths, but the image, with axes "
+            f"{scene.stack.axes}, has {len(scene.channels)} channels."
+        )
+    psfs = [build_psf(recipe.changed(wavelength_nm=nm).psf, planes) for nm in wavelengths]
+    widest = np.max([psf.shape for psf in psfs], axis=0)
+    return np.stack([np.pad(psf, ((widest - psf.shape) // 2)[:, None]) for psf in psfs])
 
 
 def _no_blur() -> FoundPsf:

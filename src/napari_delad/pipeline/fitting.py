@@ -57,6 +57,21 @@ def fit_width(scene: Scene, recipe: Recipe) -> Generator[Step, None, float | Non
     return float(f"{width:.3g}") if width > SHARP[model] else None
 
 
+def missing_width(scene: Scene, recipe: Recipe) -> dict[str, float]:
+    """The fitted width as a setting, if the recipe's PSF model has one and leaves it out."""
+    name = FITTED_SETTING.get(recipe.psf.psf_model)
+    if name is None or getattr(recipe.psf, name) is not None:
+        return {}
+    search = fit_width(scene, recipe)
+    try:
+        while True:
+            next(search)
+    except StopIteration as end:
+        if end.value is None:
+            raise InputError("No blur of this kind was found in the image.") from None
+        return {name: end.value}
+
+
 def _reported(search: Generator[float, None, float]) -> Generator[Step, None, float]:
     while True:
         try:

@@ -1,6 +1,6 @@
 """One run: find the PSF, then restore each frame, as a single stream of steps."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -27,12 +27,12 @@ GLIMPSE_ITERATIONS = 4
 
 
 class Job:
-    def __init__(self, scene: Scene, recipe: Recipe) -> None:
+    def __init__(self, scene: Scene, recipe: Recipe, notes: Sequence[str] = ()) -> None:
         self.scene, self.device = scene, choose_device(recipe.device)
         has_psf = scene.given_psf is not None or recipe.psf.psf_model != "given"
         method = ("delad" if has_psf else "hs") if recipe.method == "auto" else recipe.method
         self.recipe = recipe.changed(method=method, axes=scene.stack.axes)
-        self._notes = list(scene.notes)
+        self._notes = [*notes, *scene.notes]
         self._stacked: list[Array] = []
         """For several frames: the whole result, and then each stage."""
         self._open_ended: Iterator[Step] | None = None
@@ -65,10 +65,11 @@ class Job:
 
     def _restore(self, found: FoundPsf, start: float) -> Iterator[Step]:
         stack, psf = self.scene.stack, found.psf
-        blur = Blur(torch.from_numpy(psf).to(self.device), stack.frame_shape)
         share, done = (1 - start) / stack.count, 0
         for channel in self.scene.channels if found.blurred else ():
-            problem_of = channel.problems(psf, blur, self.recipe, found.doubt)
+            own = self.scene.psf_of(channel, psf)
+            blur = Blur(torch.from_numpy(own).to(self.device), stack.frame_shape)
+            problem_of = channel.problems(own, blur, self.recipe, found.doubt)
             for index in channel.frames:
                 frame, before = channel.frame(index), start + share * done
                 done += 1

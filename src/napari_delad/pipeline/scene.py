@@ -4,10 +4,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from napari_delad.errors import InputError
-from napari_delad.image import Array, as_array, filled, guess_axes
+from napari_delad.image import Array, as_array, guess_axes
 from napari_delad.io.images import read_image
 from napari_delad.pipeline.channel import Channel
-from napari_delad.pipeline.stack import Index, Stack, luma
+from napari_delad.pipeline.flat import read_flat
+from napari_delad.pipeline.stack import Index, Stack
 from napari_delad.psf.clean import as_psf, clean_psf, resample_psf
 from napari_delad.settings.psf import MODEL_SETTINGS, PsfSettings
 from napari_delad.settings.recipe import Recipe
@@ -22,7 +23,7 @@ class Scene:
         self.notes: list[str] = []
         self.given_psf = self._read_psf(recipe.psf)
         self.stack = self._arrange(recipe)
-        flat = _read_flat(recipe)
+        flat = read_flat(recipe.ground)
         self.channels = [Channel(self.stack, own, recipe, flat) for own in self.stack.channels()]
 
     def serves(self, recipe: Recipe) -> bool:
@@ -31,6 +32,11 @@ class Scene:
 
     def channel_of(self, index: Index) -> Channel:
         return next(channel for channel in self.channels if index in channel.frames)
+
+    def psf_of(self, channel: Channel, psf: Array) -> Array:
+        """A channel's own PSF, out of one that may be stacked by channel."""
+        stacked = psf.ndim > len(self.stack.frame_shape)
+        return np.asarray(psf[self.channels.index(channel)]) if stacked else psf
 
     @property
     def liveliest(self) -> Channel:
@@ -102,16 +108,3 @@ def _what_matters(recipe: Recipe) -> tuple[object, ...]:
     voxel = recipe.psf.psf_spacing_um and (recipe.psf.pixel_um, recipe.psf.z_step_um)
     switches = (recipe.sparsity > 0, recipe.psf.z_step_um is None, recipe.method == "hs")
     return (*(settings[name] for name in SCENE_SETTINGS), recipe.ground, voxel, switches)
-
-
-def _read_flat(recipe: Recipe) -> Array | None:
-    settings = recipe.ground
-    if settings.background != "flat-field":
-        return None
-    if settings.flat_pixels is not None:
-        flat = as_array(settings.flat_pixels.values, "flat field")
-    elif settings.flat_file is not None:
-        flat = as_array(read_image(settings.flat_file).pixels, "flat field")
-    else:
-        raise InputError("Flat-field correction needs an image of the empty field. Choose one.")
-    return filled(luma(flat) if guess_axes(flat.shape, 2).endswith("S") else flat.astype(np.float32))

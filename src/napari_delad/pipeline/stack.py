@@ -35,9 +35,9 @@ class Stack:
         return image.transpose(self._order)
 
     def unarranged(self, frame: Array) -> Array:
-        """The image's own layout for its only frame."""
+        """The image's own layout for one frame, or a region of one."""
         return np.ascontiguousarray(
-            frame.reshape(self._frames.shape).transpose(np.argsort(self._order))
+            frame[(None,) * self._stacked].transpose(np.argsort(self._order))
         )
 
     def channels(self) -> Iterator[list[Index]]:

@@ -14,11 +14,10 @@ from napari_delad.settings.psf import FITTED_SETTING, PsfSettings
 
 WIDEST_VOLUME_PSF = 127
 DEEPEST_VOLUME_PSF = 63
+SWEEP_VIEW_PLANES = 7  # each is a whole sweep to compute, and they barely differ
 
 
-def gibson_lanni(
-    shape: Sequence[int], spacing_um: float | Sequence[float], **optics: Any
-) -> Array:
+def gibson_lanni(shape: Sequence[int], spacing_um: float | Sequence[float], **optics: Any) -> Array:
     """Return a widefield PSF of a 2D or 3D `shape`, summing to 1.
 
     `spacing_um` gives the voxel's size on each axis. `optics` are `na`, `wavelength_nm`,
@@ -70,6 +69,15 @@ def build_psf(settings: PsfSettings, planes: int | None = None) -> Array:
     side = min(2 * ceil(objective.reach(sweep + cone) / settings.pixel_um) + 1, WIDEST_VOLUME_PSF)
     spacing = np.array([settings.z_step_um, settings.pixel_um, settings.pixel_um])
     return _on_grid(settings, (depth, side, side), spacing)
+
+
+def side_view(settings: PsfSettings, width: int) -> tuple[Array, float]:
+    """A cut along the axis through a few depths of field, and its z step in µm."""
+    assert settings.na is not None and settings.pixel_um is not None
+    step = settings.n_immersion * settings.wavelength_nm / 1000 / settings.na**2 / 6
+    planes = SWEEP_VIEW_PLANES if settings.psf_model == "focus-sweep" else DEEPEST_VOLUME_PSF
+    spacing = np.array([step, settings.pixel_um, settings.pixel_um])
+    return _on_grid(settings, (planes, 1, width), spacing)[:, 0], step
 
 
 def _on_grid(settings: PsfSettings, shape: tuple[int, ...], spacing: Array) -> Array:

@@ -1,6 +1,6 @@
 """Write the shipped samples from their seeds."""
 
-import imageio.v3 as iio
+from PIL import Image
 
 from napari_delad.io.recipes import save_recipe
 from napari_delad.samples import FOLDER
@@ -11,6 +11,6 @@ for name, sample in {
     "plankton": simulate_plankton(seed=1),
     "fluorescence": simulate_fluorescence(seed=1),
 }.items():
-    iio.imwrite(FOLDER / f"{name}.png", sample.image, optimize=True)
-    iio.imwrite(FOLDER / f"{name}_truth.png", sample.truth, optimize=True)
+    Image.fromarray(sample.image).save(FOLDER / f"{name}.png", optimize=True)
+    Image.fromarray(sample.truth).save(FOLDER / f"{name}_truth.png", optimize=True)
     save_recipe(sample.recipe, FOLDER / f"{name}.toml", overwrite=True)

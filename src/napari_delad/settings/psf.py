@@ -1,6 +1,6 @@
 """Settings that describe a point spread function."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -12,10 +12,11 @@ PsfModel = Literal[
 
 _OPTICS = (
     "pixel_um",
-    "z_step_um",
     "na",
     "wavelength_nm",
     "n_immersion",
+    "z_step_um",
+    "channel_wavelengths_nm",
     "n_sample",
     "depth_um",
     "defocus_um",
@@ -57,7 +58,7 @@ class PsfSettings(Settings):
     psf_pixels: Stored | None = Field(
         None, title="PSF pixels", description="A PSF that was given as an array or a layer."
     )
-    psf_spacing_um: tuple[float, ...] | None = Field(
+    psf_spacing_um: tuple[Annotated[float, Field(gt=0)], ...] | None = Field(
         None,
         title="PSF voxel size (µm)",
         description="The voxel size of a given PSF. It is resampled if the image's differs.",
@@ -116,6 +117,11 @@ class PsfSettings(Settings):
         le=3000,
         title="Wavelength (nm)",
         description="The wavelength that reaches the camera: for fluorescence, the emission.",
+    )
+    channel_wavelengths_nm: tuple[Annotated[float, Field(ge=100, le=3000)], ...] | None = Field(
+        None,
+        title="Channel wavelengths (nm)",
+        description="One emission wavelength for each channel, which then gets a PSF of its own.",
     )
     n_immersion: float = Field(
         1.515,
@@ -205,9 +211,10 @@ class PsfSettings(Settings):
     @field_validator("wavelength_nm", "excitation_nm", mode="before")
     @classmethod
     def _catch_micrometres(cls, value: object) -> object:
-        if isinstance(value, int | float) and 0.1 <= value <= 3:
+        number = float(value) if isinstance(value, str | int | float) else 0
+        if 0.1 <= number <= 3:
             raise ValueError(
-                f"A wavelength of {value} nm looks like micrometres. Give {value * 1000:g}."
+                f"A wavelength of {number:g} nm looks like micrometres. Give {number * 1000:g}."
             )
         return value
 

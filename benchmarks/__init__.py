@@ -1,0 +1,1 @@
+"""Quality and speed against the project's targets. Run `python -m benchmarks`."""

@@ -1,0 +1,99 @@
+"""How the real docks feel. It needs a display: on a server, use xvfb-run."""
+
+import gc
+from collections.abc import Callable, Iterator
+from time import perf_counter, sleep
+
+import napari
+import numpy as np
+import psutil
+from qtpy.QtWidgets import QApplication
+
+from benchmarks.report import Row, seconds
+from napari_delad import deconvolve
+from napari_delad.samples import load_sample
+from napari_delad.samples.plankton import simulate_plankton
+
+
+def wait(until: Callable[[], object]) -> tuple[float, float]:
+    """Run the GUI until then; return the seconds that took, and the longest stall."""
+    start, stall = perf_counter(), 0.0
+    while not until():
+        before = perf_counter()
+        QApplication.processEvents()
+        sleep(0.002)
+        stall = max(stall, perf_counter() - before)
+    return perf_counter() - start, stall
+
+
+def rest() -> None:
+    end = perf_counter() + 0.5
+    wait(lambda: perf_counter() > end)
+
+
+def rows() -> Iterator[Row]:
+    sample = load_sample("plankton")
+    api = seconds(lambda: deconvolve(sample.image, recipe=sample.recipe), 2)
+    viewer = napari.Viewer()
+    viewer.window.resize(1366, 768)
+    viewer.open_sample("napari-delad", "plankton")
+    rest()
+    start = perf_counter()
+    dock = viewer.window.add_plugin_dock_widget("napari-delad", "Deconvolve")[1]
+    yield Row("opening the Deconvolve dock", f"{perf_counter() - start:.2f} s")
+    runs = dock.runs
+    rest()
+
+    runs.run()
+    first, early_stall = wait(lambda: runs.results.estimate.layer)
+    remainder, stall = wait(lambda: not runs.lane.busy)
+    yield Row("first iterate, 1024x1024", f"{first:.2f} s", "0.5 s")
+    yield Row("longest stall of the GUI", f"{1000 * max(early_stall, stall):.0f} ms", "100 ms")
+    whole = first + remainder
+    yield Row("the whole run", f"{whole:.1f} s, {whole / api:.2f} times the API's")
+    rest()
+    stops = []
+    for share in (5, 14, 50):
+        runs.run()
+        wait(lambda share=share: runs.progress.value >= share)
+        runs.stop()
+        stops.append(wait(lambda: not runs.lane.busy)[0])
+    yield Row("Stop, slowest of three", f"{max(stops):.2f} s", "0.5 s")
+
+    viewer.layers.clear()
+    viewer.add_image(simulate_plankton(3, 2560, 50).image)
+    viewer.add_shapes([np.array([(1000, 1000), (1511, 1511)])], face_color="transparent")
+    dock.bench.choose_preset("edof")
+    dock.bench.set(radius_px=50)
+    preview = dock.preview
+    preview.switch.value = True
+    rest()
+    wait(lambda: not preview.lane.busy)
+    drags = {
+        "strength": np.linspace(0.5, 2, 9).tolist(),
+        "radius_px": np.linspace(40, 60, 9).tolist(),
+        "wavelet_levels": [6, 8, 5, 9, 7],
+    }
+    for name, values in drags.items():
+        times = []
+        for value in values:
+            shown = preview.slot.layer.data
+            dock.bench.set(**{name: value})
+            rough = wait(lambda shown=shown: preview.slot.layer.data is not shown)[0]
+            times.append((rough, rough + wait(lambda: not preview.lane.busy)[0]))
+            rest()
+        rough, exact = 1000 * np.median(times, 0)
+        what = f"preview of 512x512 in 2560x2560, dragging {name}"
+        yield Row(what, f"first pixels in {rough:.0f} ms, exact in {exact:.0f} ms", "150 ms")
+
+    memory = []
+    for count in range(220):
+        shown = preview.slot.layer.data
+        dock.bench.set(strength=1 + count / 200)
+        wait(lambda shown=shown: preview.slot.layer.data is not shown)
+        if count in (19, 219):
+            wait(lambda: not preview.lane.busy)
+            gc.collect()
+            memory.append(psutil.Process().memory_info().rss / 1e6)
+    yield Row("memory after 200 more previews", f"{memory[1] - memory[0]:+.0f} MB", "level")
+    viewer.close()

@@ -1,0 +1,92 @@
+"""DELAD and the fast solver with a known PSF."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Iterator
+from time import perf_counter
+
+import numpy as np
+from skimage.restoration import richardson_lucy
+
+from benchmarks.baselines import fft_pair_seconds, plain_delad_seconds
+from benchmarks.cases import Case, bredell, lai, levin, score
+from benchmarks.report import Row
+from napari_delad import deconvolve
+
+NAMES = {"delad": "DELAD", "fast": "fast solver"}
+TARGETS = {
+    ("delad", "Levin"): "35.0 dB, 0.955",
+    ("delad", "Lai"): "25.5 dB",
+    ("delad", "Bredell"): "25.5 dB",
+    ("fast", "Levin"): "35.2 dB",
+}
+LARGE_FRAME = """
+import json, resource, sys, time
+import numpy as np
+from napari_delad import deconvolve, simulate_psf
+from napari_delad.samples import load_sample
+sample = load_sample("plankton").image
+psf = simulate_psf("edof", radius_px=30)
+deconvolve(sample[:128, :128], psf, method=sys.argv[1])
+frame = np.pad(sample, 768, "reflect")
+start = time.perf_counter()
+deconvolve(frame, psf, method=sys.argv[1])
+peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+print(json.dumps([time.perf_counter() - start, peak / 1e9]))
+"""
+
+
+def measure(cases: list[Case], studio_range: bool = False, **settings: object) -> np.ndarray:
+    """PSNR, SSIM and seconds of each case."""
+    results, times = [], []
+    for case in cases:
+        start = perf_counter()
+        results.append(deconvolve(case.blurred, case.psf, **settings).image)
+        times.append(perf_counter() - start)
+    scores = [
+        score(result, case.sharp, studio_range=studio_range)
+        for result, case in zip(results, cases, strict=True)
+    ]
+    return np.column_stack([scores, times])
+
+
+def rows() -> Iterator[Row]:
+    sets = {"Levin": list(levin()), "Lai": list(lai()), "Bredell": list(bredell())}
+    first = sets["Levin"][0]
+    deconvolve(first.blurred, first.psf)
+    plain = np.mean([plain_delad_seconds(c.blurred, c.psf, 20) for c in sets["Levin"][:8]])
+    yield Row("plain DELAD on Levin", f"{plain:.0f} s")
+    each = {}
+    for method, name in NAMES.items():
+        for title, cases in sets.items():
+            psnr, ssim, time = measure(cases, title == "Lai", method=method).mean(0)
+            target = TARGETS.get((method, title), "")
+            yield Row(f"{name} on {title}", f"{psnr:.2f} dB, SSIM {ssim:.4f}", target)
+            if title == "Levin":
+                each[method] = time
+                speed = f"{1000 * time:.0f} ms, {plain / time:,.0f} times plain DELAD"
+                yield Row(f"{name}: speed on Levin", speed, "200" if method == "delad" else "2,500")
+
+    start = perf_counter()
+    padded = [np.pad(case.blurred, 30, "reflect") for case in sets["Levin"]]
+    peer = [richardson_lucy(y, c.psf, 30) for y, c in zip(padded, sets["Levin"], strict=True)]
+    time = (perf_counter() - start) / len(peer)
+    psnr = np.mean(
+        [score(x[30:-30, 30:-30], c.sharp)[0] for x, c in zip(peer, sets["Levin"], strict=True)]
+    )
+    peer_name = "scikit-image's Richardson-Lucy on Levin, padded, 30 iterations"
+    yield Row(peer_name, f"{psnr:.2f} dB, {time / each['fast']:.1f} times the fast solver's time")
+
+    pair = fft_pair_seconds((2560, 2560))
+    for method, name in NAMES.items():
+        time, peak = json.loads(
+            subprocess.check_output([sys.executable, "-c", LARGE_FRAME, method])
+        )
+        ratio = time / 2560**2 / (each[method] / 255**2)
+        yield Row(
+            f"{name} on 2560x2560",
+            f"{time:.1f} s ({time / pair:.0f} FFT pairs), {ratio:.2f} times Levin's time per pixel, "
+            f"{peak:.2f} GB",
+            "2 times, 3 GB" * (method == "delad"),
+        )

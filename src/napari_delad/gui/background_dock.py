@@ -1,0 +1,117 @@
+"""The Background dock: see the estimate, and the image without it, as the settings change."""
+
+from collections.abc import Generator
+from typing import Any, NamedTuple
+
+import numpy as np
+from napari import Viewer
+
+from napari_delad.gui import layers
+from napari_delad.gui.bench import Order
+from napari_delad.gui.controls import Menu, button, row, wrapped
+from napari_delad.gui.dock import Dock
+from napari_delad.gui.forms import Form
+from napari_delad.gui.plots import Picture
+from napari_delad.gui.workers import Lane
+from napari_delad.image import Array, as_array
+
+THUMBNAIL_SIDE = 256
+SETTINGS = ("background", "objects", "wavelet_levels", "wavelet_rounds")
+
+
+class Split(NamedTuple):
+    ground: Array
+    corrected: Array
+    dark: bool
+
+
+class BackgroundDock(Dock):
+    def __init__(self, napari_viewer: Viewer) -> None:
+        super().__init__(napari_viewer)
+        bench = self.bench
+        form = Form(bench, SETTINGS, lambda name: name in SETTINGS[:2] or not self._flat_field)
+        self.flat = Menu(
+            "Flat field",
+            "An image of the empty, lit field.",
+            lambda: self.layer_options(None),
+            lambda: bench.flat_layer,
+            self._choose_flat,
+        )
+        self._flat_row = self.flat.with_label()
+        self.ground = Picture("The background of the plane on show.", 160, "Background")
+        self.corrected = Picture("The plane without its background.", 160, "Corrected")
+        self.split: Split | None = None
+        self._asked: tuple[Any, ...] = ()
+        self.lane: Lane[Split] = Lane(self._draw, self.message.complain)
+        self.add_button = button("Add as layers", "Add both of these to the viewer.", self._add)
+        self.keep_fresh(form.refresh, self.flat.reset_choices, self._request)
+        self.listen(self.viewer.dims.events.point, self._request)
+        self.on_close(self.lane.close)
+        self.lay_out(
+            self.image_menu().with_label(),
+            form.widget,
+            self._flat_row,
+            row(wrapped(self.ground), wrapped(self.corrected)),
+            self.message,
+            self.add_button,
+        )
+
+    @property
+    def _flat_field(self) -> bool:
+        return bool(self.bench.values["background"] == "flat-field")
+
+    def _choose_flat(self, layer: Any) -> None:
+        self.bench.flat_layer = layer
+        self.bench.set(background="flat-field", flat_file=None, flat_pixels=None)
+
+    def _request(self, *_: object) -> None:
+        bench, image = self.bench, self.bench.image
+        self._flat_row.visible = self._flat_field
+        planes = () if image is None else layers.position(self.viewer, image)[:-2]
+        asked = (*(bench.values[name] for name in SETTINGS), bench.flat_layer, image, planes)
+        if asked != self._asked:
+            self._asked, self.add_button.enabled = asked, False
+            with self.reporting():
+                order = bench.order()
+                self.lane.request(lambda: _split(order, planes))
+
+    def _draw(self, split: Split) -> None:
+        self.split, self.add_button.enabled = split, True
+        stride = 1 + max(split.ground.shape) // THUMBNAIL_SIDE
+        for picture, plane in ((self.ground, split.ground), (self.corrected, split.corrected)):
+            small = plane[::stride, ::stride]
+            picture.draw(small, (small.min(), max(small.max(), small.min() + 1e-6)))
+        low, high = split.ground[::stride, ::stride].min(), split.ground[::stride, ::stride].max()
+        text = f"The background runs from {low:.4g} to {high:.4g}, under "
+        text += "dark objects." if split.dark else "bright objects."
+        if self.bench.values["background"] == "none":
+            text += " Run leaves it in until you choose a correction above."
+        self.message.say(text)
+
+    def _add(self) -> None:
+        image, split = self.bench.image, self.split
+        if image is not None and split is not None:
+            planes = layers.position(self.viewer, image)[:-2]
+            arguments = layers.placement(image, (*planes, 0, 0)) | {"rgb": False}
+            for name, plane in (("background", split.ground), ("corrected", split.corrected)):
+                data = plane[(None,) * len(planes)]
+                layers.Slot(self.viewer, "derived").show(data, f"{image.name} {name}", **arguments)
+
+
+def _split(order: Order, planes: tuple[int, ...]) -> Generator[Split, None, None]:
+    # Imported in the worker, so that opening a dock does not wait for SciPy.
+    from napari_delad.background.correct import flat_fielded, without
+    from napari_delad.background.trend import objects_are_dark
+    from napari_delad.background.wavelet import wavelet_background
+    from napari_delad.image import filled
+    from napari_delad.pipeline.flat import read_flat
+    from napari_delad.pipeline.stack import luma
+
+    recipe, pixels = order.recipe(), as_array(order.data[planes])
+    plane = filled(luma(pixels) if pixels.ndim == 3 else pixels.astype(np.float32))
+    dark = objects_are_dark(plane) if recipe.objects == "auto" else recipe.objects == "dark"
+    if (flat := read_flat(recipe.ground)) is not None:
+        yield Split(flat, flat_fielded(plane, flat), dark)
+    else:
+        ground = wavelet_background(plane, "dark" if dark else "bright", recipe.ground)
+        yield Split(ground, without(plane, ground, dark), dark)

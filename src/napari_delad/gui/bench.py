@@ -1,0 +1,190 @@
+"""The settings and chosen layers that one viewer's docks share."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+from napari import Viewer
+from napari.layers import Image
+from psygnal import Signal
+
+from napari_delad.errors import InputError
+from napari_delad.gui import layers
+from napari_delad.image import StoredArray, as_array, guess_axes
+from napari_delad.pipeline.metadata import assumed_settings, optical_model, read_settings
+from napari_delad.settings.presets import PRESETS
+from napari_delad.settings.recipe import Recipe
+
+Origin = Literal["assumed", "read", "fitted", "typed"]
+PRESET_SETTINGS = {name for preset in PRESETS.values() for name in preset.settings}
+NOT_A_SPECIMEN = ("psf", "kernel", "flat", "truth")
+
+
+class Order(NamedTuple):
+    """What a worker needs. Both may be slow to evaluate, since layers can be lazy."""
+
+    data: Any
+    recipe: Callable[[], Recipe]
+
+
+class Bench:
+    changed = Signal()
+
+    def __init__(self, viewer: Viewer) -> None:
+        self.viewer = viewer
+        self.values: dict[str, Any] = Recipe().flat()
+        """As typed, so not always valid."""
+        self.origins: dict[str, Origin] = {}
+        self.preset = "standard"
+        self.image: Image | None = None
+        self.psf_layer: Image | None = None
+        self.flat_layer: Image | None = None
+        self.docks = 0
+        for layer in layers.images(viewer, None):
+            self._consider(layer)
+        active = viewer.layers.selection.active
+        if active in layers.images(viewer, None):
+            self._consider(active)
+        viewer.layers.events.inserted.connect(self._inserted)
+        viewer.layers.events.removed.connect(self._removed)
+
+    def set(self, origin: Origin = "typed", **values: Any) -> None:
+        if origin == "typed" and "wavelength_nm" in values:
+            values = {"channel_wavelengths_nm": None} | values
+        self.values |= values
+        self.origins |= dict.fromkeys(values, origin)
+        self.changed.emit()
+
+    def origin(self, name: str) -> Origin:
+        return self.origins.get(name, "assumed")
+
+    def choose_image(self, layer: Image | None) -> None:
+        """Forget what was read from or fitted to the last image, and read this one."""
+        defaults = Recipe().flat()
+        for name, origin in list(self.origins.items()):
+            if origin != "typed" or name == "axes":
+                self.values[name] = defaults[name]
+                del self.origins[name]
+        self.image = layer
+        if layer is not None:
+            if layers.PRESET in layer.metadata:
+                self.psf_layer = None
+                self.choose_preset(layer.metadata[layers.PRESET])
+            header = layers.header_of(layer)
+            stated = read_settings(header) | layer.metadata.get(layers.SETTINGS, {})
+            if not self.has_psf and self.values["method"] != "hs" and optical_model(header):
+                stated["psf_model"] = optical_model(header)
+            guesses = assumed_settings(header)
+            offers: dict[Origin, dict[str, Any]] = {"assumed": guesses, "read": stated}
+            for origin, values in offers.items():
+                self.values |= values
+                self.origins |= dict.fromkeys(values, origin)
+        self.changed.emit()
+
+    def choose_preset(self, name: str) -> None:
+        defaults, self.preset = Recipe().flat(), name
+        values = {setting: defaults[setting] for setting in PRESET_SETTINGS} | PRESETS[
+            name
+        ].settings
+        if name == "unknown":
+            self.psf_layer, values = None, values | {"psf_file": None, "psf_pixels": None}
+        elif name == "standard" or (self.has_psf and self.values["psf_model"] == "given"):
+            del values["psf_model"]  # a measured PSF beats a simulated one
+        self.set(**values)
+
+    def choose_psf(self, model: str = "given", layer: Image | None = None, **values: Any) -> None:
+        self.psf_layer = layer
+        cleared = dict.fromkeys(("psf_file", "psf_pixels", "psf_spacing_um"))
+        self.set(psf_model=model, **(cleared | values))
+
+    def load(self, recipe: Recipe) -> None:
+        """Take every setting from `recipe`, but keep what it leaves open and the image states."""
+        self.psf_layer = self.flat_layer = None
+        values = recipe.flat()
+        for name in ("axes", "pixel_um", "z_step_um"):
+            if values[name] is None and self.origin(name) == "read":
+                del values[name]
+        fits = (n for n, p in reversed(PRESETS.items()) if p.settings.items() <= values.items())
+        self.preset = next(fits)
+        self.set(**values)
+
+    @property
+    def has_psf(self) -> bool:
+        sources = (self.psf_layer, self.values["psf_file"], self.values["psf_pixels"])
+        return self.values["psf_model"] != "given" or any(s is not None for s in sources)
+
+    def guessed_axes(self) -> str:
+        if self.image is None:
+            return ""
+        psf = self.psf_layer
+        volume = psf.ndim == 3 if psf is not None else self.values["z_step_um"] is not None
+        return guess_axes(layers.full_data(self.image).shape, 2 + (volume and self.image.ndim > 2))
+
+    def order(self, needs_image: bool = True) -> Order:
+        """Check the settings as they now stand."""
+        if self.image is None and needs_image:
+            raise InputError("Open an image first, or try File > Open Sample > DELAD.")
+        psf, flat = self.psf_layer, self.flat_layer
+        if psf is not None and psf is self.image:
+            raise InputError("The PSF is the image itself. Choose the image of a single point.")
+        values = dict(self.values)
+        if psf is not None and None not in (steps := layers.spacing_um(psf)):
+            if values["pixel_um"] and (psf.ndim == 2 or values["z_step_um"]):
+                values["psf_spacing_um"] = tuple(steps)
+        recipe = Recipe().changed(**values)
+        if recipe.ground.background != "flat-field":
+            flat = None
+        psf_data, flat_data = (x if x is None else layers.full_data(x) for x in (psf, flat))
+
+        def complete() -> Recipe:
+            # Imported here so that opening a dock does not wait for SciPy.
+            from napari_delad.psf.clean import as_psf
+
+            arrays = {}
+            if psf_data is not None:
+                arrays["psf_pixels"] = StoredArray(as_psf(psf_data))
+            if flat_data is not None:
+                arrays["flat_pixels"] = StoredArray(as_array(flat_data, "flat field"))
+            return recipe.changed(**arrays)
+
+        return Order(None if self.image is None else layers.full_data(self.image), complete)
+
+    def _consider(self, layer: Image) -> None:
+        """Take a newly opened image as the one to restore, unless it looks like an accessory."""
+        small = max(layers.full_data(layer).shape) < 128
+        accessory = small or any(word in layer.name.lower() for word in NOT_A_SPECIMEN)
+        if self.image is None or not accessory:
+            self.choose_image(layer)
+
+    def _inserted(self, event: Any) -> None:
+        if event.value in layers.images(self.viewer, None):
+            self._consider(event.value)
+        self.changed.emit()
+
+    def _removed(self, event: Any) -> None:
+        if event.value is self.psf_layer:
+            self.psf_layer = None
+        if event.value is self.flat_layer:
+            self.flat_layer = None
+        if event.value is self.image:
+            self.choose_image(next(reversed(layers.images(self.viewer, None)), None))
+        self.changed.emit()
+
+
+_BENCHES: list[Bench] = []
+
+
+def join_bench(viewer: Viewer) -> Bench:
+    viewer = getattr(viewer, "__wrapped__", viewer)
+    bench = next((bench for bench in _BENCHES if bench.viewer is viewer), None)
+    if bench is None:
+        _BENCHES.append(bench := Bench(viewer))
+    bench.docks += 1
+    return bench
+
+
+def leave_bench(bench: Bench) -> None:
+    bench.docks -= 1
+    if bench.docks == 0:
+        _BENCHES.remove(bench)
+        bench.viewer.layers.events.inserted.disconnect(bench._inserted)
+        bench.viewer.layers.events.removed.disconnect(bench._removed)

@@ -1,0 +1,98 @@
+"""Two ways to see a result beside its input: a curtain, and a grid."""
+
+from collections.abc import Callable
+from typing import Any
+
+from magicgui.widgets import CheckBox, Slider
+from napari.layers import Image
+
+from napari_delad.gui import layers
+from napari_delad.gui.controls import column, row
+from napari_delad.gui.dock import Dock
+
+LINKED = ("contrast_limits", "gamma")
+CURTAIN_STEPS = 1000
+
+
+class Compare:
+    def __init__(self, dock: Dock, pair: Callable[[], tuple[Image, Image]]) -> None:
+        """`pair` gives the input and the result, or raises an `InputError`."""
+        self._dock, self._viewer, self._pair = dock, dock.viewer, pair
+        self.before = layers.Slot(self._viewer)
+        self._linked: list[Image] = []
+        self._visibility: dict[Any, bool] = {}
+        self.curtain = CheckBox(text="Curtain", tooltip="Show the input left of a movable edge.")
+        self.edge = Slider(
+            value=CURTAIN_STEPS // 2, max=CURTAIN_STEPS, readout=False, tooltip="Move the curtain."
+        )
+        self.grid = CheckBox(text="Grid", tooltip="Show input, stages and result side by side.")
+        self.widget = column(row(self.grid, self.curtain, self.edge))
+        self.curtain.changed.connect(lambda on: self._switch(on, self.grid, self._draw_curtain))
+        self.grid.changed.connect(lambda on: self._switch(on, self.curtain, self._lay_grid))
+        self.edge.changed.connect(self._moved)
+        dock.on_close(self._unlink)
+
+    def end(self) -> None:
+        self.curtain.value = self.grid.value = False
+
+    def _switch(self, on: bool, other: CheckBox, begin: Callable[[], None]) -> None:
+        if on:
+            other.value = False
+            with self._dock.reporting():
+                begin()
+            return
+        self._unlink()
+        self.before.remove()
+        if self._visibility:
+            self._viewer.canvas.grid.enabled = False
+        for layer, visible in self._visibility.items():
+            layer.visible = visible
+        self._visibility = {}
+
+    def _moved(self) -> None:
+        if self.curtain.value:
+            with self._dock.reporting():
+                self._draw_curtain()
+        else:
+            self.curtain.value = True
+
+    def _draw_curtain(self) -> None:
+        source, result = self._pair()
+        data = layers.full_data(source)
+        width = max(1, data.shape[source.ndim - 1] * self.edge.value // CURTAIN_STEPS)
+        left = data[(slice(None),) * (source.ndim - 1) + (slice(width),)]
+        arguments = layers.placement(source) | layers.appearance(result) | {"blending": "opaque"}
+        before = self.before.show(left, f"{source.name} before", **arguments)
+        self.before.raise_to_top()
+        if not self._linked:
+            result.visible = True
+            self._link([result, before])
+
+    def _lay_grid(self) -> None:
+        source, result = self._pair()
+        stages = [
+            layer
+            for layer in layers.images(self._viewer, "stage")
+            if layer.metadata.get(layers.SOURCE) == str(source.unique_id)
+        ]
+        shown, order = [source, *stages, result], self._viewer.layers
+        self._visibility = {layer: layer.visible for layer in order}
+        for layer in order:
+            layer.visible = layer in shown
+        if stages and order.index(result) < order.index(stages[-1]):
+            order.move(order.index(result), order.index(stages[-1]) + 1)
+        self._link([result, source, *stages])
+        self._viewer.canvas.grid.enabled = True
+        self._viewer.fit_to_view()
+
+    def _link(self, group: list[Image]) -> None:
+        self._linked = group
+        for layer in group[1:]:
+            for name in LINKED:
+                setattr(layer, name, getattr(group[0], name))
+        self._viewer.layers.link_layers(group, LINKED)
+
+    def _unlink(self) -> None:
+        if self._linked:
+            self._viewer.layers.unlink_layers(self._linked, LINKED)
+        self._linked = []

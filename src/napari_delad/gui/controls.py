@@ -1,0 +1,120 @@
+"""Small magicgui controls that the docks share."""
+
+from collections.abc import Callable, Sequence
+from html import escape
+from typing import Any
+
+from magicgui.widgets import ComboBox, Container, Label, PushButton, Widget
+from qtpy.QtCore import Qt
+from qtpy.QtWidgets import QComboBox, QSizePolicy
+from superqt import QCollapsible
+
+SPACING, LABEL_WIDTH = 3, 108
+ERROR_COLOUR = "#e5534b"  # legible on both of napari's themes
+
+
+def tight(container: Container[Any]) -> Container[Any]:
+    container.margins = (0, 0, 0, 0)
+    container.native.layout().setSpacing(SPACING)
+    return container
+
+
+def column(*widgets: Widget) -> Container[Any]:
+    return tight(Container(widgets=widgets, labels=False))
+
+
+def labelled(text: str, *widgets: Widget) -> Container[Any]:
+    """A row whose controls line up with those of other rows, in whatever container."""
+    label = Label(value=text, tooltip=widgets[0].tooltip)
+    label.native.setWordWrap(True)
+    label.native.setFixedWidth(LABEL_WIDTH)
+    return row(label, *widgets)
+
+
+def row(*widgets: Widget) -> Container[Any]:
+    return tight(Container(widgets=widgets, layout="horizontal", labels=False))
+
+
+def button(text: str, tooltip: str, action: Callable[[], object]) -> PushButton:
+    pushed = PushButton(text=text, tooltip=tooltip)
+    pushed.changed.connect(lambda: action())
+    return pushed
+
+
+def folded(title: str, tooltip: str, content: Widget) -> Container[Any]:
+    """A section that starts closed."""
+    fold = QCollapsible(title, collapsedIcon="", expandedIcon="")
+    # Its own arrows keep one colour, whatever the theme.
+    fold.toggled.connect(lambda is_open: fold.setText(f"{'▾' if is_open else '▸'} {title}"))
+    fold.setText(f"▸ {title}")
+    fold.toggleButton().setToolTip(tooltip)
+    fold.layout().setContentsMargins(0, 0, 0, 0)
+    fold.content().layout().setContentsMargins(0, 0, 0, 0)
+    fold.setDuration(0)
+    fold.addWidget(content.native)
+    return wrapped(fold)
+
+
+def wrapped(native: Any) -> Container[Any]:
+    """Put a plain Qt widget where a magicgui one is expected."""
+    holder = column()
+    holder.native.layout().addWidget(native)
+    return holder
+
+
+class Message(Label):
+    """Wrapped text that is never read as markup."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.native.setTextFormat(Qt.TextFormat.PlainText)
+        self.native.setWordWrap(True)
+        self.native.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
+        self.native.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Minimum)
+
+    def say(self, text: str) -> None:
+        self.native.setStyleSheet("")
+        self.native.setText(text)
+
+    def complain(self, text: str) -> None:
+        self.native.setStyleSheet(f"color: {ERROR_COLOUR};")
+        self.native.setText(text)
+
+
+class Menu(ComboBox):
+    """A drop-down that reports only the user's choices, and whose long names do not widen it."""
+
+    def __init__(
+        self,
+        label: str,
+        tooltip: str,
+        options: Callable[[], Sequence[tuple[str, Any]]],
+        current: Callable[[], Any],
+        chosen: Callable[[Any], object],
+    ) -> None:
+        self._options, self._current, self._syncing = options, current, False
+        super().__init__(choices=lambda _: options(), label=label, tooltip=escape(tooltip))
+        policy = QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon
+        self.native.setSizeAdjustPolicy(policy)
+        self.native.setMinimumContentsLength(10)
+        self.changed.connect(lambda value: None if self._syncing else chosen(value))
+        self.reset_choices()
+
+    def with_label(self, *beside: Widget) -> Container[Any]:
+        return labelled(self.label, self, *beside)
+
+    def reset_choices(self, *_: Any) -> None:
+        """Show the current options and choice; napari calls this too when layers change."""
+        self._syncing = True
+        try:
+            options = list(self._options())
+            native = self.native
+            shown = [(native.itemText(i), native.itemData(i)) for i in range(native.count())]
+            if shown != options:
+                native.clear()
+                for text, value in options:
+                    native.addItem(text, value)
+            values, current = [value for _, value in options], self._current()
+            native.setCurrentIndex(values.index(current) if current in values else -1)
+        finally:
+            self._syncing = False

@@ -1,0 +1,173 @@
+"""The PSF dock: see the chosen PSF as its settings change, or distil one from beads."""
+
+from collections.abc import Generator
+from typing import Any, NamedTuple
+
+from napari import Viewer
+
+from napari_delad.errors import InputError
+from napari_delad.gui import layers
+from napari_delad.gui.bench import Order
+from napari_delad.gui.controls import Menu, button, folded, row, wrapped
+from napari_delad.gui.dock import Dock
+from napari_delad.gui.forms import Form
+from napari_delad.gui.plots import DECADES, Picture
+from napari_delad.gui.psf_chooser import OTHER, PsfChooser
+from napari_delad.gui.workers import Lane
+from napari_delad.image import Array
+from napari_delad.settings.psf import FITTED_SETTING
+
+PLANES_WITHOUT_AN_IMAGE = 32
+
+
+class Drawing(NamedTuple):
+    psf: Array
+    side_view: Array | None
+    spacing: tuple[float | None, ...]
+    text: str
+
+
+class PsfDock(Dock):
+    def __init__(self, napari_viewer: Viewer) -> None:
+        super().__init__(napari_viewer)
+        self.chooser = PsfChooser(self)
+        scale = f"on a log scale over {DECADES} decades."
+        self.top = Picture(f"The PSF's brightest plane, {scale}", 160, "XY")
+        self.side = Picture(f"A cut along the optical axis, {scale}", 160, "XZ")
+        self.drawing: Drawing | None = None
+        self._asked: tuple[Any, ...] = ()
+        self._beads: Any = None
+        self.lane: Lane[Drawing] = Lane(self._draw, self._failed)
+        self.distilling: Lane[Drawing] = Lane(self._distilled, self.message.complain)
+        self.add_button = button("Add as layer", "Add this PSF to the viewer.", self._add)
+        more = Form(self.bench, OTHER, self.chooser.applies)
+        beads = Menu(
+            "Beads",
+            "An image or stack of fluorescent beads smaller than the resolution.",
+            lambda: self.layer_options(None),
+            self._bead_layer,
+            lambda layer: setattr(self, "_beads", layer),
+        )
+        distil = button("Distil", "Average the isolated beads into a PSF, and use it.", self.distil)
+        self.keep_fresh(more.refresh, beads.reset_choices, self._request)
+        self.on_close(self.lane.close, self.distilling.close)
+        self.lay_out(
+            self.chooser.row,
+            self.chooser.essentials.widget,
+            row(wrapped(self.top), wrapped(self.side)),
+            self.message,
+            self.add_button,
+            folded("More optics", "Sample, coverslip and design values.", more.widget),
+            folded("From beads", "Measure the PSF on beads.", beads.with_label(distil)),
+        )
+
+    def _request(self) -> None:
+        bench = self.bench
+        asked = (dict(bench.values), bench.psf_layer, bench.image)
+        if asked == self._asked:
+            return
+        self._asked = asked
+        width = FITTED_SETTING.get(bench.values["psf_model"])
+        if not bench.has_psf or (width and bench.values[width] is None):
+            self._clear()
+            self.message.say(
+                "Drag the slider, or press Fit." if width else "Choose a PSF to see it."
+            )
+            return
+        planes = PLANES_WITHOUT_AN_IMAGE
+        if bench.image is not None:
+            axes = str(bench.values["axes"] or bench.guessed_axes()).upper()
+            sizes = dict(zip(axes, layers.full_data(bench.image).shape, strict=False))
+            planes = sizes.get("Z", 0)
+        try:
+            order = bench.order(needs_image=False)
+        except InputError as error:
+            self.lane.cancel()
+            self._failed(str(error))
+        else:
+            self.lane.request(lambda: _simulate(order, planes))
+
+    def _clear(self) -> None:
+        self.drawing, self.add_button.enabled = None, False
+        self.top.item.clear()
+        self.side.item.clear()
+
+    def _failed(self, message: str) -> None:
+        self._clear()
+        self.message.complain(message)
+
+    def _draw(self, drawing: Drawing) -> None:
+        self._clear()
+        self.drawing, self.add_button.enabled, psf = drawing, True, drawing.psf
+        self.top.draw_psf(psf[psf.max((1, 2)).argmax()] if psf.ndim == 3 else psf)
+        self.side.setVisible(drawing.side_view is not None)
+        if drawing.side_view is not None:
+            step, _, pixel = drawing.spacing
+            self.side.draw_psf(drawing.side_view, step / pixel if step and pixel else 1)
+        self.message.say(drawing.text)
+
+    def _add(self, name: str = "PSF") -> Any:
+        assert self.drawing is not None
+        psf = self.drawing.psf
+        steps = self.drawing.spacing[-psf.ndim :]
+        size = {} if None in steps else {"scale": steps, "units": ["um"] * psf.ndim}
+        return layers.Slot(self.viewer, "psf").show(
+            psf, name, rgb=False, colormap="inferno", **size
+        )
+
+    def _bead_layer(self) -> Any:
+        choices = layers.images(self.viewer, None)
+        return self._beads if self._beads in choices else next(reversed(choices), None)
+
+    def distil(self) -> None:
+        layer = self._bead_layer()
+        if layer is None:
+            self.message.complain("Open an image of beads first.")
+            return
+        data, header = layers.full_data(layer), layers.header_of(layer)
+        self.message.say("Looking for beads…")
+        spacing = (header.z_step_um, header.pixel_um, header.pixel_um)
+        self.distilling.request(lambda: _distil(data, spacing))
+
+    def _distilled(self, drawing: Drawing) -> None:
+        self._draw(drawing)
+        layer = self._add("PSF from beads")
+        layer.visible = False
+        self.bench.choose_psf(layer=layer)
+        self.lane.cancel()  # its drawing would replace the count of beads
+
+
+def _simulate(order: Order, planes: int) -> Generator[Drawing, None, None]:
+    # Imported in the worker, so that opening a dock does not wait for SciPy.
+    from napari_delad.io.images import read_image
+    from napari_delad.psf.build import build_psf, side_view
+    from napari_delad.psf.clean import clean_psf
+    from napari_delad.psf.measure import describe
+
+    settings = order.recipe().psf
+    spacing: tuple[float | None, ...] = (settings.z_step_um, settings.pixel_um, settings.pixel_um)
+    if settings.psf_model == "given":
+        stored = settings.psf_pixels
+        psf, notes = clean_psf(
+            stored.values if stored else read_image(settings.psf_file or "").pixels
+        )
+        spacing = (None, None, None, *(settings.psf_spacing_um or ()))[-3:]
+    else:
+        psf, notes = build_psf(settings, planes if planes and settings.z_step_um else None), []
+    side = psf[:, psf.shape[1] // 2] if psf.ndim == 3 else None
+    if side is None and settings.psf_model not in ("given", *FITTED_SETTING):
+        side, step = side_view(settings, psf.shape[1])
+        spacing = (step, *spacing[1:])
+    yield Drawing(psf, side, spacing, " ".join([describe(psf, settings), *notes]))
+
+
+def _distil(data: Any, spacing: tuple[float | None, ...]) -> Generator[Drawing, None, None]:
+    from napari_delad.psf.beads import distil_psf
+
+    known = [step for step in spacing[-data.ndim :] if step is not None]
+    found = distil_psf(data, known if len(known) == data.ndim else None)
+    widths, unit = (found.fwhm_um, "µm") if found.fwhm_um else (found.fwhm_px, "px")
+    text = f"Averaged {found.beads_used} of {found.beads_found} beads. FWHM "
+    text += " by ".join(f"{width:.3g}" for width in widths) + f" {unit}."
+    side = found.psf[:, found.psf.shape[1] // 2] if found.psf.ndim == 3 else None
+    yield Drawing(found.psf, side, spacing, text)

@@ -1,0 +1,48 @@
+"""The sample images as napari layers, each with its scale and optics."""
+
+from typing import Any
+
+from napari_delad.gui import layers
+from napari_delad.samples import FOLDER, Sample, load_sample
+from napari_delad.settings.presets import PRESETS
+from napari_delad.settings.recipe import Recipe
+
+LayerData = tuple[Any, dict[str, Any], str]
+
+
+def plankton() -> list[LayerData]:
+    return _as_layers(load_sample("plankton"), "plankton", "edof", "plankton.png")
+
+
+def fluorescence() -> list[LayerData]:
+    return _as_layers(load_sample("fluorescence"), "microtubules", "widefield", "fluorescence.png")
+
+
+def volume() -> list[LayerData]:
+    from napari_delad.samples.volume import simulate_volume
+
+    return _as_layers(simulate_volume(seed=1), "volume", "widefield", None)
+
+
+def _as_layers(sample: Sample, name: str, preset: str, file: str | None) -> list[LayerData]:
+    optics, ndim = sample.recipe.psf, sample.image.ndim
+    defaults = Recipe().flat() | PRESETS[preset].settings
+    settings = {
+        setting: value
+        for setting, value in sample.recipe.flat().items()
+        if value != defaults[setting] or (optics.na and setting in ("wavelength_nm", "n_immersion"))
+    }
+    metadata = {layers.PRESET: preset, layers.SETTINGS: settings}
+    if file is not None:
+        metadata[layers.FILE] = str(FOLDER / file)
+    common = {
+        "scale": (optics.z_step_um, optics.pixel_um, optics.pixel_um)[-ndim:],
+        "units": ("um",) * ndim,
+        "axis_labels": tuple("zyx"[-ndim:]),
+        "rgb": False,
+    }
+    name = f"simulated {name}"
+    return [
+        (sample.truth, common | {"name": f"{name} truth", "visible": False}, "image"),
+        (sample.image, common | {"name": name, "metadata": metadata}, "image"),
+    ]

@@ -1,0 +1,66 @@
+name: napari-delad
+display_name: DELAD
+contributions:
+  commands:
+    - id: napari-delad.deconvolve
+      title: Deconvolve
+      python_name: napari_delad.gui.deconvolve:DeconvolveDock
+    - id: napari-delad.psf
+      title: PSF
+      python_name: napari_delad.gui.psf_dock:PsfDock
+    - id: napari-delad.background
+      title: Background
+      python_name: napari_delad.gui.background_dock:BackgroundDock
+    - id: napari-delad.judge
+      title: Judge
+      python_name: napari_delad.gui.judge_dock:JudgeDock
+    - id: napari-delad.plankton
+      title: Open the simulated plankton
+      python_name: napari_delad.gui.samples:plankton
+    - id: napari-delad.fluorescence
+      title: Open the simulated microtubules
+      python_name: napari_delad.gui.samples:fluorescence
+    - id: napari-delad.volume
+      title: Open the simulated volume
+      python_name: napari_delad.gui.samples:volume
+    - id: napari-delad.read
+      title: Open a microscope file
+      python_name: napari_delad.gui.reader:get_reader
+    - id: napari-delad.write
+      title: Save with its axes and recipe
+      python_name: napari_delad.gui.writer:write_layer
+  readers:
+    - command: napari-delad.read
+      accepts_directories: true
+      filename_patterns: ["*.ome.tif", "*.ome.tiff", "*.zarr", "*.nd2", "*.czi", "*.lif", "*.dv"]
+  writers:
+    - command: napari-delad.write
+      display_name: OME-TIFF
+      layer_types: [image]
+      filename_extensions: [.ome.tif, .ome.tiff, .tif, .tiff]
+    - command: napari-delad.write
+      display_name: OME-Zarr
+      layer_types: [image]
+      filename_extensions: [.ome.zarr, .zarr]
+  widgets:
+    - command: napari-delad.deconvolve
+      display_name: Deconvolve
+    - command: napari-delad.psf
+      display_name: PSF
+    - command: napari-delad.background
+      display_name: Background
+    - command: napari-delad.judge
+      display_name: Judge
+  sample_data:
+    - command: napari-delad.plankton
+      key: plankton
+      display_name: EDOF plankton (simulated)
+    - command: napari-delad.fluorescence
+      key: fluorescence
+      display_name: Widefield microtubules (simulated)
+    - command: napari-delad.volume
+      key: volume
+      display_name: Widefield volume (simulated)
+  menus:
+    napari/layers/filter:
+      - command: napari-delad.deconvolve
