@@ -7,17 +7,23 @@ from scipy.fft import next_fast_len
 from torch import Tensor
 
 SLACK = 4  # pixels in which the two ends of the periodic grid can meet unobserved
+TAIL_LIGHT = 0.002
+LEAST_HALO_MARGIN = 24
 
 
 class Blur:
     """Convolution with a PSF on a periodic grid so large that no light wraps into the frame.
 
-    The unknown scene covers the whole grid; only `window`, in its middle, is observed.
+    The unknown scene covers the whole grid; only `window`, in its middle, is observed. A `tight`
+    grid lets a little of a volume's haze wrap, for the unobserved part of the scene to absorb.
     """
 
-    def __init__(self, psf: Tensor, shape: Sequence[int]) -> None:
-        sizes = zip(shape, psf.shape, strict=True)
-        self.grid = tuple(next_fast_len(n + k - 1 + SLACK, real=True) for n, k in sizes)
+    def __init__(self, psf: Tensor, shape: Sequence[int], tight: bool = False) -> None:
+        margins = [k - 1 + SLACK for k in psf.shape]
+        if tight and psf.ndim == 3:
+            margins = _tight_margins(psf)
+        sizes = zip(shape, margins, strict=True)
+        self.grid = tuple(next_fast_len(n + margin, real=True) for n, margin in sizes)
         self.window = tuple(
             slice((g - n) // 2, (g - n) // 2 + n) for g, n in zip(self.grid, shape, strict=True)
         )
@@ -26,6 +32,11 @@ class Blur:
 
     def transfer(self, kernel: Tensor) -> Tensor:
         """The spectrum on the grid of a kernel whose origin is index ``n // 2``."""
+        for axis, side in enumerate(self.grid):
+            if (n := kernel.shape[axis]) > side:
+                rows = (torch.arange(n, device=kernel.device) - n // 2 + side // 2) % side
+                shape = (*kernel.shape[:axis], side, *kernel.shape[axis + 1 :])
+                kernel = kernel.new_zeros(shape).index_add_(axis, rows, kernel)
         spread = kernel.new_zeros(self.grid)
         spread[tuple(slice(n) for n in kernel.shape)] = kernel
         return self.forward(spread.roll([-(n // 2) for n in kernel.shape], self.dims))
@@ -64,3 +75,18 @@ class Blur:
             bridge = torch.lerp(rows[part.stop - 1], rows[part.start], fade)
             rows[part.stop :], rows[: part.start] = bridge[:after], bridge[after:]
         return x
+
+
+def _tight_margins(psf: Tensor) -> list[int]:
+    """Room for nearly all the light on both sides, unless that is a wide halo.
+
+    Every plane of a widefield PSF holds as much light as the focal one, so half its depth is needed
+    to keep the first plane's light off the last. Sideways its halo fades, and less will do.
+    """
+    margins = []
+    for axis, k in enumerate(psf.shape):
+        light = psf.movedim(axis, 0).flatten(1).sum(1).cumsum(0) / psf.sum()
+        lit = int(((light > TAIL_LIGHT) & (light < 1 - TAIL_LIGHT)).sum())
+        halo = k // 2 + 1 if axis == 0 else k // 3
+        margins.append(min(lit + SLACK, max(halo, LEAST_HALO_MARGIN)))
+    return margins

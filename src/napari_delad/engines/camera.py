@@ -1,0 +1,115 @@
+"""Measure the camera behind photon-limited data from how its noise grows with the light.
+
+variance = gain (level - offset + pedestal)
+
+The pedestal is the light whose photon noise would equal the noise in the dark.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from napari_delad.engines.noise import LEAST_NOISE
+from napari_delad.image import Array
+
+BLOCK_SIDE = 8
+MOST_BLOCKS = 20_000  # of each frame
+LEVELS = 24
+GROUND_QUANTILE = 0.25
+LEAST_PEDESTAL = 0.02  # of the mean light; keeps ratios finite on exact zeros
+LARGEST_PEDESTAL = 0.25  # of the brightest level; a larger one would only slow Richardson-Lucy down
+
+
+@dataclass(frozen=True)
+class Camera:
+    """All on the scale of the frames that were measured."""
+
+    offset: float
+    """The level without light, or that of an even ground if the frames have one."""
+    gain: float
+    """The rise in level for one photon; 0 if the noise does not grow with the light."""
+    pedestal: float
+    noise: float
+    """The deviation at the mean level."""
+    light: float
+    """The mean level above the offset."""
+    peak: float
+    """The brightest level above the offset, over a few pixels."""
+    widths: tuple[float, ...]
+    """The width of the PSF's core on each axis, in pixels."""
+
+
+def photon_limited(camera: Camera) -> bool:
+    """Whether photon noise outweighs all other noise in the bright parts."""
+    return camera.gain * camera.peak > camera.noise**2 - camera.gain * camera.light
+
+
+def measure_camera(
+    frames: Sequence[Array], psf: Array, zero: float, offset: float | None
+) -> Camera:
+    """`zero` is the value of grey level 0 in `frames`. An `offset` overrides the measured one."""
+    levels, variances = map(np.concatenate, zip(*map(_blocks, frames), strict=True))
+    gain, intercept = _photon_transfer(levels, variances)
+    mean = float(np.mean([frame.mean(dtype=np.float64) for frame in frames]))
+
+    def variance_at(level: float) -> float:
+        return max(gain * level + intercept, 0)
+
+    if offset is None:
+        darkest, ground = map(float, np.quantile(levels, [0.002, GROUND_QUANTILE]))
+        # On an even ground the darkest blocks are only the unluckiest ones.
+        darkest = min(darkest + 2.5 * variance_at(darkest) ** 0.5 / BLOCK_SIDE, ground)
+        # Under haze or a textured scene, the dark level lies further down than any block.
+        offset = darkest - 2 * (ground - darkest)
+        for bound in (zero, -intercept / gain if gain else -np.inf):
+            if bound <= ground:
+                offset = max(offset, min(bound, darkest))
+    noise = max(variance_at(mean) ** 0.5, LEAST_NOISE)
+    light = max(mean - offset, noise / 100)
+    peak = max(float(levels.max()) - offset, light)
+    pedestal = min(variance_at(offset) / gain if gain else np.inf, LARGEST_PEDESTAL * peak)
+    pedestal = max(pedestal, LEAST_PEDESTAL * light)
+    return Camera(offset, gain, pedestal, noise, light, peak, _core_widths(psf))
+
+
+def _blocks(frame: Array) -> tuple[Array, Array]:
+    """The mean of small squares, and their variance at the finest scale, where little else is."""
+    height, width = (min(n, BLOCK_SIDE) for n in frame.shape[-2:])
+    squares = np.lib.stride_tricks.sliding_window_view(frame, (height, width), (-2, -1))
+    squares = squares[..., ::height, ::width, :, :]
+    count = squares.size // (height * width)
+    picks = np.linspace(0, count - 1, min(count, MOST_BLOCKS)).astype(int)
+    fine = blocks = squares[np.unravel_index(picks, squares.shape[:-2])].astype(np.float64)
+    for axis in (1, 2):
+        if blocks.shape[axis] > 3:
+            fine = np.diff(fine, 3, axis) / 20**0.5
+    return blocks.mean((1, 2)), np.square(fine).mean((1, 2))
+
+
+def _photon_transfer(levels: Array, variances: Array) -> tuple[float, float]:
+    """Fit ``variance = gain level + intercept``, with a gain of 0 if the rise is not clear."""
+    noisy = variances > 0  # clipped or blanked parts say nothing of the camera
+    if np.count_nonzero(noisy) < LEVELS:
+        return 0.0, float(variances.mean())
+    levels, variances = levels[noisy], variances[noisy]
+    design = np.column_stack([levels, np.ones_like(levels)])
+    model = np.full_like(levels, variances.mean())
+    least = np.quantile(variances, 0.1) + 1e-4 * variances.mean()
+    for _ in range(8):
+        # Blocks that hold sharp detail must not pass for noisy ones.
+        capped = np.minimum(variances, 5 * model)
+        weighted = design / model[:, None]
+        covariance = np.linalg.pinv(weighted.T @ weighted)
+        gain, intercept = covariance @ (weighted.T @ (capped / model))
+        model = np.maximum(gain * levels + intercept, least)
+    if gain < 4 * np.std(capped / model) * covariance[0, 0] ** 0.5:
+        return 0.0, float(capped.mean())
+    return float(gain), float(intercept)
+
+
+def _core_widths(psf: Array) -> tuple[float, ...]:
+    """The area under each line through the peak over its height, which a faint halo barely moves."""
+    peak = np.unravel_index(psf.argmax(), psf.shape)
+    lines = (psf[(*peak[:axis], slice(None), *peak[axis + 1 :])] for axis in range(psf.ndim))
+    return tuple(float(line.sum() / line.max()) for line in lines)
