@@ -9,7 +9,7 @@ import mrc
 import numpy as np
 
 from napari_delad.io.header import Header
-from napari_delad.io.quantities import positive
+from napari_delad.io.quantities import rounded
 from napari_delad.io.series import Series, axis_roles
 
 
@@ -22,10 +22,10 @@ def open_series(path: Path) -> Iterator[list[Series]]:
         aperture = re.search(r"\dX/(\d\.\d+)", file.lens, re.IGNORECASE)
         header = Header(
             axes=axis_roles(file.axes, file.shape),
-            na=positive(aperture[1]) if aperture else None,
-            wavelengths_nm=tuple(map(positive, waves[: stated.nc])),
+            na=rounded(aperture[1]) if aperture else None,
+            wavelengths_nm=tuple(map(rounded, waves[: stated.nc])),
         )
         steps = {"Z": stated.dz, "Y": stated.dy, "X": stated.dx}
         if set(steps.values()) != {1}:
-            header = header.with_steps({axis: positive(step) for axis, step in steps.items()})
+            header = header.with_steps({axis: rounded(step) for axis, step in steps.items()})
         yield [Series("", file.shape, header, lambda: [np.array(file.data)])]

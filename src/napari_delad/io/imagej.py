@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from napari_delad.io.header import Header
-from napari_delad.io.quantities import micrometres, positive, seconds
+from napari_delad.io.quantities import micrometres, rounded, seconds
 
 
 def read_imagej(metadata: dict[str, Any], height: float | None, width: float | None) -> Header:
@@ -30,7 +30,7 @@ def read_imagej(metadata: dict[str, Any], height: float | None, width: float | N
 def _imported(info: str, key: str) -> list[float | None]:
     """The values that Bio-Formats copied from a CZI file into ImageJ's Info."""
     pattern = rf"^ ?{re.escape(key)}(?: #\d+)? = (\S+)"
-    return [positive(value) for value in re.findall(pattern, info, re.MULTILINE)]
+    return [rounded(value) for value in re.findall(pattern, info, re.MULTILINE)]
 
 
 def _sole(values: list[float | None]) -> float | None:

@@ -1,4 +1,4 @@
-"""OME-Zarr: versions 0.1 to 0.5 are read, and 0.5 is written."""
+"""OME-Zarr: versions 0.1 to 0.6 are read, and 0.5 is written."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,7 +27,7 @@ CHUNK_SIDES = {"Y": 1024, "X": 1024}
 def open_series(path: Path) -> Iterator[list[Series]]:
     root = zarr.open(path, mode="r")
     if isinstance(root, zarr.Array):
-        yield [Series("", root.shape, Header(), lambda: [_lazy(root)])]
+        yield [Series("", root.shape, Header(), lambda: [da.from_zarr(root)])]
     else:
         yield [_described(group) for group in _images(root, path)]
 
@@ -49,25 +49,18 @@ def _images(group: zarr.Group, folder: Path) -> Iterator[zarr.Group]:
             yield from _images(member, folder / name)
 
 
-def _lazy(array: Any) -> Any:
-    return da.from_zarr(array)  # type: ignore[no-untyped-call]
-
-
 def _described(group: zarr.Group) -> Series:
     ome = _ome(group)
     pyramid = ome["multiscales"][0]
     levels: list[Any] = [group[dataset["path"]] for dataset in pyramid["datasets"]]
     shape = levels[0].shape
-    # Before 0.3 the axes were always these five, and in 0.3 they were bare names.
-    listed = "tczyx" if pyramid.get("version") in ("0.1", "0.2") else pyramid["axes"]
-    axes = [{"name": axis} if isinstance(axis, str) else axis for axis in listed]
+    axes = _axes(pyramid)
     letters = [_letter(axis) for axis in axes]
 
     scale, shift = np.ones(len(shape)), np.zeros(len(shape))
-    for owner in (pyramid["datasets"][0], pyramid):
-        for move in owner.get("coordinateTransformations") or ():
-            factor = move.get("scale", 1)
-            scale, shift = scale * factor, shift * factor + move.get("translation", 0)
+    for move in _moves(pyramid):
+        factor = move.get("scale", 1)
+        scale, shift = scale * factor, shift * factor + move.get("translation", 0)
     steps, origin = {}, dict.fromkeys("ZYX", 0.0)
     for letter, axis, step, start in zip(letters, axes, scale, shift, strict=True):
         steps[letter] = (seconds if letter == "T" else micrometres)(float(step), axis.get("unit"))
@@ -87,9 +80,27 @@ def _described(group: zarr.Group) -> Series:
         group.path,
         shape,
         with_recipe(header, ours.get("recipe")),
-        lambda: [_lazy(level) for level in levels],
+        lambda: [da.from_zarr(level) for level in levels],
         record,
     )
+
+
+def _axes(pyramid: dict[str, Any]) -> list[dict[str, str]]:
+    """They were fixed before 0.3, bare names in 0.3, and moved to coordinate systems in 0.6."""
+    if "coordinateSystems" in pyramid:
+        output = pyramid["datasets"][0]["coordinateTransformations"][0]["output"]
+        systems = {system["name"]: system for system in pyramid["coordinateSystems"]}
+        return list(systems[output["name"]]["axes"])
+    listed = "tczyx" if pyramid.get("version") in ("0.1", "0.2") else pyramid["axes"]
+    return [{"name": axis} if isinstance(axis, str) else axis for axis in listed]
+
+
+def _moves(pyramid: dict[str, Any]) -> list[dict[str, Any]]:
+    """The scalings and shifts that place the finest level, in order."""
+    moves = list(pyramid["datasets"][0].get("coordinateTransformations") or ())
+    if "coordinateSystems" not in pyramid:  # from 0.6 on, the pyramid's own lead to other systems
+        moves += pyramid.get("coordinateTransformations") or ()
+    return [step for move in moves for step in move.get("transformations", [move])]
 
 
 def _letter(axis: dict[str, str]) -> str:

@@ -40,6 +40,12 @@ def positive(value: str | float | None) -> float | None:
     return number if isfinite(number) and number > 0 else None
 
 
+def rounded(value: str | float | None) -> float | None:
+    """Without the dust of binary fractions, as in an NA of 1.4000000000000001."""
+    number = positive(value)
+    return number and float(f"{number:.7g}")
+
+
 def micrometres(value: str | float | None, unit: str | None) -> float | None:
     size = _converted(value, unit, UM_PER_UNIT)
     if size and any(isclose(size, UM_PER_UNIT["in"] / dpi, rel_tol=1e-3) for dpi in SCREEN_DPI):

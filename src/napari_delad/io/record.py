@@ -7,7 +7,7 @@ from math import prod
 from typing import Any, Self
 
 import numpy as np
-from pydantic import BaseModel, ValidationError, model_validator
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from napari_delad.errors import InputError
 from napari_delad.image import AXIS_ROLES, Array, check_axes, guess_axes
@@ -24,6 +24,7 @@ HEADER_FIELDS = {
     "confocal",
     "unitless_scale",
     "origin",
+    "z_step_um",
     "time_step_s",
 }
 
@@ -32,7 +33,7 @@ class Record(BaseModel, frozen=True):
     axes: str
     axes_guessed: bool
     shape: tuple[int, ...]
-    dtype: str
+    dtype: str = Field(pattern=r"^(bool|u?int(8|16|32|64)|float(16|32|64|128))$")
     groups: Groups
     """The axes of the file in order, each with the axes of the image that are folded into it."""
     na: float | None = None
@@ -40,6 +41,7 @@ class Record(BaseModel, frozen=True):
     channel_names: tuple[str, ...] | None = None
     wavelengths_nm: tuple[float | None, ...] | None = None
     confocal: bool | None = None
+    z_step_um: float | None = None
     time_step_s: float | None = None
     unitless_scale: tuple[float, float, float] | None = None
     origin: tuple[float, float, float] | None = None

@@ -12,7 +12,7 @@ import numpy as np
 import tifffile
 
 from napari_delad.errors import InputError
-from napari_delad.image import Array
+from napari_delad.image import Array, check_size
 from napari_delad.io.header import Header
 from napari_delad.io.imagej import read_imagej
 from napari_delad.io.ome_xml import read_ome, write_ome
@@ -29,16 +29,25 @@ OME_TYPES = {"float32": "float", "float64": "double"}
 @contextmanager
 def open_series(path: Path) -> Iterator[list[Series]]:
     with tifffile.TiffFile(path) as tiff:
-        _check_whole(tiff)
+        if not tiff.pages:
+            raise ValueError("it holds no image")
         root = fromstring(tiff.ome_metadata) if tiff.ome_metadata else None
+        for shape in _claimed_shapes(tiff, root):
+            check_size(shape, f"file {path}")
+        _check_whole(tiff)
         yield [_described(tiff, number, root) for number in range(len(tiff.series))]
+
+
+def _claimed_shapes(tiff: tifffile.TiffFile, root: Element | None) -> Iterator[tuple[int, ...]]:
+    """Asked before `tiff.series`, which makes a list as long as the planes that are claimed."""
+    yield ((tiff.imagej_metadata or {}).get("images", 1), *tiff.pages.first.shape)
+    for pixels in () if root is None else root.findall("{*}Image/{*}Pixels"):
+        yield tuple(int(pixels.get(f"Size{axis}", 1)) for axis in "TCZYX")
 
 
 def _check_whole(tiff: tifffile.TiffFile) -> None:
     """tifffile salvages what it can of a truncated file, and fills missing planes with zeros."""
     file, layout = tiff.filehandle, tiff.tiff
-    if not tiff.pages:
-        raise ValueError("it holds no image")
     file.seek(tiff.pages.next_page_offset or 0)
     (next_page,) = struct.unpack(layout.offsetformat, file.read(layout.offsetsize))
     last = tiff.pages[-1]

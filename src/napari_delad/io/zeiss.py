@@ -14,7 +14,7 @@ import numpy as np
 from napari_delad.image import Array
 from napari_delad.io.header import Header
 from napari_delad.io.ome_xml import is_confocal
-from napari_delad.io.quantities import micrometres, positive
+from napari_delad.io.quantities import micrometres, rounded
 from napari_delad.io.series import Series, axis_roles
 
 
@@ -65,10 +65,10 @@ def _header(root: Element) -> Header:
         if used is None or objective.get("Id") == used.get("Id")
     ]
     return Header(
-        na=positive(apertures[0]) if len(apertures) == 1 else None,
-        n_immersion=positive(root.findtext(f"{image}/ObjectiveSettings/RefractiveIndex")),
+        na=rounded(apertures[0]) if len(apertures) == 1 else None,
+        n_immersion=rounded(root.findtext(f"{image}/ObjectiveSettings/RefractiveIndex")),
         channel_names=tuple(channel.get("Name", "") for channel in channels),
-        wavelengths_nm=tuple(positive(each.findtext("EmissionWavelength")) for each in channels),
+        wavelengths_nm=tuple(rounded(each.findtext("EmissionWavelength")) for each in channels),
         confocal=is_confocal([channel.findtext("AcquisitionMode") for channel in channels]),
     ).with_steps(
         {
