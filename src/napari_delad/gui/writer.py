@@ -1,0 +1,61 @@
+"""Save an image layer with its axes, scale, units, channel names and recipe."""
+
+from dataclasses import replace
+from typing import Any
+
+from napari_delad.image import guess_axes
+from napari_delad.io.header import Header
+from napari_delad.io.images import write_image
+from napari_delad.io.quantities import micrometres, seconds
+from napari_delad.io.recipes import recipe_from_toml
+
+
+def write_layer(path: str, data: Any, attributes: dict[str, Any]) -> list[str]:
+    pixels = data[0] if attributes.get("multiscale") else data
+    metadata = attributes["metadata"]
+    header = metadata.get("delad_header") or Header()
+    if "delad_recipe" in metadata:
+        header = replace(header, recipe=recipe_from_toml(metadata["delad_recipe"]))
+    axes = _axes(header, pixels.shape, attributes)
+    # napari's dialog has already asked about overwriting.
+    write_image(pixels, path, _placed(header, axes, attributes), overwrite=True)
+    return [path]
+
+
+def _axes(header: Header, shape: tuple[int, ...], attributes: dict[str, Any]) -> str:
+    """Metadata outlives a split or a projection of the layer, so its axes may no longer fit."""
+    for axes in (header.axes, header.recipe and header.recipe.axes):
+        if axes and len(axes) == len(shape):
+            return axes
+    shown = shape[: len(attributes["scale"])]
+    colour = "S" * (len(shape) - len(shown))
+    labels = [label.upper() for label in attributes["axis_labels"]]
+    if {"Y", "X"} <= set(labels) <= set("TCZYX"):
+        return "".join(labels) + colour
+    if len(shown) > 2 and micrometres(1, str(attributes["units"][-3])):
+        spatial = "ZYX"
+    else:  # three or four planes are more often channels than a volume
+        spatial = "ZYX" if len(shown) > 2 and shown[-3] > 4 else "YX"
+    # The layer knows whether it is colour, so the guess is shown only the leading axes.
+    leading = guess_axes((*shown[: -len(spatial)], 1, 1), 2)[:-2]
+    return leading + spatial + colour
+
+
+def _placed(header: Header, axes: str, attributes: dict[str, Any]) -> Header:
+    """The header with the layer's own scale and position in place of those it was read with."""
+    steps: dict[str, float | None] = {}
+    scale, origin = dict.fromkeys("ZYX", 1.0), dict.fromkeys("ZYX", 0.0)
+    placement = (attributes[name] for name in ("scale", "translate", "units"))
+    for axis, step, start, unit in zip(axes, *placement, strict=False):
+        if axis == "T":
+            steps[axis] = seconds(float(step), str(unit))
+        elif axis in "ZYX":
+            steps[axis] = micrometres(abs(float(step)), str(unit))
+            scale[axis] = 1.0 if steps[axis] else float(step)
+            origin[axis] = float(start) * (micrometres(1, str(unit)) or 1)
+    return replace(
+        header.with_steps(steps),
+        axes=axes,
+        unitless_scale=None if set(scale.values()) == {1} else (scale["Z"], scale["Y"], scale["X"]),
+        origin=(origin["Z"], origin["Y"], origin["X"]) if any(origin.values()) else None,
+    )
