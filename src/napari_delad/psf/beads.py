@@ -1,0 +1,203 @@
+"""Distil a PSF from an image of beads that are smaller than the resolution."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import ndimage
+from scipy.interpolate import make_interp_spline
+
+from napari_delad.errors import InputError
+from napari_delad.image import MOST_FRAME_PIXELS, Array, as_array, check_size
+from napari_delad.psf.measure import fwhm
+from napari_delad.psf.spots import FAINT, HALO_FWHMS, Spot, find_spots, levelled, robust_sigma
+
+SMALLEST_SIDE = 9
+APART_FWHMS = 3
+SMOOTHING_PX = (0, 1, 2, 4)
+SIGNIFICANT_SIGMAS = 3.5
+
+
+class DistilledPsf(NamedTuple):
+    psf: Array
+    """float32, with odd sides, centred at n // 2 and summing to 1."""
+    beads_used: int
+    beads_found: int
+    fwhm_px: tuple[float, ...]
+    fwhm_um: tuple[float, ...] | None
+    """None unless the spacing was given."""
+
+
+def distil_psf(stack: ArrayLike, spacing_um: Sequence[float] | None = None) -> DistilledPsf:
+    """Average the isolated, whole and unsaturated beads of a YX or ZYX image."""
+    image = _checked(stack, spacing_um)
+    raw = image.reshape(-1, *image.shape[-2:])
+    volume, noise = levelled(raw)
+    spots = find_spots(volume, noise)
+    if not spots:
+        raise InputError("No bead stands out from the noise. Use a brighter image of beads.")
+    faults = _faults(spots, raw)
+    beads = [spot for spot, fault in zip(spots, faults, strict=True) if fault is None]
+    if not beads:
+        counts = ", ".join(f"{count} {fault}" for fault, count in Counter(faults).items())
+        raise InputError(
+            f"No bead is usable: {counts}. Image sparser beads, unsaturated and away from the "
+            "edges, with planes on both sides of the focus."
+        )
+    psf = _cropped(_denoised(*_without_offset(*_averaged(volume, beads, spots))))
+    psf = (psf / psf.sum()).astype(np.float32).reshape(psf.shape[-image.ndim :])
+    widths = fwhm(psf)
+    sizes = None if spacing_um is None else tuple(np.multiply(widths, spacing_um).tolist())
+    return DistilledPsf(psf, len(beads), len(spots), widths, sizes)
+
+
+def _checked(stack: ArrayLike, spacing_um: Sequence[float] | None) -> Array:
+    check_size(getattr(stack, "shape", ()), "bead image", 4 * MOST_FRAME_PIXELS)
+    image = as_array(stack, "bead image")
+    if image.ndim > 3 or min(image.shape[-2:]) < SMALLEST_SIDE:
+        raise InputError(
+            f"The bead image has shape {image.shape}. Choose one grey plane or stack, of one "
+            f"channel and at least {SMALLEST_SIDE} px a side."
+        )
+    if spacing_um is not None and not (
+        len(spacing_um) == image.ndim and all(0 < step < np.inf for step in spacing_um)
+    ):
+        raise InputError(f"The spacing {spacing_um} must give a positive size for each axis.")
+    return image
+
+
+def _neighbours(spot: Spot, spots: list[Spot]) -> Array:
+    """The lateral offsets of the other spots that are bright enough to matter."""
+    others = [
+        each.centre for each in spots if each is not spot and each.height > FAINT * spot.height
+    ]
+    return np.asarray((np.reshape(others, (-1, 3)) - spot.centre)[:, 1:])
+
+
+def _clearance(spot: Spot, spots: list[Spot]) -> float:
+    return float(np.linalg.norm(_neighbours(spot, spots), axis=1).min(initial=np.inf))
+
+
+def _faults(spots: list[Spot], raw: Array) -> list[str | None]:
+    """Why each spot is of no use, or None. Single beads are taken to be the commonest spots."""
+    ceiling = float(raw.max(where=np.isfinite(raw), initial=0))
+    faults = [_own_fault(spot, raw, ceiling) for spot in spots]
+    sound = [spot for spot, fault in zip(spots, faults, strict=True) if fault is None]
+    if not sound:
+        return faults
+    sizes = np.array([(spot.width, spot.length, spot.depth, spot.height) for spot in sound])
+    width, length, depth = np.quantile(sizes[:, :3], 0.5, axis=0, method="lower")
+    # Weighted so that many specks of dirt do not outvote a few beads.
+    height = np.quantile(sizes[:, 3], 0.5, weights=np.sqrt(sizes[:, 3]), method="inverted_cdf")
+
+    def odd_one_out(spot: Spot) -> str | None:
+        widest = 1.05 if spot.height > 1.6 * height else 1.2
+        if spot.length > widest * length or spot.depth > 1.3 * depth:
+            return "clumped"
+        if spot.height < 0.25 * height:
+            return "too faint"
+        return "too close to another" if _clearance(spot, spots) < APART_FWHMS * width else None
+
+    return [fault or odd_one_out(spot) for spot, fault in zip(spots, faults, strict=True)]
+
+
+def _own_fault(spot: Spot, raw: Array, ceiling: float) -> str | None:
+    at_ceiling = np.count_nonzero(raw[spot.core] == ceiling)
+    full_scale = ceiling >= 127 and np.log2(ceiling + 1).is_integer()
+    # A bead midway between voxels has two equal ones on each axis without being clipped.
+    if at_ceiling > (0 if full_scale else 8 if len(raw) > 1 else 4):
+        return "saturated"
+    room = np.minimum(spot.centre, np.subtract(raw.shape, 1) - spot.centre)
+    if room[1:].min() < 1.5 * spot.width or (len(raw) > 1 and room[0] < 0.75 * spot.depth):
+        return "cut by the edge"
+    return None
+
+
+def _averaged(volume: Array, beads: list[Spot], spots: list[Spot]) -> tuple[Array, Array]:
+    """The least-squares mean of the aligned beads, and the weight behind each voxel of it.
+
+    A bead counts only inside the image, and only where no other spot is nearer.
+    """
+    centres = np.array([bead.centre for bead in beads])
+    room = np.maximum(centres, np.subtract(volume.shape, 1) - centres).max(0)
+    width, depth = np.median([(bead.width, bead.depth) for bead in beads], axis=0)
+    radius = min(HALO_FWHMS * width, max(_clearance(bead, spots) for bead in beads) / 2)
+    reach = np.minimum(room, (HALO_FWHMS * depth, radius, radius)).astype(int)
+    offsets = [np.arange(-n, n + 1) for n in reach]
+    lateral = np.stack(np.meshgrid(*offsets[1:], indexing="ij"), -1)
+    volume = volume - _haze(volume, spots, radius)
+    total, weights = np.zeros((2, *(2 * reach + 1)))
+    for bead in beads:
+        patch, inside = _sampled(
+            volume, [at + each for at, each in zip(bead.centre, offsets, strict=True)]
+        )
+        for other in _neighbours(bead, spots):
+            if np.abs(other).max() < 3 * radius:
+                inside &= lateral @ other <= other @ other / 2
+        total += inside * bead.height * patch
+        weights += inside * bead.height**2
+    weights *= np.linalg.norm(lateral, axis=-1) <= radius
+    return np.divide(total, weights, out=np.zeros_like(total), where=weights > 0), weights
+
+
+def _haze(volume: Array, spots: list[Spot], radius: float) -> Array:
+    """Each plane's level far from every spot. It changes with depth, as at a coverslip."""
+    vacant = np.ones(volume.shape[1:], bool)
+    vacant[tuple(np.rint([spot.centre[1:] for spot in spots]).astype(int).T)] = False
+    distance = ndimage.distance_transform_edt(vacant)
+    far = distance >= min(radius, np.quantile(distance, 0.9))
+    return np.asarray(volume.mean((1, 2), np.float64, keepdims=True, where=far), np.float32)
+
+
+def _sampled(volume: Array, positions: list[Array]) -> tuple[Array, Array]:
+    """The volume on a shifted grid, by quintic splines, and which points lie inside it."""
+    spans = [slice(max(int(at[0]) - 4, 0), int(at[-1]) + 6) for at in positions]
+    patch, inside = volume[tuple(spans)], np.array(True)
+    for at, span, n in zip(positions, spans, patch.shape, strict=True):
+        knots = span.start + np.arange(n)
+        spline = make_interp_spline(knots, np.eye(n), k=5 if n > 5 else min(n - 1, 1))
+        # Each product takes the first axis and puts its result last, so three restore the order.
+        patch = np.tensordot(patch, spline(np.clip(at, knots[0], knots[-1])), (0, 1))
+        inside = np.logical_and.outer(inside, (at > knots[0] - 0.5) & (at < knots[-1] + 0.5))
+    return patch, inside
+
+
+def _without_offset(mean: Array, weights: Array) -> tuple[Array, Array, Array]:
+    """Subtract the tilted plane that fits the rim near the focus, which no cone reaches."""
+    z, y, x = np.indices(mean.shape) - np.reshape(mean.shape, (3, 1, 1, 1)) // 2
+    radius = np.hypot(y, x)
+    in_focus = (weights > 0) & (np.abs(z) <= fwhm(mean)[0])
+    rim = in_focus & (radius >= np.quantile(radius[in_focus], 0.7))
+    terms = np.stack([np.ones(rim.sum()), y[rim], x[rim]], 1)
+    level, tilt_y, tilt_x = np.linalg.lstsq(terms, mean[rim])[0]
+    return mean - level - tilt_y * y - tilt_x * x, weights, rim
+
+
+def _denoised(mean: Array, weights: Array, rim: Array) -> Array:
+    """Smooth each voxel within its plane just enough to lift it above the noise, or zero it.
+
+    The cones of a widefield PSF hold most of its light, yet lie below the noise of one voxel.
+    """
+    psf, pending = np.zeros_like(mean), weights > 0
+    for scale in SMOOTHING_PX:
+        sigmas = (0, scale, scale)
+        light = ndimage.gaussian_filter(mean * weights * pending, sigmas, mode="constant")
+        share = ndimage.gaussian_filter(weights * pending, sigmas, mode="constant") + 1e-300
+        score = light / np.sqrt(share)
+        found = pending & (score > SIGNIFICANT_SIGMAS * robust_sigma(score[rim]))
+        psf[found] = light[found] / share[found]
+        pending &= ~found
+    # Dilated first so that the dark rings do not cut off the bright ones.
+    parts, _ = ndimage.label(ndimage.maximum_filter(psf > 0, (1, 3, 3)))
+    return np.where(parts == parts.flat[psf.argmax()], psf, 0)
+
+
+def _cropped(psf: Array) -> Array:
+    """Cut away the zeros, equally on both sides."""
+    if not psf.any():
+        raise InputError("The beads are too faint to average. Use a brighter image of beads.")
+    middle = np.array(psf.shape) // 2
+    reach = np.abs(np.argwhere(psf) - middle).max(0)
+    return np.asarray(psf[tuple(map(slice, middle - reach, middle + reach + 1))])
