@@ -68,16 +68,19 @@ def _checked(stack: ArrayLike, spacing_um: Sequence[float] | None) -> Array:
     return image
 
 
-def _neighbours(spot: Spot, spots: list[Spot]) -> Array:
+def _places(spots: list[Spot]) -> Array:
+    """A row of y, x and height for each spot."""
+    return np.array([(*spot.centre[1:], spot.height) for spot in spots])
+
+
+def _neighbours(spot: Spot, places: Array) -> Array:
     """The lateral offsets of the other spots that are bright enough to matter."""
-    others = [
-        each.centre for each in spots if each is not spot and each.height > FAINT * spot.height
-    ]
-    return np.asarray((np.reshape(others, (-1, 3)) - spot.centre)[:, 1:])
+    offsets = places[places[:, 2] > FAINT * spot.height, :2] - spot.centre[1:]
+    return np.asarray(offsets[offsets.any(1)])
 
 
-def _clearance(spot: Spot, spots: list[Spot]) -> float:
-    return float(np.linalg.norm(_neighbours(spot, spots), axis=1).min(initial=np.inf))
+def _clearance(spot: Spot, places: Array) -> float:
+    return float(np.linalg.norm(_neighbours(spot, places), axis=1).min(initial=np.inf))
 
 
 def _faults(spots: list[Spot], raw: Array) -> list[str | None]:
@@ -91,6 +94,7 @@ def _faults(spots: list[Spot], raw: Array) -> list[str | None]:
     width, length, depth = np.quantile(sizes[:, :3], 0.5, axis=0, method="lower")
     # Weighted so that many specks of dirt do not outvote a few beads.
     height = np.quantile(sizes[:, 3], 0.5, weights=np.sqrt(sizes[:, 3]), method="inverted_cdf")
+    places = _places(spots)
 
     def odd_one_out(spot: Spot) -> str | None:
         widest = 1.05 if spot.height > 1.6 * height else 1.2
@@ -98,7 +102,7 @@ def _faults(spots: list[Spot], raw: Array) -> list[str | None]:
             return "clumped"
         if spot.height < 0.25 * height:
             return "too faint"
-        return "too close to another" if _clearance(spot, spots) < APART_FWHMS * width else None
+        return "too close to another" if _clearance(spot, places) < APART_FWHMS * width else None
 
     return [fault or odd_one_out(spot) for spot, fault in zip(spots, faults, strict=True)]
 
@@ -106,8 +110,9 @@ def _faults(spots: list[Spot], raw: Array) -> list[str | None]:
 def _own_fault(spot: Spot, raw: Array, ceiling: float) -> str | None:
     at_ceiling = np.count_nonzero(raw[spot.core] == ceiling)
     full_scale = ceiling >= 127 and np.log2(ceiling + 1).is_integer()
-    # A bead midway between voxels has two equal ones on each axis without being clipped.
-    if at_ceiling > (0 if full_scale else 8 if len(raw) > 1 else 4):
+    # Without clipping, a rescaled image has one voxel at full scale, and a bead midway between
+    # voxels has two equal ones on each axis.
+    if at_ceiling > (1 if full_scale else 8 if len(raw) > 1 else 4):
         return "saturated"
     room = np.minimum(spot.centre, np.subtract(raw.shape, 1) - spot.centre)
     if room[1:].min() < 1.5 * spot.width or (len(raw) > 1 and room[0] < 0.75 * spot.depth):
@@ -120,32 +125,32 @@ def _averaged(volume: Array, beads: list[Spot], spots: list[Spot]) -> tuple[Arra
 
     A bead counts only inside the image, and only where no other spot is nearer.
     """
-    centres = np.array([bead.centre for bead in beads])
+    centres, places = np.array([bead.centre for bead in beads]), _places(spots)
     room = np.maximum(centres, np.subtract(volume.shape, 1) - centres).max(0)
     width, depth = np.median([(bead.width, bead.depth) for bead in beads], axis=0)
-    radius = min(HALO_FWHMS * width, max(_clearance(bead, spots) for bead in beads) / 2)
+    radius = min(HALO_FWHMS * width, max(_clearance(bead, places) for bead in beads) / 2)
     reach = np.minimum(room, (HALO_FWHMS * depth, radius, radius)).astype(int)
     offsets = [np.arange(-n, n + 1) for n in reach]
     lateral = np.stack(np.meshgrid(*offsets[1:], indexing="ij"), -1)
-    volume = volume - _haze(volume, spots, radius)
+    volume = volume - _haze(volume, places, radius)
     total, weights = np.zeros((2, *(2 * reach + 1)))
     for bead in beads:
         patch, inside = _sampled(
             volume, [at + each for at, each in zip(bead.centre, offsets, strict=True)]
         )
-        for other in _neighbours(bead, spots):
-            if np.abs(other).max() < 3 * radius:
-                inside &= lateral @ other <= other @ other / 2
+        others = _neighbours(bead, places)
+        for other in others[np.linalg.norm(others, axis=1) < 2 * radius]:
+            inside &= lateral @ other <= other @ other / 2
         total += inside * bead.height * patch
         weights += inside * bead.height**2
     weights *= np.linalg.norm(lateral, axis=-1) <= radius
     return np.divide(total, weights, out=np.zeros_like(total), where=weights > 0), weights
 
 
-def _haze(volume: Array, spots: list[Spot], radius: float) -> Array:
+def _haze(volume: Array, places: Array, radius: float) -> Array:
     """Each plane's level far from every spot. It changes with depth, as at a coverslip."""
     vacant = np.ones(volume.shape[1:], bool)
-    vacant[tuple(np.rint([spot.centre[1:] for spot in spots]).astype(int).T)] = False
+    vacant[tuple(np.rint(places[:, :2]).astype(int).T)] = False
     distance = ndimage.distance_transform_edt(vacant)
     far = distance >= min(radius, np.quantile(distance, 0.9))
     return np.asarray(volume.mean((1, 2), np.float64, keepdims=True, where=far), np.float32)
