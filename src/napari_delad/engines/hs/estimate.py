@@ -2,22 +2,29 @@
 
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
+from math import hypot
 
 from torch import Tensor
 
 from napari_delad.engines.hs import verdict
-from napari_delad.engines.hs.kernels import blur_width, centred, framed, odd, trimmed
+from napari_delad.engines.hs.kernels import centred, framed, odd, trimmed
 from napari_delad.engines.hs.optical import Rings, optical_fits
-from napari_delad.engines.hs.pyramid import drafts
-from napari_delad.engines.hs.regions import Regions, informative_regions
+from napari_delad.engines.hs.pyramid import Method, drafts
+from napari_delad.engines.hs.regions import informative_regions
 from napari_delad.engines.hs.spectrum import Spectrum
 from napari_delad.settings.hs import HsSettings
 
 LEAST_SIDE = 24
-EDGE_SIDE, EDGE_REGIONS = 352, 3
+EDGE_SIDE, EDGE_REGIONS = 320, 2
 SPECTRUM_SIDE, SPECTRUM_REGIONS = 512, 8
 LONGEST_PATH, WIDEST_HALO = 81, 181  # the bounds on the kernel when none is given
-FREE_FORM_SHARE = 0.9  # of the progress
+KERNEL_MISFIT = 0.004  # what the errors of a free kernel add to the noise
+
+SCHEDULES: dict[str, dict[Method, float]] = {
+    "default": {"annealed": 0.6, "cartoon": 0.35},
+    "paper": {"paper": 0.95},
+}
+"""The searches for a free kernel that each formula may run, with their shares of the progress."""
 
 
 @dataclass(frozen=True)
@@ -47,62 +54,79 @@ def estimate_kernel(
     `valid` is False where `observed` holds a guess, `noise` is a lower bound on the deviation of
     the noise, and `start` is a PSF to refine.
     """
-    no_blur = KernelStep(observed.new_ones(1, 1), 1, 0, True, False, noise)
-    side = min(observed.shape)
-    if side < LEAST_SIDE:
-        yield no_blur
-        return
-    spectrum = Spectrum(informative_regions(observed, valid, SPECTRUM_SIDE, SPECTRUM_REGIONS))
-    floor = max(noise, spectrum.noise_floor())
-    if not verdict.has_structure(spectrum, floor):
-        yield no_blur
-        return
-
-    size, paper = settings.psf_size, settings.formula == "paper"
-    path_bound = odd(min(size - 1, side / 2) if size else min(LONGEST_PATH, side / 5.5))
-    halo_bound = odd(min(size - 1 if size else WIDEST_HALO, side / 2))
-    if start is not None:
-        start = framed(start.to(observed), min(odd(max(start.shape)), halo_bound))
-    regions = informative_regions(observed, valid, max(EDGE_SIDE, 4 * path_bound), EDGE_REGIONS)
-
-    step = no_blur
-    for draft in drafts(regions, floor, path_bound, start, paper):
-        kernel = trimmed(centred(draft.kernel, draft.zoom), path_bound)
-        progress = FREE_FORM_SHARE * draft.progress
-        step = KernelStep(kernel, progress, float(draft.loss), draft.level_done, True, noise)
-        yield step
-
-    step = replace(step, level_done=False)
-    optical = None
-    if not paper:
-        optical = yield from _optical_kernel(step, spectrum, regions, floor, halo_bound, start)
-    chosen = optical
-    if blur_width(step.kernel) > verdict.LEAST_FREE_WIDTH:
-        surprises = []
-        for kernel in (step.kernel, no_blur.kernel if optical is None else optical):
-            yield step
-            surprises.append(spectrum.surprise(kernel, floor))
-        if verdict.free_form_wins(spectrum, *surprises):
-            chosen = step.kernel
-    if chosen is None:
-        yield replace(no_blur, loss=step.loss)
-    else:
-        yield replace(step, kernel=chosen, progress=1, level_done=True)
+    step = KernelStep(observed.new_ones(1, 1), 0, 0, False, False, noise)
+    if min(observed.shape) >= LEAST_SIDE:
+        step = yield from _Search(observed, valid, settings, start, step).run()
+    yield replace(step, progress=1, level_done=True)
 
 
-def _optical_kernel(
-    step: KernelStep,
-    spectrum: Spectrum,
-    regions: Regions,
-    noise: float,
-    bound: int,
-    start: Tensor | None,
-) -> Generator[KernelStep, None, Tensor | None]:
-    """Return the optical kernel, if there is one, repeating `step` meanwhile."""
-    rings, fits = Rings(spectrum, noise), []
-    for fit in optical_fits(rings, bound, start):
-        if fit is not None:
-            fits.append(fit)
-        yield step
-    best = verdict.optical_blur(fits, rings.sharp_deviance(), regions, noise)
-    return None if best is None else trimmed(best.kernel, bound).to(regions.pixels)
+class _Search:
+    """What the stages share. `step` is the latest report, which slow stages repeat."""
+
+    def __init__(
+        self,
+        observed: Tensor,
+        valid: Tensor | None,
+        settings: HsSettings,
+        start: Tensor | None,
+        step: KernelStep,
+    ) -> None:
+        self.step, self.formula = step, settings.formula
+        side, size = min(observed.shape), settings.psf_size
+        self.path_bound = odd(min(size - 1, side / 2) if size else min(LONGEST_PATH, side / 5.5))
+        self.halo_bound = odd(min(size - 1 if size else WIDEST_HALO, side / 2))
+        if start is not None:
+            start = framed(start.to(observed), min(odd(max(start.shape)), self.halo_bound))
+        self.start = start
+        edge_side = max(EDGE_SIDE, 3 * self.path_bound)
+        self.regions = informative_regions(observed, valid, edge_side, EDGE_REGIONS)
+        wide = informative_regions(observed, valid, SPECTRUM_SIDE, SPECTRUM_REGIONS)
+        self.spectrum = Spectrum(wide)
+        self.noise = max(step.misfit, self.spectrum.noise_floor())
+
+    def run(self) -> Generator[KernelStep, None, KernelStep]:
+        best = self.step
+        if not verdict.has_structure(self.spectrum, self.noise):
+            return best
+        optical = (yield from self._optical_kernel()) if self.formula == "default" else None
+        if optical is not None:
+            best = replace(best, kernel=optical, blur_found=True)
+        rival = least = yield from self._surprise(best.kernel)
+        doubt = hypot(1, KERNEL_MISFIT / self.noise)
+
+        for method, share in SCHEDULES[self.formula].items():
+            kernel = yield from self._free_kernel(method, share)
+            surprise = yield from self._surprise(kernel)
+            if surprise < least and verdict.free_form_wins(self.spectrum, kernel, surprise, rival):
+                best = replace(self.step, misfit=doubt * self.step.misfit, blur_found=True)
+                least = surprise
+            if verdict.is_settled(least, rival):
+                break
+        return replace(best, loss=self.step.loss)
+
+    def _optical_kernel(self) -> Generator[KernelStep, None, Tensor | None]:
+        rings, fits = Rings(self.spectrum, self.noise), []
+        for fit in optical_fits(rings, self.halo_bound, self.start):
+            if fit is not None:
+                fits.append(fit)
+            yield self.step
+        best = verdict.optical_blur(fits, rings.sharp_deviance(), self.regions, self.noise)
+        if best is None:
+            return None
+        return trimmed(best.kernel, self.halo_bound).to(self.regions.pixels)
+
+    def _free_kernel(self, method: Method, share: float) -> Generator[KernelStep, None, Tensor]:
+        before = self.step.progress
+        for draft in drafts(self.regions, self.noise, self.path_bound, self.start, method):
+            self.step = replace(
+                self.step,
+                kernel=trimmed(centred(draft.kernel, draft.zoom), self.path_bound),
+                progress=before + share * draft.progress,
+                loss=float(draft.loss),
+            )
+            yield replace(self.step, level_done=draft.level_done)
+        return self.step.kernel
+
+    def _surprise(self, kernel: Tensor) -> Generator[KernelStep, None, float]:
+        yield self.step
+        return self.spectrum.surprise(kernel, self.noise)

@@ -19,8 +19,8 @@ from scipy import ndimage
 from scipy.special import j1
 from torch import Tensor
 
+from napari_delad.engines.hs.filters import power
 from napari_delad.engines.hs.kernels import framed, odd, resampled
-from napari_delad.engines.hs.quadratic import power
 from napari_delad.engines.hs.spectrum import Spectrum
 from napari_delad.image import Array
 

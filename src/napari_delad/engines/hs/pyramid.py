@@ -3,17 +3,24 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import ceil, log, sqrt
+from typing import Literal
 
 from torch import Tensor
 
-from napari_delad.engines.hs.kernels import extent, middle, odd, pruned, resampled
-from napari_delad.engines.hs.refine import REFINEMENTS, refined_kernels
+from napari_delad.engines.hs.edges import cartoon_rounds
+from napari_delad.engines.hs.kernels import centroid, extent, middle, odd, pruned, resampled
+from napari_delad.engines.hs.refine import refined_rounds
 from napari_delad.engines.hs.regions import Regions
-from napari_delad.engines.hs.variational import ROUNDS, annealed_rounds, paper_rounds
+from napari_delad.engines.hs.variational import annealed_rounds, paper_rounds
 
 RATIO = sqrt(2)
 COARSEST = 5  # the kernel's side on the first level
-ROOM = 4  # pixels by which the kernel can outgrow its extent on one level
+ROOM = 5  # pixels by which the kernel can outgrow its extent on one level
+SLACK = 2  # beyond the bound, since a coarse kernel is thicker than the true one
+COARSE_REFINEMENTS = 12
+FINAL_REFINEMENTS = (16, 16)
+
+Method = Literal["annealed", "cartoon", "paper"]
 
 
 @dataclass(frozen=True)
@@ -28,7 +35,7 @@ class Draft:
 
 
 def drafts(
-    regions: Regions, noise: float, bound: int, start: Tensor | None, paper: bool
+    regions: Regions, noise: float, bound: int, start: Tensor | None, method: Method
 ) -> Iterator[Draft]:
     """Yield after each round. The frame follows the kernel's extent, up to `bound`."""
     if start is None:
@@ -38,30 +45,52 @@ def drafts(
         kernel[size // 2 : size // 2 + 2, size // 2 : size // 2 + 2] = 0.25
     else:
         depth = 1
-        kernel = _reframed(start, 1 / RATIO, odd(ceil(bound / RATIO)))
+        kernel = _reframed(start, 1 / RATIO, bound / RATIO)
     zooms = [RATIO**level for level in range(depth, -1, -1)]
-    total = ROUNDS * sum(1 / zoom for zoom in zooms) + (0 if paper else REFINEMENTS / 2)
-    done = 0.0
+    passes = () if method == "paper" else FINAL_REFINEMENTS
+    done, total = 0.0, sum(1 / zoom for zoom in zooms) + len(passes) / 2
 
     for zoom in zooms:
         if done:
-            kernel = _reframed(kernel, RATIO, odd(ceil(bound / zoom)))
-        level = regions.shrunk(1 / zoom)
-        rounds = (
-            paper_rounds(level, kernel) if paper else annealed_rounds(level, kernel, noise / zoom)
-        )
+            kernel = _reframed(kernel, RATIO, bound / zoom)
+        rounds = _rounds(regions.shrunk(1 / zoom), kernel, noise, zoom, method)
         for kernel, loss in rounds:
-            done += 1 / zoom
             yield Draft(kernel, zoom, done / total, loss, False)
-        kernel = pruned(kernel)
+        kernel, done = pruned(kernel), done + 1 / zoom
         yield Draft(kernel, zoom, done / total, loss, True)
 
-    if not paper:
-        for refined in refined_kernels(regions, _reframed(kernel, 1, bound), noise):
-            done += 0.5
-            yield Draft(refined, 1, done / total, loss, False)
+    for count in passes:
+        for refined in refined_rounds(regions, _on_grid(kernel, bound), noise, 1, count):
+            done += 1 / (2 * count)
+            yield Draft(refined, 1, min(done / total, 1), loss, False)
+        kernel = refined
 
 
-def _reframed(kernel: Tensor, zoom: float, bound: int) -> Tensor:
-    size = min(bound, odd(extent(kernel) * zoom + ROOM + 2 * (zoom == 1)))
-    return resampled(kernel, size, zoom, middle(kernel))
+def _rounds(
+    level: Regions, kernel: Tensor, noise: float, zoom: float, method: Method
+) -> Iterator[tuple[Tensor, Tensor]]:
+    if method == "paper":
+        yield from paper_rounds(level, kernel)
+    elif method == "cartoon":
+        yield from cartoon_rounds(level, kernel)
+    else:
+        for estimate, loss in annealed_rounds(level, kernel, noise / zoom):
+            yield estimate, loss
+        if zoom > 1:
+            for refined in refined_rounds(level, estimate, noise, zoom, COARSE_REFINEMENTS):
+                yield refined, loss
+
+
+def _frame(kernel: Tensor, zoom: float, bound: float) -> int:
+    return odd(min(ceil(bound) + SLACK, extent(kernel) * zoom + ROOM))
+
+
+def _reframed(kernel: Tensor, zoom: float, bound: float) -> Tensor:
+    return resampled(kernel, _frame(kernel, zoom, bound), zoom, middle(kernel))
+
+
+def _on_grid(kernel: Tensor, bound: int) -> Tensor:
+    """Put the centroid on a pixel now, while the blur that this adds can still be refined away."""
+    origin = centroid(kernel)
+    origin = origin + (middle(kernel) - origin).round()
+    return resampled(kernel, _frame(kernel, 1, bound), 1, origin)

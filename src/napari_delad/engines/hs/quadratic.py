@@ -9,10 +9,18 @@ from napari_delad.engines.blur import Blur
 
 STEPS = 15
 RELAXATION = 1.6
+HAZE_PRICE = 0.001
 
 
-def power(spectrum: Tensor) -> Tensor:
-    return spectrum.real.square().addcmul_(spectrum.imag, spectrum.imag)
+def haze_price(kernel: Tensor, curvature: Tensor) -> Tensor:
+    """A cost of mass that is highest where the kernel is faint."""
+    return HAZE_PRICE * curvature.mean() * kernel.square().sum() / (kernel / kernel.max() + 0.05)
+
+
+def extrapolated(before: Tensor, after: Tensor, momentum: float) -> Tensor:
+    """Step past `after`, since an image fitted to the old kernel holds the new one back."""
+    ahead = torch.lerp(before, after, 1 + momentum).clamp_min_(0)
+    return ahead / ahead.sum()
 
 
 def onto_simplex(values: Tensor) -> Tensor:

@@ -11,49 +11,44 @@ of the Laplacian. The kernel takes Fisher-scoring steps on this likelihood.
 """
 
 from collections.abc import Iterator
-from math import hypot
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from napari_delad.engines.blur import Blur
-from napari_delad.engines.hs.quadratic import improved_kernel, power
+from napari_delad.engines.hs.filters import differences, laplacian_symbol, power, transposed
+from napari_delad.engines.hs.quadratic import improved_kernel
 from napari_delad.engines.hs.regions import Regions
-from napari_delad.engines.hs.variational import differences
 
-REFINEMENTS = 24
-WARM_UP = 4  # rounds in which only the message settles
+WARM_UP = 3  # rounds in which only the message settles
 DAMPING = 0.8
 NEIGHBOUR_SHARE = 0.2  # edges are lines, so a pixel's neighbours hint at its own scale
 MODEL_ERROR = 0.0045  # no real blur is exactly one convolution
-HAZE_PRICE = 10.0
+HAZE_PRICE = 5.0
+ROUGHNESS_PRICE = 800.0
+SECTORS = 16
+EVEN = 0.45  # the lower quartile of the local detail, over its mean
 SCALES = (0.002, 0.005, 0.014, 0.036, 0.095, 0.25)  # of the Gaussian mixture for differences
-
-
-def laplacian_symbol(grid: tuple[int, ...], like: Tensor) -> Tensor:
-    down, across = torch.fft.fftfreq(grid[0])[:, None], torch.fft.rfftfreq(grid[1])
-    k2: Tensor = 4 * ((torch.pi * down).sin().square() + (torch.pi * across).sin().square())
-    return k2.clamp_min(1e-6).to(like)
 
 
 class Refinement:
     """The message from the prior, and what is learned along with the kernel."""
 
-    def __init__(self, regions: Regions, kernel: Tensor, noise: float) -> None:
+    def __init__(self, regions: Regions, kernel: Tensor, noise: float, zoom: float) -> None:
         self.kernel = kernel
         self.blur = blur = Blur(kernel, regions.shape)
-        self.y = torch.stack([blur.extended(x) for x in regions.pixels])
-        self.known = torch.stack([blur.padded(x) for x in regions.weights])
+        self.y, self.known = regions.on_grid(blur)
         self.y_spectrum = blur.forward(self.y)
         self.k2 = laplacian_symbol(blur.grid, kernel)
-        self.grainy = self._is_grainy(noise)
-        self.sigma2 = (noise if self.grainy else hypot(noise, MODEL_ERROR)) ** 2
+        self.grainy = zoom == 1 and self._is_grainy(noise)
+        self.sigma2 = (noise / zoom) ** 2 + (0 if self.grainy else zoom * MODEL_ERROR**2)
         self.grain = kernel.new_zeros(())
         self.r = kernel.new_zeros(2, *self.y.shape)
         self.gamma = 1 / (3 * differences(self.y).square().mean() + 1e-12)
         self.variances = kernel.new_tensor(SCALES).square()
-        self.proportions = torch.ones_like(self.variances)
+        self.sectors = _sectors(blur.grid).to(kernel.device)
+        self.stretch = kernel.new_ones(SECTORS)
         self.x0 = self._integrated(self.r)
 
     def _is_grainy(self, noise: float) -> bool:
@@ -67,12 +62,11 @@ class Refinement:
         floor = noise**2 * power(band).mean()
         energy = (F.avg_pool2d(detail.square(), 24) - floor).flatten().cpu()
         return bool(
-            energy.mean() > 3 * floor.cpu() and energy.quantile(0.25) > 0.45 * energy.mean()
+            energy.mean() > 3 * floor.cpu() and energy.quantile(0.25) > EVEN * energy.mean()
         )
 
     def _integrated(self, r: Tensor) -> Tensor:
-        divergence = r[0].roll(1, -2).add_(r[1].roll(1, -1)).sub_(r[0]).sub_(r[1])
-        scene = self.blur.forward(divergence).mul_(1 / self.k2)
+        scene = self.blur.forward(transposed(r)).mul_(1 / self.k2)
         scene[:, 0, 0] = self.y_spectrum[:, 0, 0]
         return scene
 
@@ -81,8 +75,10 @@ class Refinement:
         prior = 1 / (self.gamma * self.k2)
         spread = gain * (prior + self.grain) + self.sigma2
         expected = blur.otf * self.x0
-        predicted = expected + (self.y_spectrum - expected) * (1 - self.sigma2 / spread)
-        self.y_spectrum = blur.forward(torch.lerp(blur.inverse(predicted), self.y, self.known))
+        believed = 1 - self.sigma2 / spread
+        for _ in range(2):  # fill in what was not observed
+            predicted = blur.inverse(expected + (self.y_spectrum - expected) * believed)
+            self.y_spectrum = blur.forward(predicted.lerp_(self.y, self.known))
         scene = self.x0 + (self.y_spectrum - expected) * (blur.otf.conj() * (prior / spread))
 
         # Take the message back out, which leaves what the data alone say of each difference.
@@ -100,9 +96,8 @@ class Refinement:
         around = sum(energy.roll(step, axis) for step in (1, -1) for axis in (-1, -2))
         pooled = (energy + NEIGHBOUR_SHARE * around).view(1, -1)
         totals = self.variances + 1 / precision
-        odds = self.proportions.log() - (1 + 4 * NEIGHBOUR_SHARE) * totals.log()
+        odds = -(1 + 4 * NEIGHBOUR_SHARE) * totals.log()
         membership = torch.addcmul(odds[:, None], -0.5 / totals[:, None], pooled).softmax(0)
-        self.proportions = membership.mean(1) + 1e-5
         factors = self.variances / totals
         mean, square = (torch.stack([factors, factors**2]) @ membership).view(2, *energy.shape)
         response = (mean + (square - mean**2) * energy * (precision / 2)).mean()
@@ -111,7 +106,7 @@ class Refinement:
     def update_kernel(self) -> None:
         blur, kernel, gain = self.blur, self.kernel, power(self.blur.otf)
         count, pixels = len(self.y), self.y[0].numel()
-        prior = 1 / (self.gamma * self.k2) + self.grain
+        prior = self.stretch[self.sectors] / (self.gamma * self.k2) + self.grain
         spread = gain * prior + self.sigma2
         error = self.y_spectrum - blur.otf * self.x0
         excess = power(error).mean(0) / (pixels * spread) - self.known.mean()
@@ -120,20 +115,38 @@ class Refinement:
         slope -= blur.otf * (count * pixels * share * excess)
         curvature = power(self.x0).sum(0) / spread + 1.5 * count * pixels * gain * share**2
         slope[0, 0] = curvature[0, 0] = 0
-        if self.grainy:
-            lever = gain / spread
-            step = (lever * excess).sum() / (lever.square().sum() * self.known.mean())
-            self.grain = (self.grain + step / 2).clamp_min(0)
-            curvature *= 2  # the grain and the kernel both move, and full steps overshoot
-        nearby = (F.avg_pool2d(kernel[None], 3, 1, 1)[0] + kernel) / 2
+        roughness = ROUGHNESS_PRICE * self.k2 / kernel.square().sum()
+        slope += roughness * blur.otf
+        curvature += roughness
+        self._learn_scene(gain * share, gain / spread, excess / self.known.mean())
+        nearby = F.avg_pool2d(kernel[None], 3, 1, 1)[0]
         price = curvature.mean().sqrt() / (1 + (nearby / (0.03 * kernel.max())).square())
         self.kernel = improved_kernel(kernel, blur, curvature, slope, HAZE_PRICE * price)
         blur.otf = blur.transfer(self.kernel)
 
+    def _learn_scene(self, signal: Tensor, lever: Tensor, excess: Tensor) -> None:
+        """Let the scene take up excess power by direction, lest the kernel copy its stripes."""
+        terms = torch.stack([signal * excess, signal.square()]).flatten(1)
+        score, information = terms.new_zeros(2, SECTORS).index_add_(
+            1, self.sectors.flatten(), terms
+        )
+        self.stretch *= (score / (2 * information + 10)).clamp(-0.5, 0.5).exp()
+        if self.grainy:
+            step = (lever * excess).sum() / lever.square().sum()
+            self.grain = (self.grain + step / 2).clamp_min(0)
 
-def refined_kernels(regions: Regions, kernel: Tensor, noise: float) -> Iterator[Tensor]:
-    refinement = Refinement(regions, kernel, noise)
-    for index in range(REFINEMENTS):
+
+def _sectors(grid: tuple[int, ...]) -> Tensor:
+    angle = torch.atan2(torch.fft.fftfreq(grid[0])[:, None], torch.fft.rfftfreq(grid[1]))
+    return (angle * (SECTORS / torch.pi)).round().long() % SECTORS
+
+
+def refined_rounds(
+    regions: Regions, kernel: Tensor, noise: float, zoom: float, count: int
+) -> Iterator[Tensor]:
+    """Yield `count` kernels, on a level whose pixels are `zoom` times those that have `noise`."""
+    refinement = Refinement(regions, kernel, noise, zoom)
+    for index in range(count):
         refinement.update_message()
         if index >= WARM_UP:
             refinement.update_kernel()

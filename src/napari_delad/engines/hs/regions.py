@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from napari_delad.engines.blur import Blur
+
 CELL = 4  # averaging over cells keeps noise and hot pixels from passing for structure
 
 
@@ -20,6 +22,11 @@ class Regions:
     @property
     def shape(self) -> tuple[int, int]:
         return self.pixels.shape[1], self.pixels.shape[2]
+
+    def on_grid(self, blur: Blur) -> tuple[Tensor, Tensor]:
+        """The pixels and their weights on the periodic grid of `blur`."""
+        pixels = torch.stack([blur.extended(x) for x in self.pixels])
+        return pixels, torch.stack([blur.padded(x) for x in self.weights])
 
     def shrunk(self, scale: float) -> "Regions":
         if scale == 1:

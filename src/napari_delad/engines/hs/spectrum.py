@@ -5,15 +5,14 @@ import torch
 from scipy.signal.windows import tukey
 from torch import Tensor
 
-from napari_delad.engines.hs.quadratic import power
-from napari_delad.engines.hs.refine import laplacian_symbol
+from napari_delad.engines.hs.filters import laplacian_symbol, power
 from napari_delad.engines.hs.regions import Regions
 
 LOWEST_RING = 3  # the taper mixes the rings below it
 HIGHEST_FREQUENCY = 0.66
 KNOTS = 7
 TAIL = 8  # degrees of freedom of the likelihood, so that the peaks of a pattern cannot rule it
-KERNEL_ERROR = 0.02
+KERNEL_ERROR = 0.04
 
 
 class Spectrum:
@@ -62,6 +61,8 @@ class Spectrum:
         band = self.frequency > max(self.lowest, 0.015)
         observed, basis = self.power[band], self._scene_basis(band)
         transfer = self._transfer(kernel.cpu())[band]
+        # An estimate has its ripples in the right places sooner than at the right depth.
+        basis = torch.cat([basis, transfer.log()[None] / 4])
         weighted = basis * transfer
         ridge = torch.eye(len(basis) + 1)
         scene = torch.linalg.solve(

@@ -17,15 +17,16 @@ import torch
 from torch import Tensor
 
 from napari_delad.engines.blur import Blur
-from napari_delad.engines.hs.quadratic import improved_kernel, power
+from napari_delad.engines.hs.filters import differences, power
+from napari_delad.engines.hs.quadratic import extrapolated, haze_price, improved_kernel
 from napari_delad.engines.hs.regions import Regions
 
-ROUNDS = 12
+ROUNDS = 10
 CG_STEPS = 6
-FIRST_DEVIATION, LAST_DEVIATION = 1.5, 0.3  # of a typical difference
+FIRST_DEVIATION, LAST_DEVIATION = 1.0, 0.27  # of a typical difference
 ALPHA = 2.0  # over the deviation
 MOMENTUM = 0.7
-HAZE_PRICE = 0.001
+VARIANCE_SHARE = 0.6  # the whole variance spreads the kernel too far
 PAPER_BETA, PAPER_ALPHAS = 1e4, (10**2.15, 10**2.4)  # down, across
 
 
@@ -34,10 +35,7 @@ class Posterior:
 
     def __init__(self, regions: Regions, kernel: Tensor, weight: float) -> None:
         self.blur = blur = Blur(kernel, regions.shape)
-        pixels, known = (
-            torch.stack([blur.padded(x) for x in crops])
-            for crops in (regions.pixels, regions.weights)
-        )
+        pixels, known = regions.on_grid(blur)
         self.known = torch.stack([known * known.roll(-1, axis) for axis in blur.dims])
         self.y = differences(pixels) * self.known
         self.y_spectrum = blur.forward(self.y)
@@ -77,21 +75,14 @@ class Posterior:
         residual = (self.y - predicted).mul_(self.known)
         # What was not observed takes its predicted value, which keeps every product circulant.
         self.y_spectrum = blur.forward(predicted.add_(residual))
-        curvature = power(spectrum).sum((0, 1)) + _dot(self.variance(deviation), self.known)
+        variance = _dot(self.variance(deviation), self.known)
+        curvature = power(spectrum).sum((0, 1)) + (1 if paper else VARIANCE_SHARE) * variance
         slope = curvature * blur.otf - (spectrum.conj() * self.y_spectrum).sum((0, 1))
-        price = curvature.mean() * kernel.square().sum() / (kernel / kernel.max() + 0.05)
-        solved = improved_kernel(
-            kernel, blur, curvature, slope, 0 if paper else HAZE_PRICE * price, not paper
-        )
-        ahead = torch.lerp(kernel, solved, 1 + momentum).clamp_min_(0)
-        self.kernel = ahead / ahead.sum()
+        price = 0 if paper else haze_price(kernel, curvature)
+        solved = improved_kernel(kernel, blur, curvature, slope, price, free_gain=not paper)
+        self.kernel = extrapolated(kernel, solved, momentum)
         blur.otf = blur.transfer(self.kernel)
         return _dot(residual, residual) / self.known.sum().clamp_min(1)
-
-
-def differences(x: Tensor) -> Tensor:
-    """Periodic differences down and across, on a new first axis."""
-    return torch.stack([x.roll(-1, -2), x.roll(-1, -1)]).sub_(x)
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:

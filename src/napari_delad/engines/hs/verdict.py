@@ -2,17 +2,14 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from napari_delad.engines.blur import Blur
+from napari_delad.engines.hs.filters import differences, laplacian_symbol, power
 from napari_delad.engines.hs.kernels import blur_width
 from napari_delad.engines.hs.optical import Fit
-from napari_delad.engines.hs.quadratic import power
-from napari_delad.engines.hs.refine import laplacian_symbol
 from napari_delad.engines.hs.regions import Regions
 from napari_delad.engines.hs.spectrum import Spectrum
-from napari_delad.engines.hs.variational import differences
 
 LEAST_RINGS = 6
 LEAST_OPTICAL_WIDTH = 0.85  # sharp images reach this, by their own softness
@@ -20,7 +17,7 @@ LEAST_FREE_WIDTH = 1.4  # a free kernel takes that softness in too
 LEAST_EVIDENCE = 12.0  # log likelihood over the best kernel that is no blur
 LEAST_HALO_SHARPENING = 0.13
 PERFECT_SURPRISE = 1.57  # what chance alone leaves of `Spectrum.surprise`
-LEAST_EXPLAINED = 0.2  # of the surprise that remains
+LEAST_EXPLAINED = 0.15  # of the surprise that remains
 TYPICAL_DIFFERENCE = 0.05
 
 
@@ -36,7 +33,7 @@ def sharpening(regions: Regions, kernel: Tensor, noise: float) -> float:
     Sparsity is the logarithm of the ratio of the 2-norm to the 1-norm, with the noise taken out.
     """
     blur = Blur(kernel, regions.shape)
-    spectrum = blur.forward(torch.stack([blur.extended(x) for x in regions.pixels]))
+    spectrum = blur.forward(regions.on_grid(blur)[0])
     k2, gain = laplacian_symbol(blur.grid, kernel), power(blur.otf)
     inverse = 1 / (gain + k2 * (noise / TYPICAL_DIFFERENCE) ** 2 + 1e-4)
     rim = min(regions.shape) // 16
@@ -64,10 +61,16 @@ def optical_blur(fits: Sequence[Fit], sharp: float, regions: Regions, noise: flo
     return None
 
 
-def free_form_wins(spectrum: Spectrum, surprise: float, rival: float) -> bool:
+def free_form_wins(spectrum: Spectrum, kernel: Tensor, surprise: float, rival: float) -> bool:
     """Whether a free kernel explains more than its many values would by chance.
 
     It must also explain a fair part of what is irregular, or it has only copied a pattern.
     """
     chance = max(0.002, 100 / spectrum.power.numel())
-    return rival - surprise > max(chance, LEAST_EXPLAINED * (surprise - PERFECT_SURPRISE))
+    needed = max(chance, LEAST_EXPLAINED * (surprise - PERFECT_SURPRISE))
+    return rival - surprise > needed and blur_width(kernel) > LEAST_FREE_WIDTH
+
+
+def is_settled(surprise: float, rival: float) -> bool:
+    """Whether so little is left to explain that a second search is not worth its time."""
+    return surprise - PERFECT_SURPRISE < max(0.02, 0.45 * (rival - PERFECT_SURPRISE))

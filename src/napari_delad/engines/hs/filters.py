@@ -1,0 +1,25 @@
+"""First differences of a batch of periodic images, and their spectra."""
+
+import torch
+from torch import Tensor
+
+
+def differences(x: Tensor) -> Tensor:
+    """The differences down and across, on a new first axis."""
+    return torch.stack([x.roll(-1, -2), x.roll(-1, -1)]).sub_(x)
+
+
+def transposed(z: Tensor) -> Tensor:
+    """The adjoint of `differences`."""
+    return z[0].roll(1, -2).add_(z[1].roll(1, -1)).sub_(z[0]).sub_(z[1])
+
+
+def laplacian_symbol(grid: tuple[int, ...], like: Tensor) -> Tensor:
+    """The summed power of both differences at each frequency, kept off zero."""
+    down, across = torch.fft.fftfreq(grid[0])[:, None], torch.fft.rfftfreq(grid[1])
+    k2: Tensor = 4 * ((torch.pi * down).sin().square() + (torch.pi * across).sin().square())
+    return k2.clamp_min(1e-6).to(like)
+
+
+def power(spectrum: Tensor) -> Tensor:
+    return spectrum.real.square().addcmul_(spectrum.imag, spectrum.imag)
