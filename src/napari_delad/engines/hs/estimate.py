@@ -9,7 +9,7 @@ from torch import Tensor
 from napari_delad.engines.hs import verdict
 from napari_delad.engines.hs.kernels import centred, framed, odd, trimmed
 from napari_delad.engines.hs.optical import Rings, optical_fits
-from napari_delad.engines.hs.pyramid import Method, drafts
+from napari_delad.engines.hs.pyramid import Draft, Method, drafts
 from napari_delad.engines.hs.regions import informative_regions
 from napari_delad.engines.hs.spectrum import Spectrum
 from napari_delad.settings.hs import HsSettings
@@ -18,6 +18,7 @@ LEAST_SIDE = 24
 EDGE_SIDE, EDGE_REGIONS = 320, 2
 SPECTRUM_SIDE, SPECTRUM_REGIONS = 512, 8
 LONGEST_PATH, WIDEST_HALO = 81, 181  # the bounds on the kernel when none is given
+ROUNDS_PER_PICTURE = 4
 KERNEL_MISFIT = 0.004  # what the errors of a free kernel add to the noise
 
 SCHEDULES: dict[str, dict[Method, float]] = {
@@ -113,19 +114,27 @@ class _Search:
         best = verdict.optical_blur(fits, rings.sharp_deviance(), self.regions, self.noise)
         if best is None:
             return None
-        return trimmed(best.kernel, self.halo_bound).to(self.regions.pixels)
+        return trimmed(best, self.halo_bound).to(self.regions.pixels)
 
     def _free_kernel(self, method: Method, share: float) -> Generator[KernelStep, None, Tensor]:
         before = self.step.progress
-        for draft in drafts(self.regions, self.noise, self.path_bound, self.start, method):
+        rounds = drafts(self.regions, self.noise, self.path_bound, self.start, method)
+        for index, draft in enumerate(rounds):
+            if index % ROUNDS_PER_PICTURE and not draft.level_done:
+                yield self.step
+                continue
             self.step = replace(
                 self.step,
-                kernel=trimmed(centred(draft.kernel, draft.zoom), self.path_bound),
+                kernel=self._presentable(draft),
                 progress=before + share * draft.progress,
                 loss=float(draft.loss),
             )
             yield replace(self.step, level_done=draft.level_done)
+        self.step = replace(self.step, kernel=self._presentable(draft))
         return self.step.kernel
+
+    def _presentable(self, draft: Draft) -> Tensor:
+        return trimmed(centred(draft.kernel, draft.zoom), self.path_bound)
 
     def _surprise(self, kernel: Tensor) -> Generator[KernelStep, None, float]:
         yield self.step

@@ -5,7 +5,7 @@ with one width is pinned down by the fall of the power with frequency,
 
     P = A (k2 + knee^2)^-slope |H|^2 G^2 + sigma^2
 
-where G is a small Gaussian. Up to `SCENE_SOFTNESS` it belongs to the scene, beyond that to the blur.
+where G is a small Gaussian. Up to `SCENE_SOFTNESS` it is the scene's; the rest is blur.
 """
 
 from collections.abc import Callable, Iterator
@@ -62,11 +62,11 @@ class Family:
 
 FAMILIES = (
     Family(lambda r: np.exp(-r * r / 2), 4, 4, 0.4, 16, 1.06),
-    Family(lambda r: 1.0 * (r < 1), 1, 2, 1.5, 40, 1.035),
-    Family(lambda r: (j1(3.8317 * r) / r) ** 2, 3, 2, 2.5, 24, 1.07, cost=2),
+    Family(lambda r: 1.0 * (r < 1), 1, 2, 1.5, 40, 1.035, cost=1),
+    Family(lambda r: (j1(3.8317 * r) / r) ** 2, 3, 2, 2.5, 24, 1.07, cost=1),
     # The means of discs whose radius sweeps sinusoidally and linearly, as in an EDOF exposure.
-    Family(lambda r: np.sqrt((1 - r * r).clip(0)) / r, 1, 1.8, 3, 90, 1.09, 8, halo=True),
-    Family(lambda r: (1 - r).clip(0) / r, 1, 1.6, 4, 90, 1.12, 12, halo=True),
+    Family(lambda r: np.sqrt((1 - r * r).clip(0)) / r, 1, 1.8, 3, 90, 1.09, cost=2, halo=True),
+    Family(lambda r: (1 - r).clip(0) / r, 1, 1.6, 4, 90, 1.12, cost=8, halo=True),
 )
 
 

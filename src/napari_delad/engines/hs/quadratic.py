@@ -7,7 +7,7 @@ from torch import Tensor
 
 from napari_delad.engines.blur import Blur
 
-STEPS = 15
+STEPS = 10
 RELAXATION = 1.6
 HAZE_PRICE = 0.001
 

@@ -25,10 +25,11 @@ WARM_UP = 3  # rounds in which only the message settles
 DAMPING = 0.8
 NEIGHBOUR_SHARE = 0.2  # edges are lines, so a pixel's neighbours hint at its own scale
 MODEL_ERROR = 0.0045  # no real blur is exactly one convolution
-HAZE_PRICE = 5.0
-ROUGHNESS_PRICE = 800.0
+HAZE_PRICE = 6.5
+ROUGHNESS_PRICE = 400.0
 SECTORS = 16
-EVEN = 0.45  # the lower quartile of the local detail, over its mean
+PATCH = 24
+CAUTION = 1.5  # the message moves with the kernel, so whole steps overshoot
 SCALES = (0.002, 0.005, 0.014, 0.036, 0.095, 0.25)  # of the Gaussian mixture for differences
 
 
@@ -52,18 +53,23 @@ class Refinement:
         self.x0 = self._integrated(self.r)
 
     def _is_grainy(self, noise: float) -> bool:
-        """Whether the finest detail is spread evenly, as texture is and edges are not."""
-        band = self.k2.square() * self.blur.otf.conj()
-        detail = self.blur.inverse(self.y_spectrum * band)[(..., *self.blur.window)]
+        """Whether objects stand out of an even, fine texture, which is then taken to be white.
+
+        In a scene that is texture at every scale, grain cannot be told from a thicker kernel.
+        """
         rim = len(self.kernel) // 2 + 2
-        detail = detail[:, rim:-rim, rim:-rim]
-        if min(detail.shape[1:]) < 72:
+        inside = (..., *(slice(part.start + rim, part.stop - rim) for part in self.blur.window))
+        if min(self.y[inside].shape[1:]) < 3 * PATCH:
             return False
-        floor = noise**2 * power(band).mean()
-        energy = (F.avg_pool2d(detail.square(), 24) - floor).flatten().cpu()
-        return bool(
-            energy.mean() > 3 * floor.cpu() and energy.quantile(0.25) > EVEN * energy.mean()
-        )
+
+        def evenness(band: Tensor) -> float:
+            detail = self.blur.inverse(self.y_spectrum * band)[inside]
+            floor = noise**2 * float(band.abs().square().mean())
+            energy = F.avg_pool2d(detail.square(), PATCH).flatten().cpu() - floor
+            return float(energy.quantile(0.25) / energy.mean()) if energy.mean() > 3 * floor else 0
+
+        fine = evenness(self.k2.square() * self.blur.otf.conj())
+        return fine > max(0.3, 2.5 * evenness(self.k2 * (-4.5 * self.k2).exp()))
 
     def _integrated(self, r: Tensor) -> Tensor:
         scene = self.blur.forward(transposed(r)).mul_(1 / self.k2)
@@ -115,6 +121,7 @@ class Refinement:
         slope -= blur.otf * (count * pixels * share * excess)
         curvature = power(self.x0).sum(0) / spread + 1.5 * count * pixels * gain * share**2
         slope[0, 0] = curvature[0, 0] = 0
+        curvature *= CAUTION
         roughness = ROUGHNESS_PRICE * self.k2 / kernel.square().sum()
         slope += roughness * blur.otf
         curvature += roughness

@@ -10,6 +10,7 @@ from napari_delad.engines.hs.regions import Regions
 
 LOWEST_RING = 3  # the taper mixes the rings below it
 HIGHEST_FREQUENCY = 0.66
+STREAK = 8  # times the geometric mean of a ring
 KNOTS = 7
 TAIL = 8  # degrees of freedom of the likelihood, so that the peaks of a pattern cannot rule it
 KERNEL_ERROR = 0.04
@@ -48,7 +49,7 @@ class Spectrum:
         counts = torch.bincount(labels).clamp_min(1).float()
         # Straight edges and patterns put streaks across a ring, which a lens does not.
         typical = (torch.bincount(labels, values.log()) / counts).exp()
-        values = torch.minimum(values, 8 * typical[labels])
+        values = torch.minimum(values, STREAK * typical[labels])
         frequency, values = (torch.bincount(labels, x) / counts for x in (frequency, values))
         return frequency, values, counts * self.count
 

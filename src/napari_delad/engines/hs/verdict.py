@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from napari_delad.engines.blur import Blur
 from napari_delad.engines.hs.filters import differences, laplacian_symbol, power
-from napari_delad.engines.hs.kernels import blur_width
+from napari_delad.engines.hs.kernels import blur_width, framed
 from napari_delad.engines.hs.optical import Fit
 from napari_delad.engines.hs.regions import Regions
 from napari_delad.engines.hs.spectrum import Spectrum
@@ -14,7 +15,9 @@ from napari_delad.engines.hs.spectrum import Spectrum
 LEAST_RINGS = 6
 LEAST_OPTICAL_WIDTH = 0.85  # sharp images reach this, by their own softness
 LEAST_FREE_WIDTH = 1.4  # a free kernel takes that softness in too
-LEAST_EVIDENCE = 12.0  # log likelihood over the best kernel that is no blur
+LEAST_EVIDENCE = 8.0  # log likelihood over the best kernel that is no blur
+TEMPERATURE = 6.0  # a real scene strays from its model by more than chance
+NARROWNESS = 3.0
 LEAST_HALO_SHARPENING = 0.13
 PERFECT_SURPRISE = 1.57  # what chance alone leaves of `Spectrum.surprise`
 LEAST_EXPLAINED = 0.15  # of the surprise that remains
@@ -49,16 +52,29 @@ def sharpening(regions: Regions, kernel: Tensor, noise: float) -> float:
     return sparsity(blur.otf.conj() * inverse) - sparsity(gain * inverse)
 
 
-def optical_blur(fits: Sequence[Fit], sharp: float, regions: Regions, noise: float) -> Fit | None:
-    """The likeliest optical kernel, if it is a blur and beats the deviance `sharp`."""
-    for fit in sorted(fits, key=lambda fit: fit.deviance):
-        if fit.deviance > sharp - LEAST_EVIDENCE or blur_width(fit.kernel) < LEAST_OPTICAL_WIDTH:
-            break
-        # A halo around points has the spectrum of sharp edges, so the edges have to confirm it.
-        kernel = fit.kernel.to(regions.pixels)
-        if not fit.halo or sharpening(regions, kernel, noise) > LEAST_HALO_SHARPENING:
-            return fit
-    return None
+def optical_blur(
+    fits: Sequence[Fit], sharp: float, regions: Regions, noise: float
+) -> Tensor | None:
+    """The mean of the likely optical kernels, if that is a blur and beats the deviance `sharp`."""
+    # A halo around points has the spectrum of sharp edges, so the edges have to confirm it.
+    likely = [fit for fit in fits if fit.deviance < sharp - LEAST_EVIDENCE]
+    likely = [
+        fit
+        for fit in likely
+        if not fit.halo
+        or sharpening(regions, fit.kernel.to(regions.pixels), noise) > LEAST_HALO_SHARPENING
+    ]
+    if not likely:
+        return None
+    # A small blur is easily confused with a soft scene, and too wide a kernel rings.
+    widths = torch.tensor([blur_width(fit.kernel) for fit in likely]).clamp(0.1, 2)
+    deviances = torch.tensor([fit.deviance for fit in likely])
+    weights = (-deviances / TEMPERATURE - NARROWNESS * widths.log()).softmax(0)
+    shares = [(float(w), fit.kernel) for w, fit in zip(weights, likely, strict=True) if w > 0.05]
+    size = max(len(kernel) for _, kernel in shares)
+    mean = torch.stack([share * framed(kernel, size) for share, kernel in shares]).sum(0)
+    mean /= mean.sum()
+    return mean if blur_width(mean) > LEAST_OPTICAL_WIDTH else None
 
 
 def free_form_wins(spectrum: Spectrum, kernel: Tensor, surprise: float, rival: float) -> bool:
