@@ -37,7 +37,7 @@ contributions:
     - command: napari-delad.write
       display_name: OME-TIFF
       layer_types: [image]
-      filename_extensions: [.ome.tif, .ome.tiff, .tif, .tiff]
+      filename_extensions: [.ome.tif, .ome.tiff]
     - command: napari-delad.write
       display_name: OME-Zarr
       layer_types: [image]

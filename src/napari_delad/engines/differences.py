@@ -7,12 +7,17 @@ import torch
 from torch import Tensor
 
 
+def pairs(ndim: int) -> list[tuple[int, int]]:
+    """The two axes of each second difference."""
+    return list(combinations_with_replacement(range(ndim), 2))
+
+
 class Differences:
     """A stack of differences: one along each axis, then one for each pair of axes."""
 
     def __init__(self, like: Tensor) -> None:
         self.ndim = ndim = like.ndim
-        self.pairs = list(combinations_with_replacement(range(ndim), 2))
+        self.pairs = pairs(ndim)
         self.values = like.new_empty(ndim + len(self.pairs), *like.shape)
         self._planes = planes = self.values.unbind()
         # A pure second difference steps back again, so that it is centred on its pixel.
@@ -42,7 +47,9 @@ class Differences:
         for axis in range(self.ndim):
             torch.mul(planes[axis], scales[axis], out=self._planes[axis])
         for index, (first, second) in enumerate(self.pairs, self.ndim):
-            _add_transposed(self._planes[first], planes[index], second, first != second, scales[index])
+            _add_transposed(
+                self._planes[first], planes[index], second, first != second, scales[index]
+            )
         for axis in range(self.ndim):
             _add_transposed(out, self._planes[axis], axis, True, 1)
 

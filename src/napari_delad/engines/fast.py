@@ -8,7 +8,7 @@ M of observed pixels costs nothing and an iteration takes two FFT pairs. With fu
 """
 
 from collections.abc import Iterator
-from math import exp, inf, log
+from math import inf, log
 
 import torch
 from torch import Tensor
@@ -32,24 +32,32 @@ def restore(problem: Problem, recipe: Recipe) -> Iterator[Iterate]:
         yield Iterate(PHASE, done / total, solver.loss, solver.estimate, stop_here=stop_here)
 
 
-def splitting_weights(prior: Prior, differences: Differences) -> list[float]:
-    """The rho of each filter: about the weight that the prior gives a typical pixel."""
-    unit = prior.level * exp(1.86 * prior.smoothness)
-    return differences.per_filter(2.7 * unit, 4.2 * unit, 8.4 * unit)
+def _overall_slope(problem: Problem) -> Tensor:
+    """A plane that rises as the frame does from edge to edge, and drops where the grid wraps.
+
+    Starting with that drop in place saves the many iterations it would take to form unobserved.
+    """
+    y, blur = problem.observed, problem.blur
+    plane = y.new_zeros(blur.grid)
+    for axis, n in enumerate(y.shape):
+        rise = (y.select(axis, -1).mean() - y.select(axis, 0).mean()) / max(n - 1, 1)
+        steps = torch.arange(blur.grid[axis]).to(y) - blur.grid[axis] / 2
+        plane.movedim(axis, -1).add_(rise * steps)
+    return plane
 
 
 class Solver:
     def __init__(self, problem: Problem, recipe: Recipe) -> None:
         self.problem, blur = problem, problem.blur
-        self.prior = prior = Prior(
-            problem.statistics, recipe.strength, recipe.sparsity, recipe.fast.exponent
-        )
-        y = blur.extended(problem.observed)
+        self.prior = prior = Prior(problem, recipe)
+        slope = blur.forward(_overall_slope(problem))
+        blurred_slope = blur.inverse(slope * blur.otf)
+        level = blur.extended(problem.observed - blurred_slope[blur.window])
+        y = blurred_slope.add_(level)
         self.differences = differences = Differences(y)
-        self.rho = splitting_weights(prior, differences)
-        lambdas = differences.per_filter(prior.first, prior.pure, prior.mixed)
+        self.rho = prior.typical
         self.log_ratio = differences.column(
-            [log(rho / weight) for rho, weight in zip(self.rho, lambdas, strict=True)]
+            [log(rho / weight) for rho, weight in zip(self.rho, prior.lambdas, strict=True)]
         )
         bounded = prior.sparse > 0 or problem.floor > -inf or problem.ceiling < inf
         self.bound_rho = BOUND_RHO * prior.level * bounded
@@ -61,9 +69,10 @@ class Solver:
             self.saturated = blur.padded(problem.saturated).view(-1).nonzero()[:, 0]
 
         power = torch.view_as_real(blur.otf).square().sum(-1)
-        wiener = power + differences.power(differences.per_filter(2.2 * prior.level, 0, 0))
+        wiener = power + differences.power(prior.wiener)
         self.spectra = blur.otf.new_empty(2, *blur.otf.shape)
-        torch.mul(blur.forward(y), blur.otf.conj() * (2 / wiener), out=self.spectra[0])
+        torch.addcmul(slope, blur.forward(level), blur.otf.conj() / wiener, out=self.spectra[0])
+        self.spectra[0] *= 2
         self.doubled = self._to_space()
         """2 x and 2 H x."""
         gain = 2 / (DATA_RHO * power + differences.power(self.rho) + self.bound_rho)

@@ -12,31 +12,52 @@ from math import exp, log
 import torch
 from torch import Tensor
 
-from napari_delad.engines.noise import USUAL_SLOPE, Statistics
+from napari_delad.engines.differences import pairs
+from napari_delad.engines.noise import USUAL_SLOPE
+from napari_delad.engines.problem import Problem
+from napari_delad.settings.recipe import Recipe
 
 ROUNDING = 0.083  # |.|^p is rounded off below this share of the typical difference
 CALM_FLOOR, CALM_EXPONENT = 0.01, 0.86
 PIVOT = 0.2  # the difference at which every p gives the same weight
 SPARSITY_WEIGHT = 0.025
+VOLUME_SHARE = 0.5  # a volume has nine filters to a plane's five
 
 
 class Prior:
     """The weights of the quadratic that touches the prior at a given image."""
 
-    def __init__(
-        self, statistics: Statistics, strength: float, sparsity: float, exponent: float
-    ) -> None:
-        self.exponent = exponent
-        self.smoothness = smoothness = statistics.slope - USUAL_SLOPE
+    def __init__(self, problem: Problem, recipe: Recipe) -> None:
+        statistics, ndim = problem.statistics, problem.observed.ndim
+        self.exponent = recipe.fast.exponent
+        smoothness = statistics.slope - USUAL_SLOPE
         self.detail = statistics.detail * exp(0.58 * smoothness)
         variance = statistics.noise**2 + statistics.misfit**2
-        self.level = strength * variance / self.detail**2
+        self.level = recipe.strength * variance / self.detail**2
         """The ratio of noise to detail, squared, which scales every weight."""
-        unit = self.level * PIVOT ** (0.8 - exponent)
-        self.first = 0.069 * unit * exp(0.26 * smoothness) * statistics.cutoff**1.33
-        self.pure = 0.044 * unit * exp(1.4 * smoothness) * statistics.cutoff**0.28
-        self.mixed = 3.2 * self.pure
-        self.sparse = SPARSITY_WEIGHT * sparsity * unit
+        unit = self.level * PIVOT ** (0.8 - self.exponent)
+        self.sparse = SPARSITY_WEIGHT * recipe.sparsity * unit
+
+        # Planes that lie further apart than pixels are less alike.
+        closeness = [1 / max(problem.z_ratio, 0.5), 1, 1][-ndim:]
+        share = VOLUME_SHARE if ndim == 3 else 1
+
+        def per_filter(first: float, pure: float, mixed: float) -> list[float]:
+            seconds = [
+                (pure if a == b else mixed) * closeness[a] * closeness[b] for a, b in pairs(ndim)
+            ]
+            return [share * weight for weight in [first * c for c in closeness] + seconds]
+
+        first = 0.069 * unit * exp(0.26 * smoothness) * statistics.cutoff**1.33
+        pure = 0.044 * unit * exp(1.4 * smoothness) * statistics.cutoff**0.28
+        self.lambdas = per_filter(first, pure, 3.2 * pure)
+        typical = self.level * exp(1.86 * smoothness)
+        self.typical = per_filter(2.7 * typical, 4.2 * typical, 8.4 * typical)
+        """About the weight that a typical pixel gets."""
+        self.wiener = per_filter(2.2 * self.level, 0, 0)
+        """The weights of the linear filter that starts the solver."""
+        self.heaviest = ROUNDING ** (self.exponent - 2) * CALM_FLOOR**-CALM_EXPONENT
+        """The weight of a perfectly flat area, over its lambda."""
 
     def log_slack(self, differences: Tensor, out: Tensor) -> Tensor:
         """Set `out` to ``log(lambda_F / weight)`` at the image that has these `differences`."""

@@ -7,7 +7,6 @@ from typing import Any
 from magicgui.widgets import ComboBox, Container, Label, PushButton, Widget
 from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QComboBox, QSizePolicy
-from superqt import QCollapsible
 
 SPACING, LABEL_WIDTH = 3, 108
 ERROR_COLOUR = "#e5534b"  # legible on both of napari's themes
@@ -43,16 +42,16 @@ def button(text: str, tooltip: str, action: Callable[[], object]) -> PushButton:
 
 def folded(title: str, tooltip: str, content: Widget) -> Container[Any]:
     """A section that starts closed."""
-    fold = QCollapsible(title, collapsedIcon="", expandedIcon="")
-    # Its own arrows keep one colour, whatever the theme.
-    fold.toggled.connect(lambda is_open: fold.setText(f"{'▾' if is_open else '▸'} {title}"))
-    fold.setText(f"▸ {title}")
-    fold.toggleButton().setToolTip(tooltip)
-    fold.layout().setContentsMargins(0, 0, 0, 0)
-    fold.content().layout().setContentsMargins(0, 0, 0, 0)
-    fold.setDuration(0)
-    fold.addWidget(content.native)
-    return wrapped(fold)
+
+    def toggle() -> None:
+        opening = content.native.isHidden()
+        content.visible, header.text = opening, f"{'▾' if opening else '▸'} {title}"
+
+    header = button(f"▸ {title}", tooltip, toggle)
+    header.native.setStyleSheet("text-align: left;")
+    section = column(header, content)
+    content.visible = False
+    return section
 
 
 def wrapped(native: Any) -> Container[Any]:

@@ -60,6 +60,6 @@ class DeconvolveDock(Dock):
         return {
             "delad": method == "delad" or (method == "auto" and bench.has_psf),
             "hs": method == "hs" or not bench.has_psf,
-            "rl": method == "rl",
+            "rl": method == "rl" or (method == "auto" and self._applies("axes")),
             "fast": method != "rl",
         }.get(ENGINE_OF.get(name, ""), True)

@@ -81,7 +81,7 @@ class _Entry:
 
     def __init__(self, bench: Bench, name: str) -> None:
         self._bench, self._name, field = bench, name, FIELDS[name]
-        self._text = LineEdit(_as_text(field.default), tooltip=field.description)
+        self._text = LineEdit(value=_as_text(field.default), tooltip=field.description)
         self._text.native.setObjectName(name)
         self._text.native.setMinimumWidth(48)
         self._text.changed.connect(self._typed)

@@ -71,7 +71,7 @@ class RecipePanel:
             recipe, source = self._recipe(), self._source_file()
             if source is None:
                 raise InputError("A command needs the image in a file. Save it and open it again.")
-            output = f"{Path(source).stem}_deconvolved.tif"
+            output = f"{Path(source).stem}_deconvolved.ome.tif"
             command = as_command(recipe, source, output)
             if len(command) > LONGEST_COMMAND:
                 if (saved := self.save()) is None:

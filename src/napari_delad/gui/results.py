@@ -93,7 +93,7 @@ class ResultLayers:
         header = replace(
             layers.header_of(self.source), axes=result.recipe.axes, recipe=result.recipe
         )
-        layer.metadata |= {
+        layer.metadata = layer.metadata | {
             layers.RECIPE: recipe_to_toml(result.recipe),
             layers.PSF: result.psf,
             layers.SOURCE: str(self.source.unique_id),

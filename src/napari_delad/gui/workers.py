@@ -30,6 +30,25 @@ def explain(error: BaseException) -> str:
     return f"Something went wrong: {type(error).__name__}: {error}"
 
 
+def _guarded(
+    replies: Generator[T | None, None, None], superseded: Event, dropped: Event
+) -> Generator[T | _Failure | None, None, None]:
+    """napari swallows a RuntimeError, which is how torch reports that memory ran out."""
+    answered = False
+    try:
+        for reply in replies:
+            if dropped.is_set():
+                return
+            answered |= reply is not None
+            yield reply
+            if answered and superseded.is_set():
+                return
+    except Exception as error:
+        yield _Failure(explain(error))
+    finally:
+        replies.close()
+
+
 class Lane(Generic[T]):
     """Runs one piece of work at a time. A new request replaces the one waiting and ends the one
     running, so replies never go stale."""
@@ -76,22 +95,6 @@ class Lane(Generic[T]):
         assert work is not None
         superseded, dropped = self._superseded, self._dropped = Event(), Event()
 
-        def guarded() -> Generator[T | _Failure | None, None, None]:
-            # napari swallows a RuntimeError, which is how torch reports that memory ran out.
-            replies, answered = work(), False
-            try:
-                for reply in replies:
-                    if dropped.is_set():
-                        return
-                    answered |= reply is not None
-                    yield reply
-                    if answered and superseded.is_set():
-                        return
-            except Exception as error:
-                yield _Failure(explain(error))
-            finally:
-                replies.close()
-
         def deliver(reply: T | _Failure | None) -> None:
             if reply is None or dropped.is_set():
                 return
@@ -100,12 +103,14 @@ class Lane(Generic[T]):
             elif not superseded.is_set():
                 self._on_failure(reply.message)
 
-        self._worker = create_worker(guarded, _start_thread=False)
+        self._worker = create_worker(_guarded, work(), superseded, dropped, _start_thread=False)
         self._worker.yielded.connect(deliver)
         self._worker.finished.connect(self._finished)
         self._worker.start()
 
     def _finished(self) -> None:
+        self._worker.yielded.disconnect()
+        self._worker.finished.disconnect(self._finished)
         self._worker = None
         if self._waiting is not None:
             self._start()

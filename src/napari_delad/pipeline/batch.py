@@ -35,7 +35,7 @@ def plan_outputs(
         check_output_name(output)
         targets = [output]
     else:
-        targets = [output / f"{source.stem.removesuffix('.ome')}.tif" for source in inputs]
+        targets = [output / f"{source.stem.removesuffix('.ome')}.ome.tif" for source in inputs]
     for target, count in Counter(targets).items():
         if count > 1:
             raise InputError(f"{count} inputs would all be written to {target}. Run them apart.")

@@ -10,6 +10,7 @@ import torch
 
 from napari_delad.engines import delad, fast, rl
 from napari_delad.engines.blur import Blur
+from napari_delad.engines.camera import photon_limited
 from napari_delad.engines.device import choose_device
 from napari_delad.engines.problem import Iterate, Problem
 from napari_delad.events import Result, Step
@@ -29,9 +30,9 @@ GLIMPSE_ITERATIONS = 4
 class Job:
     def __init__(self, scene: Scene, recipe: Recipe, notes: Sequence[str] = ()) -> None:
         self.scene, self.device = scene, choose_device(recipe.device)
-        has_psf = scene.given_psf is not None or recipe.psf.psf_model != "given"
-        method = ("delad" if has_psf else "hs") if recipe.method == "auto" else recipe.method
-        self.recipe = recipe.changed(method=method, axes=scene.stack.axes)
+        self.recipe = recipe.changed(axes=scene.stack.axes)
+        if recipe.method == "auto" and scene.given_psf is None and recipe.psf.psf_model == "given":
+            self.recipe = self.recipe.changed(method="hs")
         self._notes = [*notes, *scene.notes]
         self._stacked: list[Array] = []
         """For several frames: the whole result, and then each stage."""
@@ -51,6 +52,8 @@ class Job:
             yield replace(step, progress=start * step.progress)
         self.recipe = self.recipe.changed(**found.settings)
         self._notes += found.notes
+        if self.recipe.method == "auto":
+            self.recipe = self.recipe.changed(method=self._best_method(found.psf))
         yield from self._restore(found, start)
 
     @property
@@ -63,12 +66,24 @@ class Job:
         for done, step in enumerate(islice(self._open_ended, count), 1):
             yield replace(step, progress=done / count)
 
+    def _best_method(self, psf: Array) -> str:
+        if len(self.scene.stack.frame_shape) == 2:
+            return "delad"
+        channel = self.scene.liveliest
+        camera = channel.camera(self.scene.psf_of(channel, psf), self.recipe.rl.camera_offset)
+        if photon_limited(camera) and not self.recipe.sparsity:
+            self._notes.append("Richardson-Lucy was chosen, as this volume shows photon noise.")
+            return "rl"
+        self._notes.append("The fast solver was chosen for this volume.")
+        return "fast"
+
     def _restore(self, found: FoundPsf, start: float) -> Iterator[Step]:
         stack, psf = self.scene.stack, found.psf
         share, done = (1 - start) / stack.count, 0
         for channel in self.scene.channels if found.blurred else ():
             own = self.scene.psf_of(channel, psf)
-            blur = Blur(torch.from_numpy(own).to(self.device), stack.frame_shape)
+            kernel = torch.from_numpy(own).to(self.device)
+            blur = Blur(kernel, stack.frame_shape, tight=self.recipe.method == "rl")
             problem_of = channel.problems(own, blur, self.recipe, found.doubt)
             for index in channel.frames:
                 frame, before = channel.frame(index), start + share * done

@@ -6,7 +6,6 @@ from torch import Tensor
 from napari_delad.engines.delad.loss import Loss, Terms
 from napari_delad.engines.delad.network import OUTPUT_GAIN, Network, as_output
 from napari_delad.engines.differences import Differences
-from napari_delad.engines.fast import splitting_weights
 from napari_delad.engines.prior import ROUNDING, Prior
 from napari_delad.engines.problem import Problem
 from napari_delad.settings.recipe import Recipe
@@ -25,7 +24,7 @@ class DefaultSchedule:
     def __init__(self, problem: Problem, recipe: Recipe, start: Tensor) -> None:
         self.steps = STEPS
         self._problem, blur, statistics = problem, problem.blur, problem.statistics
-        prior = Prior(statistics, recipe.strength, recipe.sparsity, recipe.fast.exponent)
+        prior = Prior(problem, recipe)
         y, observed = blur(start), problem.weights()
         if problem.saturated is not None:
             explained = problem.explained_by_clipping(y[blur.window])
@@ -51,7 +50,7 @@ class DefaultSchedule:
         if prior.sparse:
             sparse = prior.sparse_weights(height).mul_(height.abs_().clamp_(min=rounding))
         hessian = recipe.delad.hessian
-        filters = differences.per_filter(prior.first, hessian * prior.pure, hessian * prior.mixed)
+        filters = prior.lambdas[: y.ndim] + [hessian * weight for weight in prior.lambdas[y.ndim :]]
         variance = statistics.noise**2 + statistics.misfit**2
         ssim = SSIM_SHARE + SSIM_SHARE_OF_MISFIT * statistics.misfit**2 / variance
         c2 = C2_IN_VARIANCES * variance
@@ -69,8 +68,8 @@ class DefaultSchedule:
         self.loss = Loss(blur, differences, y, observed, terms)
 
         curvature = blur.otf.abs().square() * (SQUARED_SHARE + ssim) + LEAST_CURVATURE
-        curvature += differences.power(splitting_weights(prior, differences)) * 4 * max(hessian, 1)
-        curvature += prior.sparse * ROUNDING**-2
+        curvature += differences.power(filters) * (prior.heaviest / 3)
+        curvature += prior.sparse * prior.heaviest / 3
         self._preconditioner = curvature.reciprocal_().to(blur.otf.dtype)
         self._free = (start > problem.floor) & (start < problem.ceiling)
         self._step_sizes = (OUTPUT_GAIN * last * (1 - last)).square_().reciprocal_()

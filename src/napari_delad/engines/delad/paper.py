@@ -9,7 +9,9 @@ from napari_delad.engines.differences import Differences
 from napari_delad.engines.problem import Problem
 from napari_delad.settings.recipe import Recipe
 
-LOW, SPAN = -0.05, 1.2  # the scene levels that the last sigmoid spans
+# The scene levels that the last sigmoid spans. The paper is silent on this; keeping the data off
+# its flat ends, and off zero where SSIM's luminance term is stiff, is worth about 2 dB.
+LOW, SPAN = -1.5, 3.0
 PIXELS_IN_THE_PAPER = 255**2  # its Hessian is a sum over these, beside a mean SSIM
 ROUNDING = 1e-6
 DECAY, MEMORY, EPSILON = 0.2, 0.99, 1e-8
@@ -58,7 +60,7 @@ class PaperSchedule:
             parameter.addcdiv_(grad, mean_square.sqrt().add_(EPSILON), value=-rate)
 
     def scene(self, output: Tensor) -> Tensor:
-        return (output * SPAN).add_(LOW).clamp_(self._problem.floor, self._problem.ceiling)
+        return self.stage(output).clamp_(self._problem.floor, self._problem.ceiling)
 
     def stage(self, stage: Tensor) -> Tensor:
         return (stage * SPAN).add_(LOW)

@@ -1,0 +1,44 @@
+"""Measure a PSF's core: how wide it is, and how well it tells close points apart."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import log2
+
+import numpy as np
+
+from napari_delad.image import Array
+
+
+@dataclass(frozen=True)
+class Core:
+    widths: tuple[float, ...]
+    """On each axis, in pixels: the area under a line through the peak, over its height."""
+    halvings: tuple[int, ...]
+    """How often each axis can be halved, once at least, before a pixel is as wide as the core."""
+    contrast: float
+    """How unlike the images of two points one such pixel apart are, at most: from 0 to 1."""
+    norm: float
+    """The PSF's root sum of squares: the share of white noise that a blur lets through."""
+
+
+def measure_core(psf: Array, shape: Sequence[int]) -> Core:
+    """Only as much of the PSF counts as a frame of this `shape` can show."""
+    peak = np.unravel_index(psf.argmax(), psf.shape)
+    lines = (psf[(*peak[:axis], slice(None), *peak[axis + 1 :])] for axis in range(psf.ndim))
+    widths = tuple(float(line.sum() / line.max()) for line in lines)
+    spacings = (2 * widths[0], *widths[1:]) if psf.ndim == 3 else widths
+    halvings = tuple(max(int(log2(spacing)), 1) for spacing in spacings)
+    parts = (slice(max(at - n // 2, 0), at + n // 2 + 1) for at, n in zip(peak, shape, strict=True))
+    seen = psf[tuple(parts)]
+    contrast = max(_contrast(seen, axis, 2**count) for axis, count in enumerate(halvings))
+    return Core(widths, halvings, contrast, float(np.linalg.norm(psf)))
+
+
+def _contrast(psf: Array, axis: int, distance: int) -> float:
+    """The Fisher information on two points' difference in brightness, over that on their sum."""
+    rows = np.moveaxis(psf, axis, 0)
+    first, second = rows[distance:], rows[:-distance]
+    both = first + second
+    if both.sum() < psf.sum():
+        return 1.0
+    return float((np.square(first - second) / (both + 1e-20)).sum() / both.sum())

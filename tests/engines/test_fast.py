@@ -1,0 +1,51 @@
+from math import inf
+
+import numpy as np
+import pytest
+import torch
+from scipy import optimize
+from simulated import bell, blocks, blurred
+
+from napari_delad import Recipe
+from napari_delad.engines import fast, prior
+from napari_delad.engines.blur import Blur
+from napari_delad.engines.noise import Statistics
+from napari_delad.engines.problem import Problem
+
+
+@pytest.mark.parametrize("floor", [-inf, 0.3])
+def test_admm_reaches_the_least_squares_solution(floor, monkeypatch):
+    """With p = 2 and no adaptation the problem is a bounded least squares that SciPy can solve."""
+    monkeypatch.setattr(prior, "CALM_EXPONENT", 0)
+    psf = bell((3, 3), 0.8)
+    y = blurred(blocks((8, 9)), psf, noise=8) / 255
+    missing = np.zeros(y.shape, bool)
+    missing[3, 4] = True
+    blur, statistics = Blur(torch.tensor(psf), y.shape), Statistics(0.05, 0, 0.2, 1.5, 1)
+    problem = Problem(
+        torch.tensor(y),
+        torch.tensor(missing),
+        None,
+        False,
+        blur,
+        statistics,
+        floor,
+        inf,
+        0,
+        1,
+        None,
+    )
+    *_, last = fast.restore(problem, Recipe().changed(exponent=2, iterations=1500))
+
+    weights = prior.Prior(problem, Recipe().changed(exponent=2))
+    basis = np.eye(np.prod(blur.grid)).reshape(-1, *blur.grid)
+    data = sum(psf[i, j] * np.roll(basis, (i - 1, j - 1), (1, 2)) for i, j in np.ndindex(3, 3))
+    down, across = (np.roll(basis, -1, axis) - basis for axis in (1, 2))
+    seconds = [np.roll(f, -1, axis) - f for f, axis in ((down, 1), (down, 2), (across, 2))]
+    rows = [data[(slice(None), *blur.window)][:, ~missing]]
+    for weight, f in zip(weights.lambdas, [down, across, *seconds], strict=True):
+        rows.append(np.sqrt(weight) * f.reshape(len(basis), -1))
+    matrix = np.hstack(rows).T
+    target = np.pad(y[~missing], (0, len(matrix) - (~missing).sum()))
+    expected = optimize.lsq_linear(matrix, target, (floor, inf), "bvls").x.reshape(blur.grid)
+    np.testing.assert_allclose(last.estimate()[blur.window], expected[blur.window], atol=2e-3)

@@ -1,0 +1,235 @@
+import gc
+import weakref
+
+import dask.array as da
+import numpy as np
+import pytest
+from qtpy.QtCore import Qt, QThreadPool
+from qtpy.QtWidgets import QAbstractButton, QApplication, QComboBox, QFileDialog, QLineEdit, QSlider
+from simulated import bell, blocks, blurred, gain_db
+
+from napari_delad import Recipe, deconvolve
+from napari_delad.engines import fast
+from napari_delad.gui.forms import Form
+from napari_delad.io.recipes import recipe_from_toml
+from napari_delad.settings.recipe import FIELDS
+
+PSF = bell((11, 11), 1.5)
+SCENE = blocks()
+IMAGE = blurred(SCENE, PSF)
+
+
+def prepared(user, image=IMAGE, **layer):
+    source = user.viewer.add_image(image, **{"name": "<b>cell</b>"} | layer)
+    user.viewer.add_image(
+        PSF, name="psf", visible=False, units=layer.get("units"), scale=layer.get("scale")
+    )
+    dock = user.open()
+    user.choose(dock.psf.menu, "psf")
+    return source, dock
+
+
+def endless(user):
+    source, dock = prepared(user)
+    dock.bench.set(steps=100_000)
+    user.click(dock, "Run")
+    user.wait(lambda: dock.runs.results.stages[2].layer)
+    return source, dock
+
+
+def recipe_of(layer):
+    return recipe_from_toml(layer.metadata["delad_recipe"])
+
+
+@pytest.mark.parametrize("key", ["plankton", "fluorescence", "volume"])
+def test_one_click_sharpens_each_sample(user, key):
+    truth, source = user.viewer.open_sample("napari-delad", key)
+    result = user.run(user.open())
+    assert gain_db(result.data, source.data, truth.data) > 3
+    assert str(result.units[-1]) == "micrometer"
+
+
+def test_the_result_is_the_apis_and_lies_on_its_source(user):
+    placed = {"scale": (0.5, 0.5), "translate": (30, -7), "rotate": 20, "units": ("um", "um")}
+    source, dock = prepared(user, affine=np.diag([1, -1, 1]), **placed)
+    result, expected = user.run(dock), deconvolve(IMAGE, PSF)
+    np.testing.assert_array_equal(result.data, expected.image)
+    np.testing.assert_array_equal(deconvolve(IMAGE, recipe=recipe_of(result)).image, result.data)
+    user.wait(lambda: dock.runs.results.stages[2].layer)
+    for number, stage in enumerate(expected.stages, 1):
+        layer = user.viewer.layers[f"<b>cell</b> x({number})"]
+        np.testing.assert_array_equal(layer.data, stage)
+        np.testing.assert_allclose(layer.data_to_world((9, 40)), source.data_to_world((9, 40)))
+    np.testing.assert_allclose(result.extent.world, source.extent.world)
+    assert dock.message.native.textFormat() == Qt.TextFormat.PlainText
+
+
+def test_a_lazy_multiscale_layer_is_restored_at_full_resolution(user):
+    _, dock = prepared(user, [da.from_array(IMAGE), da.from_array(IMAGE[::2, ::2])])
+    np.testing.assert_array_equal(user.run(dock).data, deconvolve(IMAGE, PSF).image)
+
+
+def test_a_colour_result_looks_like_its_source_on_the_canvas(user):
+    source, dock = prepared(user, np.dstack([IMAGE, IMAGE * 0.8, IMAGE / 2]).astype("u1"), rgb=True)
+    user.qtbot.wait(100)
+    user.viewer.reset_view()
+    before = user.viewer.screenshot(flash=False).mean((0, 1))
+    user.run(dock)
+    source.visible = False
+    np.testing.assert_allclose(user.viewer.screenshot(flash=False).mean((0, 1)), before, atol=3)
+
+
+def test_pause_holds_resume_goes_on_and_stop_keeps_the_estimate(user):
+    _, dock = endless(user)
+    layer = dock.runs.results.estimate.layer
+    user.click(dock, "Pause")
+    user.qtbot.wait(700)
+    held = layer.data
+    user.qtbot.wait(300)
+    assert layer.data is held
+    user.click(dock, "Resume")
+    user.wait(lambda: layer.data is not held)
+    user.click(dock, "Pause")
+    user.click(dock, "Stop")
+    user.finish(dock.runs.lane)
+    assert dock.message.value.startswith("Stopped")
+    np.testing.assert_array_equal(deconvolve(IMAGE, recipe=recipe_of(layer)).image, layer.data)
+    dock.bench.set(steps=1)
+    assert user.run(dock) is not layer and layer in user.viewer.layers
+
+
+@pytest.mark.parametrize("victim", ["source", "result", "dock", "viewer"])
+def test_a_paused_run_ends_and_lets_go_when_its_ground_is_taken_away(user, victim):
+    source, dock = endless(user)
+    job = weakref.ref(dock.runs._run.job)
+    user.click(dock, "Pause")
+    if victim == "dock":
+        user.viewer.window.remove_dock_widget(dock.native)
+        QApplication.sendPostedEvents(None, 52)  # the deferred deletion
+    elif victim == "viewer":
+        user.viewer.layers.clear()
+    else:
+        user.viewer.layers.remove(
+            source if victim == "source" else dock.runs.results.estimate.layer
+        )
+    user.wait(lambda: QThreadPool.globalInstance().activeThreadCount() == 0)
+    user.qtbot.wait(50)
+    gc.collect()
+    assert job() is None
+    assert victim == "dock" or dock.runs.run_button.enabled
+
+
+def test_faults_show_in_the_dock_and_run_works_again(user, monkeypatch):
+    dock = user.open()
+    user.click(dock, "Run")
+    assert "Open an image" in dock.message.value
+    prepared(user)
+    user.type(dock, "strength", "1,5")
+    user.click(dock, "Run")
+    assert "strength = '1,5'" in dock.message.value
+    user.type(dock, "strength", "1.5")
+
+    def exhausted(*_, **__):
+        raise RuntimeError("CUDA out of memory")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(fast.Solver, "step", exhausted)
+        assert user.run(dock) is None
+    assert "not enough memory" in dock.message.value
+    np.testing.assert_array_equal(user.run(dock).data, deconvolve(IMAGE, PSF, strength=1.5).image)
+
+
+def test_without_a_psf_the_blur_is_estimated_and_can_be_reused(user):
+    scene = blocks((160, 160))
+    image = blurred(scene, np.eye(7) / 7)
+    user.viewer.add_image(image, name="shaken")
+    dock = user.open()
+    assert gain_db(user.run(dock).data, image, scene) > 3
+    assert dock.runs.kernel.isVisible()
+    user.choose(dock.psf.menu, "shaken PSF")
+    again = user.run(dock)
+    assert recipe_of(again).method == "delad" and gain_db(again.data, image, scene) > 3
+
+
+def test_the_history_is_scrubbed_kept_extended_and_exported(user, tmp_path, monkeypatch):
+    _, dock = prepared(user)
+    layer, runs = user.run(dock), dock.runs
+    steps = recipe_of(layer).delad.steps
+    runs.scrubber.value = 0
+    np.testing.assert_array_equal(layer.data, runs.history.entries[0].result.image)
+    user.click(dock, "Keep")
+    kept = user.viewer.layers["<b>cell</b> kept"]
+    np.testing.assert_array_equal(deconvolve(IMAGE, recipe=recipe_of(kept)).image, kept.data)
+    user.click(dock, "More steps")
+    user.finish(runs.lane)
+    np.testing.assert_array_equal(layer.data, deconvolve(IMAGE, PSF, steps=steps + 25).image)
+    monkeypatch.setattr(QFileDialog, "getSaveFileName", lambda *_: (str(tmp_path / "a.gif"), ""))
+    user.click(dock, "GIF…")
+    user.wait(lambda: dock.message.value == "Saved a.gif.")
+    assert (tmp_path / "a.gif").read_bytes().startswith(b"GIF89a")
+
+
+def test_the_preview_follows_the_settings_and_a_rectangle(user):
+    source, dock = prepared(user, scale=(2, 2), translate=(5, 5))
+    user.viewer.add_shapes([np.array([(20, 30), (59, 79)])], scale=(2, 2), translate=(5, 5))
+    user.click(dock, "Preview")
+    for strength in (3, 0.5, 8):
+        user.type(dock, "strength", str(strength))
+    user.finish(dock.preview.lane)
+    layer = dock.preview.slot.layer
+    expected = deconvolve(IMAGE, PSF, method="fast", strength=8).image[20:60, 30:80]
+    np.testing.assert_allclose(layer.data, expected, atol=1)
+    np.testing.assert_allclose(layer.data_to_world((0, 0)), source.data_to_world((20, 30)))
+
+    user.viewer.layers.remove("Shapes")
+    user.viewer.scene.camera.zoom *= 4
+    user.viewer.scene.camera.center = (0, 5, 5)
+    user.finish(dock.preview.lane)
+    assert layer.data_to_world((0, 0)) == (5, 5) and max(layer.data.shape) < 48
+    user.click(dock, "Preview")
+    assert layer not in user.viewer.layers
+
+
+def test_recipes_are_saved_loaded_copied_and_taken_from_a_layer(user, tmp_path, monkeypatch):
+    for dialog in ("getSaveFileName", "getOpenFileName"):
+        monkeypatch.setattr(QFileDialog, dialog, lambda *_: (str(tmp_path / "r.toml"), ""))
+    _, dock = prepared(user)
+    user.type(dock, "strength", "0.0645")
+    result = user.run(dock)
+    user.click(dock, "Save…")
+    for action in ("Load…", "From layer"):
+        dock.bench.load(Recipe())
+        user.viewer.layers.selection.active = result
+        user.click(dock, action)
+        user.click(dock, "Copy as Python")
+        namespace = {"image": IMAGE}
+        exec(QApplication.clipboard().text(), namespace)
+        np.testing.assert_array_equal(namespace["result"].image, result.data)
+
+
+def test_every_setting_survives_the_form(user):
+    dock = user.open()
+    recipe = Recipe().changed(
+        pixel_um=0.0645, noise=1e-6, steps=12345, axes="CYX", channel_wavelengths_nm=(450.5, 600)
+    )
+    dock.bench.load(recipe)
+    form = Form(dock.bench, [name for name in FIELDS if "pixels" not in name])
+    user.qtbot.addWidget(form.widget.native)
+    for box in form.widget.native.findChildren(QLineEdit):
+        text = box.text()
+        box.setText("7")
+        box.setText(text)
+    assert dock.bench.order(needs_image=False).recipe() == recipe
+
+
+@pytest.mark.parametrize("name", ["Deconvolve", "PSF", "Background", "Judge"])
+def test_a_dock_fits_a_small_screen_and_explains_each_control(user, name):
+    user.viewer.open_sample("napari-delad", "fluorescence")
+    dock = user.open(name)
+    user.viewer.window.resize(1366, 740)
+    user.qtbot.wait(100)
+    assert user.viewer.window.geometry()[3] <= 740
+    assert user.viewer.canvas.size[1] > 1.5 * dock.native.width()
+    kinds = (QAbstractButton, QComboBox, QLineEdit, QSlider)
+    for control in (c for kind in kinds for c in dock.native.findChildren(kind) if c.isVisible()):
+        assert control.toolTip() or control.parent().toolTip(), control

@@ -1,0 +1,111 @@
+import numpy as np
+import pytest
+from npe2 import PluginManager
+from simulated import bell, blocks, blurred
+
+from napari_delad import estimate_background, simulate_psf
+from napari_delad.pipeline.judge import SOUND
+
+PSF = bell((11, 11), 1.5)
+SCENE = blocks((128, 128))
+IMAGE = blurred(SCENE, PSF)
+
+
+def test_the_layers_menu_offers_the_dock(user):
+    menus = PluginManager.instance().get_manifest("napari-delad").contributions.menus
+    assert [item.command for item in menus["napari/layers/filter"]] == ["napari-delad.deconvolve"]
+
+
+def test_the_psf_dock_redraws_and_shares_its_settings(user):
+    dock, main = user.open("PSF"), user.open()
+    user.choose(dock.chooser.menu, "Widefield, from the optics")
+    user.finish(dock.lane)
+    assert "pixel_um" in dock.message.value
+    for name, text in {"pixel_um": "0.08", "na": "1.4", "z_step_um": "0.2"}.items():
+        user.type(main, name, text)
+    user.finish(dock.lane)
+    assert "FWHM" in dock.message.value and dock.side.item.image.shape[0] == 63
+    user.click(dock, "Add as layer")
+    layer = user.viewer.layers["PSF"]
+    expected = simulate_psf("gibson-lanni", 32, na=1.4, pixel_um=0.08, z_step_um=0.2)
+    np.testing.assert_array_equal(layer.data, expected)
+    np.testing.assert_allclose(layer.scale, (0.2, 0.08, 0.08))
+
+
+def test_fit_fills_in_the_width_until_the_image_changes(user):
+    user.viewer.add_image(blurred(blocks((200, 200)), bell((25, 25), 3)))
+    dock = user.open()
+    user.choose(dock.psf.menu, "Gaussian")
+    user.click(dock, "Fit")
+    user.finish(dock.psf.lane)
+    assert dock.bench.values["sigma_px"] == pytest.approx(3, rel=0.2)
+    assert dock.bench.origin("sigma_px") == "fitted"
+    user.viewer.add_image(IMAGE)
+    assert dock.bench.values["sigma_px"] is None
+
+
+def test_beads_are_distilled_into_the_psf_in_use(user):
+    beads = sum(bell((128, 128), 2, at) for at in ((30, 30.3), (90.6, 40), (60, 95)))
+    user.viewer.add_image(np.random.default_rng(0).poisson(100 + 1e5 * beads), name="beads")
+    dock = user.open("PSF")
+    user.click(dock, "Distil")
+    user.finish(dock.distilling)
+    assert "3 of 3" in dock.message.value
+    assert dock.bench.psf_layer.data.max() == pytest.approx(bell((31, 31), 2).max(), rel=0.06)
+
+
+def test_the_background_dock_gives_the_apis_estimate(user):
+    image = IMAGE + np.linspace(0, 80, 128)
+    user.viewer.add_image(image, name="uneven", scale=(2, 2))
+    dock = user.open("Background")
+    user.type(dock, "wavelet_levels", "4")
+    user.finish(dock.lane)
+    user.click(dock, "Add as layers")
+    layer = user.viewer.layers["uneven background"]
+    np.testing.assert_allclose(layer.data, estimate_background(image, levels=4), rtol=1e-5)
+    assert tuple(layer.scale) == (2, 2)
+
+
+@pytest.fixture
+def judged(user):
+    source = user.viewer.add_image(IMAGE, name="cell")
+    user.viewer.add_image(SCENE, name="truth", visible=False)
+    main = user.open()
+    main.bench.choose_psf("gaussian", sigma_px=1.5)
+    result = user.run(main)
+    user.wait(lambda: main.runs.results.stages[2].layer)
+    return source, result, user.open("Judge")
+
+
+def test_the_judge_gives_a_verdict_a_residual_and_a_profile(user, judged):
+    _, result, dock = judged
+    user.choose(dock.truths, "truth")
+    user.finish(dock.lane)
+    assert SOUND in dock.message.value and "PSNR" in dock.message.value
+    user.click(dock, "Residual")
+    assert user.viewer.layers["cell residual"].data[8:-8, 8:-8].std() == pytest.approx(1, abs=0.15)
+    user.click(dock, "Line profile")
+    user.viewer.layers["Line profile"].data = [np.array([(40, 10), (40, 90)])]
+    before, after = (curve.getData()[1] for curve in dock.profile.listDataItems())
+    np.testing.assert_allclose(before, IMAGE[40, 10:91], atol=1e-3)
+    np.testing.assert_allclose(after, result.data[40, 10:91], atol=1e-3)
+
+
+def test_the_curtain_and_the_grid_link_contrast_and_clean_up(user, judged):
+    source, result, dock = judged
+    layers = user.viewer.layers
+    visible = [layer.visible for layer in layers]
+    user.click(dock, "Curtain")
+    dock.compare.edge.value = 250
+    np.testing.assert_array_equal(layers[-1].data, IMAGE[:, :32])
+    result.contrast_limits = (10, 150)
+    assert list(layers[-1].contrast_limits) == [10, 150]
+
+    user.click(dock, "Grid")
+    shown = [layer.name for layer in layers if layer.visible]
+    assert shown == ["cell", "cell x(1)", "cell x(2)", "cell x(3)", "cell deconvolved"]
+    source.contrast_limits = (30, 90)
+    assert user.viewer.canvas.grid.enabled and list(result.contrast_limits) == [30, 90]
+    user.click(dock, "Grid")
+    assert not user.viewer.canvas.grid.enabled
+    assert sorted(layer.visible for layer in layers) == sorted(visible)

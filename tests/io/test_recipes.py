@@ -1,0 +1,71 @@
+import os
+import shlex
+
+import numpy as np
+import pytest
+import tifffile
+from simulated import bell, blocks, blurred
+
+from napari_delad import InputError, Recipe, deconvolve, load_recipe, save_recipe
+from napari_delad.cli import main
+from napari_delad.io.images import read_image
+from napari_delad.io.snippets import as_command, as_python
+from napari_delad.settings.recipe import FIELDS, SECTIONS
+
+PSF = bell((7, 7), 1.2)
+RECIPE = Recipe().changed(strength=1e-3 / 0.7, psf_pixels=PSF, steps=2, pixel_um=0.0645)
+
+
+def test_names_are_unique_and_every_setting_is_explained():
+    general = len(Recipe.model_fields) - len(SECTIONS)
+    assert len(FIELDS) == general + sum(len(model.model_fields) for model in SECTIONS.values())
+    assert all(field.title and field.description for field in FIELDS.values())
+
+
+def test_a_recipe_survives_saving_and_is_not_overwritten_unasked(tmp_path):
+    save_recipe(RECIPE, tmp_path / "r.toml")
+    with pytest.raises(InputError, match="already exists"):
+        save_recipe(Recipe(), tmp_path / "r.toml")
+    assert load_recipe(tmp_path / "r.toml") == RECIPE
+
+
+def test_a_recipe_from_a_windows_editor_loads_and_finds_files_beside_it(tmp_path):
+    text = '\ufeffversion = 1\r\nstrength = 2\r\n[psf]\r\npsf_file = "bille é.tif"\r\n'
+    (tmp_path / "r.toml").write_bytes(text.encode())
+    expected = Recipe().changed(strength=2, psf_file=str(tmp_path / "bille é.tif"))
+    assert load_recipe(tmp_path / "r.toml") == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"strength = 2", "version = 1"),
+        (b"version = 2", "Upgrade"),
+        (b"version = 1\nstrength = 1,5", "line 2"),
+        (b"version = 1\nstrenght = 2", "strenght"),
+        (b'version = 1\n[psf]\npsf_pixels = "AAAA"', "damaged"),
+        ("version = 1".encode("utf-16"), "UTF-8"),
+    ],
+)
+def test_a_bad_recipe_names_its_fault(tmp_path, content, cause):
+    (tmp_path / "r.toml").write_bytes(content)
+    with pytest.raises(InputError, match=cause):
+        load_recipe(tmp_path / "r.toml")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"psf_pixels": PSF, "strength": 0.7, "steps": 3},
+        {"preset": "widefield", "na": 1.3, "pixel_um": 0.1, "channel_wavelengths_nm": [610]},
+    ],
+)
+def test_the_python_and_the_command_reproduce_a_result(tmp_path, settings):
+    source, output = tmp_path / "it's $HOME & é.tif", tmp_path / "out.tif"
+    tifffile.imwrite(source, blurred(blocks((40, 40)), PSF))
+    result, namespace = deconvolve(source, **settings), {}
+    exec(as_python(result.recipe, str(source)), namespace)
+    np.testing.assert_array_equal(namespace["result"].image, result.image)
+    if os.name != "nt":
+        assert main(shlex.split(as_command(result.recipe, str(source), str(output)))[1:]) == 0
+        np.testing.assert_array_equal(read_image(output).pixels, result.image)
