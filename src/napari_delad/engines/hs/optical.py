@@ -134,7 +134,8 @@ class Rings:
     """Whittle's likelihood of the ring means, maximised over the scene and the noise."""
 
     def __init__(self, spectrum: Spectrum, noise: float) -> None:
-        self.frequency, self.power, counts = spectrum.rings()
+        self.frequency, ring_power, counts = spectrum.rings()
+        self.power = ring_power.clamp_min(noise**2 / 2)  # below this, only the taper's leak is left
         self.trust = 1 / (1 / counts + RING_ERROR**2)
         self.noise = noise
         k2 = (2 * torch.sin(torch.pi * self.frequency / sqrt(2))) ** 2 * 2

@@ -1,14 +1,18 @@
 """Pick the parts of a large image that say most about its blur."""
 
 from dataclasses import dataclass
+from itertools import compress
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from napari_delad.engines.blur import Blur
+from napari_delad.engines.hs.filters import differences
 
 CELL = 4  # averaging over cells keeps noise and hot pixels from passing for structure
+JURY = 6  # crops that it takes to know which are unusual
+OVERLAY = 1.6
 
 
 @dataclass(frozen=True)
@@ -65,13 +69,27 @@ def informative_regions(image: Tensor, valid: Tensor | None, side: int, count: i
     edges = edges[:, down : edges.shape[1] - down, across : edges.shape[2] - across]
     edges = F.avg_pool2d(edges, (rows - 2 * down, 1), 1)
     merit = F.avg_pool2d(edges, (1, columns - 2 * across), 1).sqrt().prod(0).cpu()
-    least = 0.1 * merit.max()
+    least = 0.03 * merit.max()
     crops: list[tuple[slice, slice]] = []
-    while len(crops) < count and merit.max() >= least:
+    while len(crops) < max(count, JURY) and merit.max() >= least:
         row, column = divmod(int(merit.argmax()), merit.shape[1])
         crops.append(
             (slice(row * CELL, row * CELL + height), slice(column * CELL, column * CELL + width))
         )
         apart, aside = 3 * rows // 4, 3 * columns // 4
         merit[max(row - apart, 0) : row + apart, max(column - aside, 0) : column + aside] = -1
+    # A caption or a scale bar is sharp however blurred the scene is.
+    crispness = torch.stack([_crispness(image[crop]) for crop in crops]).cpu()
+    usual = (crispness <= OVERLAY * crispness.quantile(0.5)).tolist()
+    crops = list(compress(crops, usual))[:count]
     return Regions(*(torch.stack([x[crop] for crop in crops]) for x in (image, weights)))
+
+
+def _crispness(crop: Tensor) -> Tensor:
+    """The strongest fine edges over the strongest coarse ones."""
+    fine, coarse = (
+        torch.linalg.vector_norm(differences(F.avg_pool2d(crop[None], n))[..., :-1, :-1], 4)
+        for n in (2, 8)
+    )
+    ratio: Tensor = fine / (coarse + 1e-9)
+    return ratio

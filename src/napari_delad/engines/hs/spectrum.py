@@ -16,6 +16,11 @@ TAIL = 8  # degrees of freedom of the likelihood, so that the peaks of a pattern
 KERNEL_ERROR = 0.04
 
 
+def _polynomials(size: int) -> Tensor:
+    """Orthonormal columns that span the cubics."""
+    return torch.from_numpy(np.linalg.qr(np.vander(np.linspace(-1, 1, size), 4))[0]).float()
+
+
 class Spectrum:
     """The mean periodogram of the regions. It lives on the host, where the small fits are quick."""
 
@@ -23,7 +28,8 @@ class Spectrum:
         # Differences have a nearly flat spectrum, so little of it leaks through a light taper.
         pixels = regions.pixels
         slopes = torch.stack([pixels.diff(dim=1)[:, :, 1:], pixels.diff(dim=2)[:, 1:]])
-        slopes -= slopes.mean((2, 3), keepdim=True)
+        rows, columns = (_polynomials(n - 1).to(pixels) for n in regions.shape)
+        slopes -= rows @ (rows.T @ slopes @ columns) @ columns.T  # uneven light is no blur
         taper = torch.from_numpy(np.outer(*(tukey(n - 1, 0.25) for n in regions.shape))).float()
         self.shape, self.count = regions.shape, len(pixels)
         total = power(torch.fft.rfft2(slopes * taper.to(pixels), self.shape)).sum((0, 1)).cpu()
@@ -39,6 +45,12 @@ class Spectrum:
         """The deviation of white noise that has the power of the quietest part of the spectrum."""
         cells = torch.nn.functional.adaptive_avg_pool2d(self.power[None], (8, 4))
         return float(cells.flatten().quantile(0.1).sqrt())
+
+    def roundness(self) -> float:
+        """How evenly the differences spread over directions: 0 for stripes, 1 at most."""
+        frequencies = torch.stack([self.down.flatten(), self.across.flatten()])
+        least, most = torch.linalg.eigvalsh(frequencies * self.power.flatten() @ frequencies.T)
+        return float(least / most)
 
     def rings(self) -> tuple[Tensor, Tensor, Tensor]:
         """Return the frequency, the mean power and the number of samples of each ring."""

@@ -13,6 +13,7 @@ from napari_delad.engines.hs.regions import Regions
 from napari_delad.engines.hs.spectrum import Spectrum
 
 LEAST_RINGS = 6
+LEAST_ROUNDNESS = 0.005
 LEAST_OPTICAL_WIDTH = 0.85  # sharp images reach this, by their own softness
 LEAST_FREE_WIDTH = 1.4  # a free kernel takes that softness in too
 LEAST_EVIDENCE = 8.0  # log likelihood over the best kernel that is no blur
@@ -25,9 +26,10 @@ TYPICAL_DIFFERENCE = 0.05
 
 
 def has_structure(spectrum: Spectrum, noise: float) -> bool:
-    """Whether enough rings stand above the noise to say anything about a blur."""
+    """Whether there is enough above the noise, in more than one direction, to show a blur."""
     _, ring_power, counts = spectrum.rings()
-    return int((ring_power > noise**2 * (1.3 + 3 / counts.sqrt())).sum()) >= LEAST_RINGS
+    clear = int((ring_power > noise**2 * (1.3 + 3 / counts.sqrt())).sum())
+    return clear >= LEAST_RINGS and spectrum.roundness() > LEAST_ROUNDNESS
 
 
 def sharpening(regions: Regions, kernel: Tensor, noise: float) -> float:
