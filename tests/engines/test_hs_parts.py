@@ -9,7 +9,7 @@ from napari_delad.engines.blur import Blur
 from napari_delad.engines.hs import variational
 from napari_delad.engines.hs.filters import differences, power, transposed
 from napari_delad.engines.hs.kernels import blur_width, centred, trimmed
-from napari_delad.engines.hs.quadratic import improved_kernel, onto_simplex
+from napari_delad.engines.hs.quadratic import improved_kernel
 from napari_delad.engines.hs.regions import Regions, informative_regions
 from napari_delad.engines.hs.spectrum import Spectrum
 from tests.simulated import bell, blocks, blurred
@@ -34,25 +34,19 @@ def test_transposed_is_the_adjoint_of_differences():
     assert float((differences(x) * z).sum()) == pytest.approx(float((x * transposed(z)).sum()))
 
 
-def test_simplex_projection_subtracts_the_level_that_leaves_a_sum_of_one():
-    values = np.random.default_rng(0).normal(0, 0.3, (5, 5))
-    level = optimize.brentq(lambda t: np.maximum(values - t, 0).sum() - 1, -5, 5)
-    np.testing.assert_allclose(onto_simplex(tensor(values)), (values - level).clip(0), atol=1e-6)
-
-
-def test_kernel_program_matches_constrained_least_squares():
+def test_kernel_program_matches_nonnegative_least_squares():
     rng, kernel = np.random.default_rng(0), torch.full((5, 5), 1 / 25)
     blur = Blur(kernel, (24, 28))
     x = ndimage.gaussian_filter(rng.normal(size=blur.grid), 0.6, mode="wrap")
     y = ndimage.convolve(x, lopsided(5), mode="wrap") + rng.normal(0, 0.1, x.shape)
     units = np.eye(25).reshape(25, 5, 5)
     matrix = np.column_stack([ndimage.convolve(x, unit, mode="wrap").ravel() for unit in units])
-    expected, _ = optimize.nnls(np.vstack([matrix, np.full(25, 1e4)]), np.append(y, 1e4))
+    expected, _ = optimize.nnls(matrix, y.ravel())
     xs, ys = blur.forward(tensor(x)), blur.forward(tensor(y))
     for _ in range(20):
         slope = xs.conj() * (xs * blur.transfer(kernel) - ys)
-        kernel = improved_kernel(kernel, blur, power(xs), slope, free_gain=False)
-    np.testing.assert_allclose(kernel.flatten(), expected, atol=1e-3)
+        kernel = improved_kernel(kernel, blur, power(xs), slope)
+    np.testing.assert_allclose(kernel.flatten(), expected / expected.sum(), atol=2e-3)
 
 
 def test_posterior_mean_solves_its_linear_system_and_stays_finite_once_converged():

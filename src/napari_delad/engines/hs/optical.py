@@ -11,6 +11,7 @@ where G is a small Gaussian. Up to `SCENE_SOFTNESS` it is the scene's; the rest 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from itertools import product
 from math import ceil, log, sqrt
 
 import numpy as np
@@ -26,9 +27,13 @@ from napari_delad.image import Array
 
 SCENE_SOFTNESS = 0.5
 SOFTNESS_COSTS = {0.0: 1.0, SCENE_SOFTNESS: 0.0, 0.75: 2.0, 1.1: 8.0}
-SLOPES = (1.0, 1.25, 1.5)
-KNEES = (0.0, 0.06, 0.12, 0.25, 0.5, 1.0, 2.0)
+SCENES = (
+    *product((1.0, 1.25, 1.5), (0.0, 0.06, 0.12, 0.25, 0.5, 1.0, 2.0)),
+    *product((0.3, 0.5, 0.75), (0.0, 0.25)),
+)
+"""Slopes and knees. Edges have a slope of 1.5, photographs 1, filaments 0.5 and points 0."""
 RING_ERROR = 0.1  # the scene's model describes no ring better than this
+LARGE_OBJECTS = 0.012  # cycles per pixel
 START_CREDIT = 10.0
 
 
@@ -136,10 +141,12 @@ class Rings:
     def __init__(self, spectrum: Spectrum, noise: float) -> None:
         self.frequency, ring_power, counts = spectrum.rings()
         self.power = ring_power.clamp_min(noise**2 / 2)  # below this, only the taper's leak is left
-        self.trust = 1 / (1 / counts + RING_ERROR**2)
+        # Narrower rings repeat the scene's quirks, and a few large objects rule the lowest ones.
+        error = RING_ERROR**2 * max(1, len(counts) / 170) + (LARGE_OBJECTS / self.frequency) ** 4
+        self.trust = 1 / (1 / counts + error)
         self.noise = noise
         k2 = (2 * torch.sin(torch.pi * self.frequency / sqrt(2))) ** 2 * 2
-        self.scenes = torch.stack([(k2 + knee**2) ** -slope for slope in SLOPES for knee in KNEES])
+        self.scenes = torch.stack([(k2 + knee**2) ** -slope for slope, knee in SCENES])
 
     def best(self, transfers: list[Array]) -> tuple[int, float, float]:
         """Return the index of the best transfer, its softness and its deviance."""

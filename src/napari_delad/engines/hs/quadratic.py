@@ -23,26 +23,19 @@ def extrapolated(before: Tensor, after: Tensor, momentum: float) -> Tensor:
     return ahead / ahead.sum()
 
 
-def onto_simplex(values: Tensor) -> Tensor:
-    ranked = values.flatten().sort(descending=True).values
-    counts = torch.arange(1, len(ranked) + 1, device=values.device)
-    return (values - ((ranked.cumsum(0) - 1) / counts).max()).clamp_min(0)
-
-
 def improved_kernel(
     kernel: Tensor,
     blur: Blur,
     curvature: Tensor,
     slope: Tensor,
     price: Tensor | float = 0,
-    free_gain: bool = True,
 ) -> Tensor:
     """Solve the program by ADMM, from the current `kernel`.
 
     `curvature` and `slope` are the spectra of C and of ``Ch - b`` on the grid of `blur`; `price`
-    is the cost of mass at each pixel. C is Toeplitz, so its inverse is a small FFT. With
-    `free_gain` the sum is fixed afterwards by scaling: as a constraint it also subtracts a level,
-    which erases the faint parts of a path.
+    is the cost of mass at each pixel. C is Toeplitz, so its inverse is a small FFT. The sum
+    is fixed afterwards by scaling: as a constraint it subtracts a level in every round, which
+    wears the kernel down to a point.
     """
     size = len(kernel)
     n = next_fast_len(2 * size - 1, real=True)
@@ -60,8 +53,7 @@ def improved_kernel(
     for _ in range(STEPS):
         free = torch.fft.irfft2(torch.fft.rfft2(change - dual - gradient).mul_(damping), (n, n))
         dual = torch.lerp(change, free, RELAXATION).add_(dual)
-        solution = kernel + dual[:size, :size]
-        solution = solution.clamp_min_(0) if free_gain else onto_simplex(solution)
+        solution = (kernel + dual[:size, :size]).clamp_min_(0)
         change = F.pad(solution - kernel, margin)
         dual -= change
     total = solution.sum()

@@ -79,7 +79,7 @@ class Posterior:
         curvature = power(spectrum).sum((0, 1)) + (1 if paper else VARIANCE_SHARE) * variance
         slope = curvature * blur.otf - (spectrum.conj() * self.y_spectrum).sum((0, 1))
         price = 0 if paper else haze_price(kernel, curvature)
-        solved = improved_kernel(kernel, blur, curvature, slope, price, free_gain=not paper)
+        solved = improved_kernel(kernel, blur, curvature, slope, price)
         self.kernel = extrapolated(kernel, solved, momentum)
         blur.otf = blur.transfer(self.kernel)
         return _dot(residual, residual) / self.known.sum().clamp_min(1)
