@@ -87,6 +87,6 @@ def _tight_margins(psf: Tensor) -> list[int]:
     for axis, k in enumerate(psf.shape):
         light = psf.movedim(axis, 0).flatten(1).sum(1).cumsum(0) / psf.sum()
         lit = int(((light > TAIL_LIGHT) & (light < 1 - TAIL_LIGHT)).sum())
-        halo = k // 2 + 1 if axis == 0 else k // 3
+        halo = 3 * k // 4 if axis == 0 else k // 3
         margins.append(min(lit + SLACK, max(halo, LEAST_HALO_MARGIN)))
     return margins

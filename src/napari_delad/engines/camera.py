@@ -9,13 +9,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
+from napari_delad.engines.core import Core, measure_core
 from napari_delad.engines.noise import LEAST_NOISE
 from napari_delad.image import Array
 
 BLOCK_SIDE = 8
 MOST_BLOCKS = 20_000  # of each frame
-LEVELS = 24
+FEWEST_BLOCKS = 24
+THIRD_DIFFERENCE = np.array([1, -3, 3, -1]) / 20**0.5
+LUCK = 0.4  # how far the lowest blocks of an even ground lie under it, in a pixel's deviations
 GROUND_QUANTILE = 0.25
 LEAST_PEDESTAL = 0.02  # of the mean light; keeps ratios finite on exact zeros
 LARGEST_PEDESTAL = 0.25  # of the brightest level; a larger one would only slow Richardson-Lucy down
@@ -36,8 +40,8 @@ class Camera:
     """The mean level above the offset."""
     peak: float
     """The brightest level above the offset, over a few pixels."""
-    widths: tuple[float, ...]
-    """The width of the PSF's core on each axis, in pixels."""
+    core: Core
+    """The PSF as these frames sample it."""
 
 
 def photon_limited(camera: Camera) -> bool:
@@ -58,8 +62,7 @@ def measure_camera(
 
     if offset is None:
         darkest, ground = map(float, np.quantile(levels, [0.002, GROUND_QUANTILE]))
-        # On an even ground the darkest blocks are only the unluckiest ones.
-        darkest = min(darkest + 2.5 * variance_at(darkest) ** 0.5 / BLOCK_SIDE, ground)
+        darkest = min(darkest + LUCK * variance_at(darkest) ** 0.5, ground)
         # Under haze or a textured scene, the dark level lies further down than any block.
         offset = darkest - 2 * (ground - darkest)
         for bound in (zero, -intercept / gain if gain else -np.inf):
@@ -70,27 +73,29 @@ def measure_camera(
     peak = max(float(levels.max()) - offset, light)
     pedestal = min(variance_at(offset) / gain if gain else np.inf, LARGEST_PEDESTAL * peak)
     pedestal = max(pedestal, LEAST_PEDESTAL * light)
-    return Camera(offset, gain, pedestal, noise, light, peak, _core_widths(psf))
+    return Camera(offset, gain, pedestal, noise, light, peak, measure_core(psf, frames[0].shape))
 
 
 def _blocks(frame: Array) -> tuple[Array, Array]:
     """The mean of small squares, and their variance at the finest scale, where little else is."""
     height, width = (min(n, BLOCK_SIDE) for n in frame.shape[-2:])
-    squares = np.lib.stride_tricks.sliding_window_view(frame, (height, width), (-2, -1))
+    squares = sliding_window_view(frame, (height, width), (-2, -1))
     squares = squares[..., ::height, ::width, :, :]
     count = squares.size // (height * width)
     picks = np.linspace(0, count - 1, min(count, MOST_BLOCKS)).astype(int)
-    fine = blocks = squares[np.unravel_index(picks, squares.shape[:-2])].astype(np.float64)
+    fine = level = squares[np.unravel_index(picks, squares.shape[:-2])].astype(np.float64)
     for axis in (1, 2):
-        if blocks.shape[axis] > 3:
-            fine = np.diff(fine, 3, axis) / 20**0.5
-    return blocks.mean((1, 2)), np.square(fine).mean((1, 2))
+        if fine.shape[axis] > 3:
+            # Each pixel counts in the level as much as it does in the variance.
+            fine = sliding_window_view(fine, 4, axis) @ THIRD_DIFFERENCE
+            level = sliding_window_view(level, 4, axis) @ THIRD_DIFFERENCE**2
+    return level.mean((1, 2)), np.square(fine).mean((1, 2))
 
 
 def _photon_transfer(levels: Array, variances: Array) -> tuple[float, float]:
     """Fit ``variance = gain level + intercept``, with a gain of 0 if the rise is not clear."""
     noisy = variances > 0  # clipped or blanked parts say nothing of the camera
-    if np.count_nonzero(noisy) < LEVELS:
+    if np.count_nonzero(noisy) < FEWEST_BLOCKS:
         return 0.0, float(variances.mean())
     levels, variances = levels[noisy], variances[noisy]
     design = np.column_stack([levels, np.ones_like(levels)])
@@ -106,10 +111,3 @@ def _photon_transfer(levels: Array, variances: Array) -> tuple[float, float]:
     if gain < 4 * np.std(capped / model) * covariance[0, 0] ** 0.5:
         return 0.0, float(capped.mean())
     return float(gain), float(intercept)
-
-
-def _core_widths(psf: Array) -> tuple[float, ...]:
-    """The area under each line through the peak over its height, which a faint halo barely moves."""
-    peak = np.unravel_index(psf.argmax(), psf.shape)
-    lines = (psf[(*peak[:axis], slice(None), *peak[axis + 1 :])] for axis in range(psf.ndim))
-    return tuple(float(line.sum() / line.max()) for line in lines)

@@ -18,30 +18,27 @@ class Curvature:
         self._knee = knee
         self._weights = torch.empty_like(like)
 
-    def gradient(self, u: Tensor, out: Tensor, scratch: Tensor, reweight: bool) -> Tensor:
-        """Set `out` to ``L w L u``."""
-        bend = self._laplacian(u, scratch)
-        if reweight:
-            self._reweight(bend, out)
-        return self._laplacian(bend.mul_(self._weights), out)
+    def add_gradient(self, total: Tensor, u: Tensor, factor: float, scratch: Tensor) -> None:
+        """Add `factor` times ``L w L u`` to `total`."""
+        bend = self._laplacian(u, scratch).mul_(self._weights)
+        total.add_(bend, alpha=factor / 2)
+        for axis, side in enumerate(self._sides):
+            _add_neighbours(total, bend, axis, factor * side)
+
+    def reweight(self, u: Tensor, scratch: Tensor) -> None:
+        # Pooled over neighbours, or the zero crossings on every object's flank would count as calm.
+        energy, spare = (self._weights, scratch) if u.ndim % 2 == 0 else (scratch, self._weights)
+        self._laplacian(u, energy).square_()
+        for axis in range(u.ndim):
+            _add_neighbours(spare.copy_(energy), energy, axis, 1)
+            energy, spare = spare, energy
+        energy.sqrt_().div_(3 ** (u.ndim / 2) * self._knee).add_(1).reciprocal_()
 
     def _laplacian(self, u: Tensor, out: Tensor) -> Tensor:
         torch.mul(u, 0.5, out=out)
         for axis, side in enumerate(self._sides):
             _add_neighbours(out, u, axis, side)
         return out
-
-    def _reweight(self, bend: Tensor, scratch: Tensor) -> None:
-        # Pooled over neighbours, or the zero crossings on every object's flank would count as calm.
-        energy, spare = (self._weights, scratch) if bend.ndim % 2 == 0 else (scratch, self._weights)
-        torch.mul(bend, bend, out=energy)
-        for axis in range(bend.ndim):
-            _add_neighbours(spare.copy_(energy), energy, axis, 1)
-            energy, spare = spare, energy
-        energy.div_(3**bend.ndim * self._knee**2).pow_(POWER).add_(1).reciprocal_()
-
-
-POWER = 0.5
 
 
 def _add_neighbours(out: Tensor, x: Tensor, axis: int, weight: float) -> None:

@@ -1,33 +1,82 @@
-"""Choose the regularisation and the iteration count from what a channel's frames share."""
+"""Choose the penalty, the step and the iteration count from what a channel's frames share.
+
+The exponents were fitted once, to the best settings for simulated stacks and frames with random
+optics, object sizes and photon counts.
+"""
 
 from dataclasses import dataclass
-from math import sqrt
+from math import exp, sqrt
 
 from napari_delad.engines.camera import photon_limited
+from napari_delad.engines.core import Core
+from napari_delad.engines.noise import USUAL_SLOPE
 from napari_delad.engines.problem import Problem
 from napari_delad.settings.recipe import Recipe
 
-CAP, TAU, ZW = 1.0, 0.02, 0.2
+USUAL_PHOTONS, MOST_PHOTONS = 300, 1e5
+USUAL_NORM, USUAL_WIDTH, WIDEST = 0.03, 3, 8
+STEEPEST_SLOPE = 2.5
+LARGEST_WEIGHT = 4
+LONGEST_FINE_STEP = 30
+FEWEST_ITERATIONS, MOST_ITERATIONS = 25, 120
+AXIAL_STRETCH = 2.3  # about how much longer than wide a PSF's core is in the specimen
 
 
 @dataclass(frozen=True)
 class Plan:
-    offset: float
-    pedestal: float
     weight: float
     """The penalty's weight where the scene is calm."""
     knee: float
+    """The curvature of the scene's square root at which that weight has halved."""
     axis_weights: tuple[float, ...]
+    halvings: tuple[int, ...]
+    """The axes to halve, in turn, to reach the grid that parts coarse changes from fine ones."""
+    fine_step: float
+    coarse_step: float
     iterations: int
 
 
 def make_plan(problem: Problem, recipe: Recipe) -> Plan:
     camera, statistics = problem.camera(), problem.statistics
+    core = camera.core
     measured = photon_limited(camera) and recipe.noise is None
     variance = (camera.noise if measured else statistics.noise) ** 2 + statistics.misfit**2
     photon = variance / (camera.light + camera.pedestal)
-    weight = CAP * recipe.strength**0.5
-    knee = 8.8 * TAU * recipe.strength * sqrt(photon) / weight
-    axis_weights = (ZW, 1.0, 1.0)[-problem.observed.ndim :]
-    iterations = recipe.rl.rl_iterations or 60
-    return Plan(camera.offset, camera.pedestal, weight, knee, axis_weights, iterations)
+    photons = min(camera.peak / photon, MOST_PHOTONS) / USUAL_PHOTONS
+    norm, width = core.norm / USUAL_NORM, min(core.widths[-1], WIDEST) / USUAL_WIDTH
+    smoothness = min(statistics.slope, STEEPEST_SLOPE) - USUAL_SLOPE
+
+    # The penalty's greatest pull, which is its weight times its knee.
+    pull = 0.22 * sqrt(photon) * norm**0.27 * width**1.6 * photons**-0.32 * exp(1.3 * smoothness)
+    usual_knee = 0.04 * statistics.detail / sqrt(statistics.detail + camera.peak)
+    knee = max(usual_knee, pull / LARGEST_WEIGHT)
+    weight = recipe.strength * pull / knee
+
+    fine_step = _fine_step(core, weight)
+    iterations = 38 * norm**-0.12 * photons**0.17
+    iterations = min(max(iterations, FEWEST_ITERATIONS), MOST_ITERATIONS)
+    return Plan(
+        weight=weight,
+        knee=knee,
+        axis_weights=_axis_weights(core),
+        halvings=tuple(axis for axis, count in enumerate(core.halvings) for _ in range(count)),
+        fine_step=fine_step,
+        coarse_step=1 / (1 + weight / 4),
+        iterations=recipe.rl.rl_iterations or round(iterations),
+    )
+
+
+def _fine_step(core: Core, weight: float) -> float:
+    """The inverse of the largest curvature that the data and the penalty give a fine change.
+
+    Their stiffest changes are the same ones only as far as the PSF is sharp.
+    """
+    data = max(core.contrast / (2 - core.contrast), 1 / LONGEST_FINE_STEP)
+    return 1 / (max(data, weight) + core.contrast * min(data, weight))
+
+
+def _axis_weights(core: Core) -> tuple[float, ...]:
+    """Weigh the axes as if voxels were cubes. The PSF tells their shape when nothing else does."""
+    if len(core.widths) == 2:
+        return 1, 1
+    return min((core.widths[0] / core.widths[2] / AXIAL_STRETCH) ** 2, 1), 1, 1

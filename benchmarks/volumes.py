@@ -1,0 +1,168 @@
+"""Richardson-Lucy on volumes: quality, speed and memory, beside whichever peers are installed."""
+
+import shutil
+import subprocess
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
+from functools import partial
+from importlib.util import find_spec
+from math import prod
+from multiprocessing import get_context
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import perf_counter
+
+import numpy as np
+import psutil
+import tifffile
+import torch
+from scipy import ndimage, signal
+from skimage.restoration import richardson_lucy
+
+from benchmarks.baselines import fft_pair_seconds
+from benchmarks.cases import DATA, volume_psnr
+from benchmarks.report import Row, seconds
+from napari_delad import deconvolve, gibson_lanni, iterate
+from napari_delad.engines.blur import Blur
+from napari_delad.samples.volume import simulate_volume
+
+PHANTOM = DATA / "phantom3d"
+DECONWOLF_OFFSET = 5  # which it leaves in its output
+OIL = {"na": 1.4, "n_immersion": 1.515}
+SIMULATED = {
+    "water, NA 1.2": ({}, (30, 1000)),
+    "oil, NA 1.4, 670 nm": (OIL | {"wavelength_nm": 670, "z_step_um": 0.2}, (100, 10_000)),
+    "air, NA 0.75": (
+        {"na": 0.75, "n_immersion": 1, "pixel_um": 0.16, "z_step_um": 0.6, "thickness_um": 0.45},
+        (300, 3000),
+    ),
+    "confocal": (OIL | {"psf_model": "confocal", "pixel_um": 0.07, "z_step_um": 0.2}, (30, 3000)),
+}
+HAND_STRENGTHS = (0.25, 0.5, 1, 2, 4)
+HAND_ITERATIONS = 120
+restore = partial(deconvolve, method="rl", device="cpu")
+
+
+def rows() -> Iterator[Row]:
+    if PHANTOM.is_dir():
+        yield from _phantom()
+    yield from _automatic_settings()
+    yield from _flux_and_position()
+    yield from _psf_speed()
+
+
+def _read_phantom() -> list[np.ndarray]:
+    return [tifffile.imread(PHANTOM / f"{name}.tif") for name in ("blurred", "psf", "truth")]
+
+
+def _phantom() -> Iterator[Row]:
+    image, psf, truth = _read_phantom()
+    pair = fft_pair_seconds(image.shape)
+
+    def measured(work: Callable[[], np.ndarray]) -> str:
+        start = perf_counter()
+        result = work()
+        took = perf_counter() - start
+        return f"{volume_psnr(result, truth):.1f} dB, {took:.1f} s, {took / pair:.0f} FFT pairs"
+
+    ours = measured(lambda: restore(image, psf).image)
+    yield Row("phantom3d, rl", ours, "46.1 dB, 500 FFT pairs, half of Deconwolf's time at 65")
+    with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
+        used = fresh.submit(_peak_bytes).result()
+    grid = Blur(torch.tensor(psf), image.shape, tight=True).grid
+    copies = f"{used / (4 * prod(grid)):.1f} float32 copies of {'x'.join(map(str, grid))}"
+    yield Row("phantom3d, rl, peak memory", f"{used / 2**20:.0f} MiB, {copies}", "10 copies")
+    for name, work in _peers(image.astype(np.float32), psf):
+        yield Row(f"phantom3d, {name}", measured(work) if work else "not installed")
+
+
+def _peak_bytes() -> int:
+    """How far the process grows while it restores the phantom, once its libraries are loaded."""
+    image, psf, _ = _read_phantom()
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(restore, image[:8, :32, :32], psf[28:35, 40:55, 40:55]).result()
+        process = psutil.Process()
+        before = peak = process.memory_info().rss
+        run = thread.submit(restore, image, psf, rl_iterations=6)
+        while wait([run], 0.001).not_done:
+            peak = max(peak, process.memory_info().rss)
+        run.result()
+    return peak - before
+
+
+def _peers(
+    image: np.ndarray, psf: np.ndarray
+) -> Iterator[tuple[str, Callable[[], np.ndarray] | None]]:
+    def ci_deconvolve() -> np.ndarray:
+        from core.deconvolve_ci import ci_rl_deconvolve
+
+        settings = {"background": 0, "start": "flat", "convergence": "fixed", "device": "cpu"}
+        return ci_rl_deconvolve(image, psf, niter=100, **settings)["result"]
+
+    def red_lionfish() -> np.ndarray:
+        from RedLionfishDeconv import doRLDeconvolutionFromNpArrays
+
+        return doRLDeconvolutionFromNpArrays(image, psf, niter=100, method="cpu")
+
+    wolf = shutil.which("dw")
+    yield "Deconwolf, its own stopping rule", partial(_deconwolf) if wolf else None
+    yield "Deconwolf, 65 iterations", partial(_deconwolf, "--iter", "65") if wolf else None
+    yield "ci-deconvolve, 100 iterations", ci_deconvolve if find_spec("ci_deconvolve") else None
+    yield "RedLionfish, 100 iterations", red_lionfish if find_spec("RedLionfishDeconv") else None
+    yield "scikit-image, 30 iterations", partial(richardson_lucy, image, psf, 30, clip=False)
+
+
+def _deconwolf(*options: str) -> np.ndarray:
+    with TemporaryDirectory() as folder:
+        out, threads = Path(folder) / "out.tif", str(torch.get_num_threads())
+        command = ["dw", "--float", "--threads", threads, "--out", out, *options]
+        files = [PHANTOM / "blurred.tif", PHANTOM / "psf.tif"]
+        subprocess.run([*command, *files], check=True, capture_output=True, cwd=folder)
+        return tifffile.imread(out) - DECONWOLF_OFFSET
+
+
+def _automatic_settings() -> Iterator[Row]:
+    """Compare the defaults with the strength and count that score best against the truth."""
+    for name, (optics, peaks) in SIMULATED.items():
+        for peak in peaks:
+            image, truth, recipe = simulate_volume(100 + peak, (20, 64, 64), peak, **optics)
+            recipe = recipe.changed(method="rl", device="cpu")
+            automatic = best = volume_psnr(deconvolve(image, recipe=recipe).image, truth)
+            for strength in HAND_STRENGTHS:
+                run = iterate(
+                    image, recipe=recipe, strength=strength, rl_iterations=HAND_ITERATIONS
+                )
+                images = (step.snapshot().image for step in run if step.snapshot)
+                best = max(best, *(volume_psnr(result, truth) for result in images))
+            found = f"{automatic:.1f} dB, {best - automatic:.2f} dB under the best hand-set"
+            yield Row(f"simulated, {name}, {peak} photons", found, "within 0.7 dB")
+
+
+def _flux_and_position() -> Iterator[Row]:
+    """Beads between voxels, in a widefield stack with photon noise and an offset."""
+    rng, shape, offset = np.random.default_rng(0), (32, 96, 96), 100
+    centres = np.array([[14.3, 30.6, 28.2], [17.8, 33.1, 66.4], [15.5, 67.7, 47.9]])
+    grid = np.moveaxis(np.indices(shape), 0, -1)
+    distances = np.linalg.norm(grid[None] - centres[:, None, None, None], axis=-1)
+    truth = np.tensordot([4e4, 1e5, 2e5], np.exp(-(distances**2) / 2), 1)
+    psf = gibson_lanni((31, 63, 63), (0.2, 0.08, 0.08), wavelength_nm=520, **OIL)
+    image = rng.poisson(signal.fftconvolve(truth, psf, "same").clip(0)) + offset
+    result = restore(image, psf).image - offset
+    near = distances < 8
+    flux = max(abs(result[bead].sum() / truth[bead].sum() - 1) for bead in near)
+    found = np.array([ndimage.center_of_mass(result * bead) for bead in near])
+    yield Row("three simulated beads, total flux", f"{result.sum() / truth.sum() - 1:+.2%}", "1%")
+    yield Row("the worst bead's flux", f"{flux:.2%}", "1%")
+    yield Row("the worst bead's position", f"{np.abs(found - centres).max():.3f} voxel", "0.05")
+
+
+def _psf_speed() -> Iterator[Row]:
+    ours = partial(gibson_lanni, (63, 95, 95), (0.2, 0.08, 0.08), wavelength_nm=520, **OIL)
+    target = "50 ms, and faster than psfmodels"
+    yield Row("63x95x95 Gibson-Lanni PSF", f"{1000 * seconds(ours, 5):.0f} ms", target)
+    if find_spec("psfmodels"):
+        from psfmodels import make_psf
+
+        optics = {"dxy": 0.08, "dz": 0.2, "NA": 1.4, "wvl": 0.52, "ns": 1.515, "model": "scalar"}
+        took = seconds(partial(make_psf, 63, 95, **optics), 5)
+        yield Row("the same from psfmodels' scalar model", f"{1000 * took:.0f} ms")
