@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from napari_delad.errors import InputError
 from napari_delad.io.snippets import flag
+from napari_delad.settings.base import Settings
 from napari_delad.settings.presets import PRESETS
 from napari_delad.settings.recipe import FIELDS, SECTIONS, Recipe
 
@@ -43,7 +44,8 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--recipe", type=Path, metavar="FILE.toml", help="saved settings")
     run.add_argument("--preset", choices=PRESETS, help="overrides the recipe; flags override both")
     run.add_argument("--overwrite", action="store_true", help="replace earlier outputs")
-    for model in (Recipe, *SECTIONS.values()):
+    models: list[type[Settings]] = [Recipe, *SECTIONS.values()]
+    for model in models:
         group = run.add_argument_group(str(model.__doc__).rstrip("."))
         for name in model.model_fields:
             if name in FIELDS:

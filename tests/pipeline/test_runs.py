@@ -81,6 +81,17 @@ def test_the_recipe_of_any_iterate_reproduces_it(stop):
     np.testing.assert_array_equal(deconvolve(IMAGE, recipe=result.recipe).image, result.image)
 
 
+def test_a_stack_is_restored_as_a_volume_or_plane_by_plane():
+    psf = bell((7, 9, 9), 1.3)
+    scene = blocks((12, 40, 40))
+    image = blurred(scene, psf)
+    volume = deconvolve(image, psf)
+    assert volume.recipe.axes == "ZYX" and any("was chosen" in note for note in volume.notes)
+    planes = deconvolve(image, psf, axes="ZYX", stacks="planes", method="fast").image
+    np.testing.assert_allclose(planes, deconvolve(image, psf[3], method="fast").image, atol=0.01)
+    assert rms(volume.image, scene) < rms(planes, scene) < rms(image, scene)
+
+
 def test_a_finished_run_can_go_on():
     recipe = Recipe().changed(psf_pixels=PSF, steps=4)
     job = Job(Scene(IMAGE, recipe), recipe)

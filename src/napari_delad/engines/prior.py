@@ -21,7 +21,7 @@ ROUNDING = 0.083  # |.|^p is rounded off below this share of the typical differe
 CALM_FLOOR, CALM_EXPONENT = 0.01, 0.86
 PIVOT = 0.2  # the difference at which every p gives the same weight
 SPARSITY_WEIGHT = 0.025
-VOLUME_SHARE = 0.5  # a volume has nine filters to a plane's five
+VOLUME_SHARE = 0.25  # a volume has more filters than a plane, and sparser objects
 
 
 class Prior:

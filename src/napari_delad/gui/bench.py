@@ -47,7 +47,7 @@ class Bench:
         viewer.layers.events.inserted.connect(self._inserted)
         viewer.layers.events.removed.connect(self._removed)
 
-    def set(self, origin: Origin = "typed", **values: Any) -> None:
+    def set(self, origin: Origin = "typed", /, **values: Any) -> None:
         if origin == "typed" and "wavelength_nm" in values:
             values = {"channel_wavelengths_nm": None} | values
         self.values |= values
@@ -127,8 +127,10 @@ class Bench:
         if psf is not None and psf is self.image:
             raise InputError("The PSF is the image itself. Choose the image of a single point.")
         values = dict(self.values)
-        if psf is not None and None not in (steps := layers.spacing_um(psf)):
-            if values["pixel_um"] and (psf.ndim == 2 or values["z_step_um"]):
+        if psf is not None:
+            steps = layers.spacing_um(psf)
+            voxel = [values["z_step_um"], values["pixel_um"], values["pixel_um"]][-psf.ndim :]
+            if None not in steps + voxel:
                 values["psf_spacing_um"] = tuple(steps)
         recipe = Recipe().changed(**values)
         if recipe.ground.background != "flat-field":

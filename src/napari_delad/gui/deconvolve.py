@@ -36,7 +36,7 @@ class DeconvolveDock(Dock):
         self.preview = Preview(self)
         self.recipes = RecipePanel(self)
         self.runs.run_button.changed.connect(lambda: setattr(self.preview.switch, "value", False))
-        main = Form(bench, ("axes", "strength"), self._applies)
+        main = Form(bench, ("axes", "stacks", "strength"), self._applies)
         more = Form(bench, (*GENERAL, *ENGINE_OF, *OTHER, "device"), self._applies)
         self.keep_fresh(presets.reset_choices, main.refresh, more.refresh)
         self.lay_out(
@@ -52,9 +52,11 @@ class DeconvolveDock(Dock):
         )
 
     def _applies(self, name: str) -> bool:
-        bench, method = self.bench, self.bench.values["method"]
+        bench, method = self.bench, str(self.bench.values["method"])
         if name == "axes":
             return bench.image is not None and bench.image.ndim > 2
+        if name == "stacks":
+            return "Z" in str(bench.values["axes"] or bench.guessed_axes()).upper()
         if name in OTHER:
             return self.psf.applies(name)
         return {

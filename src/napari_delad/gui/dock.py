@@ -6,7 +6,7 @@ from typing import Any
 
 from magicgui.widgets import Container, Widget
 from napari import Viewer
-from qtpy.QtCore import QSize, Qt
+from qtpy.QtCore import QSize, Qt, QTimer
 from qtpy.QtWidgets import QApplication, QDockWidget, QFrame, QScrollArea, QSizePolicy
 
 from napari_delad.errors import InputError
@@ -110,3 +110,16 @@ class Dock(Container[Any]):
             parent = parent.parent()
         if parent is not None:
             parent.destroyed.connect(lambda *_: self.shut())
+            QTimer.singleShot(0, lambda: _share_a_tab_bar(parent))
+
+
+def _share_a_tab_bar(new: QDockWidget) -> None:
+    """Stacked, two of these docks would not fit a laptop's screen."""
+    with suppress(RuntimeError):  # it was closed at once
+        window = new.parent()
+        for other in window.findChildren(QDockWidget) if window is not None else ():
+            if other is not new and other.isVisible() and other.findChild(_Scroller):
+                window.tabifyDockWidget(other, new)
+                new.show()
+                new.raise_()
+                return

@@ -104,6 +104,7 @@ class _Entry:
         if self._parsed(self._text.value) != value:
             with self._text.changed.blocked():
                 self._text.value = _as_text(value)
+            self._text.native.setCursorPosition(0)
         blank = "needed" if name in REQUIRED else _as_text(FIELDS[name].default) or "auto"
         self._text.native.setPlaceholderText(
             self._bench.guessed_axes() if name == "axes" else blank

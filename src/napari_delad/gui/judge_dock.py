@@ -109,7 +109,7 @@ class JudgeDock(Dock):
                 scene, sharp = Scene(data, recipe), truth if truth is None else as_array(truth)
                 yield judge(scene, restored, psf, scene.stack.index_of(at), recipe.strength, sharp)
 
-            volume = psf.ndim > 2 and "Z" in recipe.axes
+            volume = psf.ndim > 2 and recipe.stacks == "volume"
             roles = zip(recipe.axes, at[:-2], strict=False)
             self._offset = (*(0 if volume and axis == "Z" else n for axis, n in roles), 0, 0)
             self.message.say("Measuring…")

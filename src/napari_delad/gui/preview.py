@@ -131,7 +131,7 @@ class Preview:
 
     def _show(self, patch: Patch) -> None:
         source = self._source
-        if source is None or source is not self._bench.image:
+        if source is not self._bench.image or source is None:
             return
         placement = layers.placement(source, patch.offset)
         arguments = placement | layers.appearance(source)

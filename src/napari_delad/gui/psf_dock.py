@@ -78,7 +78,7 @@ class PsfDock(Dock):
         if bench.image is not None:
             axes = str(bench.values["axes"] or bench.guessed_axes()).upper()
             sizes = dict(zip(axes, layers.full_data(bench.image).shape, strict=False))
-            planes = sizes.get("Z", 0)
+            planes = sizes.get("Z", 0) * (bench.values["stacks"] == "volume")
         try:
             order = bench.order(needs_image=False)
         except InputError as error:

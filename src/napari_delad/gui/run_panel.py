@@ -116,8 +116,8 @@ class RunPanel:
         assert self._run is not None
         self.progress.value = int(100 * report.progress)
         self._finished = report.progress == 1
-        for loss in report.losses:
-            self.plot.add(*loss)
+        for point in report.losses:
+            self.plot.add(*point)
         self.plot.redraw()
         self.plot.mark(report.step)
         loss = f", loss {report.losses[-1][2]:.4g}" if report.losses else ""

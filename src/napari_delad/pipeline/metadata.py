@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from napari_delad.errors import InputError
 from napari_delad.io.header import Header
 from napari_delad.settings.recipe import Recipe
 
@@ -53,6 +54,11 @@ def with_header(recipe: Recipe, header: Header, typed: set[str]) -> tuple[Recipe
     filled = recipe.changed(**used)
     if filled.psf.psf_model not in ("gibson-lanni", "confocal", "focus-sweep"):
         return filled, []
+    if header.oblong_pixel_um and filled.psf.pixel_um is None:
+        raise InputError(
+            f"The pixels are {header.oblong_pixel_um} µm, and a simulated PSF needs square ones. "
+            "Resample the image, or give a measured PSF."
+        )
     read = [name for name in used if name in read_settings(header)]
     assumed = [
         name

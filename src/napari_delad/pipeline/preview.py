@@ -51,7 +51,9 @@ def preview(
     rough = ROUGH_ITERATIONS if problem.observed.numel() > ONE_GO_PIXELS else 0
     for done, iterate in enumerate(fast.restore(problem, recipe), 1):
         if done == rough or iterate.progress == 1:
-            grey = channel.unscaled(iterate.estimate()[blur.window][(..., *inner)], problem)
+            grey = channel.unscaled(
+                iterate.estimate()[blur.window][..., inner[0], inner[1]], problem
+            )
             pixels = stack.unarranged(stack.coloured(grey, index, region))
             yield Answer(pixels, iterate.progress == 1)
         else:

@@ -14,7 +14,15 @@ from napari_delad.settings.psf import MODEL_SETTINGS, PsfSettings
 from napari_delad.settings.recipe import Recipe
 
 # A scene serves every recipe that agrees with its own on these.
-SCENE_SETTINGS = ("axes", "objects", "psf_model", "psf_file", "psf_pixels", "psf_spacing_um")
+SCENE_SETTINGS = (
+    "axes",
+    "stacks",
+    "objects",
+    "psf_model",
+    "psf_file",
+    "psf_pixels",
+    "psf_spacing_um",
+)
 
 
 class Scene:
@@ -75,12 +83,17 @@ class Scene:
         return resample_psf(psf, settings.psf_spacing_um, known)
 
     def _arrange(self, recipe: Recipe) -> Stack:
+        planewise = recipe.stacks == "planes"
+        if planewise and self.given_psf is not None and self.given_psf.ndim == 3:
+            focal = self.given_psf[self.given_psf.max((1, 2)).argmax()]
+            self.given_psf = focal / focal.sum()
+            self.notes.append("The focal plane of the 3D PSF was used for every plane.")
         shape, axes, psf = self.image.shape, recipe.axes, self.given_psf
         planes = axes or guess_axes(shape, 2)
         stacked = len(planes.replace("S", "")) > 2
         if psf is not None:
             volumes = psf.ndim == 3
-        elif "z_step_um" in MODEL_SETTINGS[recipe.psf.psf_model] and stacked:
+        elif "z_step_um" in MODEL_SETTINGS[recipe.psf.psf_model] and stacked and not planewise:
             volumes = "Z" in axes if axes else recipe.psf.z_step_um is not None
         else:
             volumes = False
@@ -90,7 +103,8 @@ class Scene:
                 "volume. Use a 2D PSF, or name the image's Z axis."
             )
         no_psf = psf is None and recipe.psf.psf_model == "given"
-        if (no_psf or recipe.method == "hs") and (volumes or (stacked and "Z" in (axes or "Z"))):
+        z_stack = stacked and not planewise and "Z" in (axes or "Z")
+        if (no_psf or recipe.method == "hs") and (volumes or z_stack):
             raise InputError(
                 "The blur of a volume cannot be estimated from the image. Give a measured 3D PSF, "
                 "or the optics (NA, wavelength, pixel size and z step) to simulate one. If these "

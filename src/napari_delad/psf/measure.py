@@ -11,7 +11,7 @@ def fwhm(psf: Array) -> tuple[float, ...]:
     peak = np.unravel_index(psf.argmax(), psf.shape)
     widths = []
     for axis in range(psf.ndim):
-        line = np.pad(psf[(*peak[:axis], slice(None), *peak[axis + 1 :])] / psf.max(), 1)
+        line = np.pad(np.moveaxis(psf, axis, -1)[peak[:axis] + peak[axis + 1 :]] / psf.max(), 1)
         first, last = np.flatnonzero(line >= 0.5)[[0, -1]]
         left = (line[first] - 0.5) / (line[first] - line[first - 1])
         right = (line[last] - 0.5) / (line[last] - line[last + 1])

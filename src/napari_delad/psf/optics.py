@@ -50,7 +50,7 @@ class Objective:
 
     def _phase(self, rho: Array, z: Array) -> Array:
         defocus = np.outer(self._path(self.optics.n_immersion, rho), z)
-        return self.wavenumber * (self._aberration(rho)[:, None] + defocus)
+        return np.asarray(self.wavenumber * (self._aberration(rho)[:, None] + defocus))
 
     def _best_focus(self) -> float:
         """Find the brightest point on the axis, which depth and mismatch move away from z = 0."""

@@ -95,7 +95,7 @@ class PsfSettings(Settings):
         ge=0.001,
         le=1000,
         title="Pixel size (µm)",
-        description="The width of a pixel in the sample: the camera's pixel over the magnification.",
+        description="A pixel's width in the sample: the camera's pixel over the magnification.",
     )
     z_step_um: float | None = Field(
         None,
@@ -108,19 +108,19 @@ class PsfSettings(Settings):
         None,
         ge=0.0001,
         le=2,
-        title="Numerical aperture",
-        description="The NA printed on the objective.",
+        title="NA",
+        description="The numerical aperture printed on the objective.",
     )
     wavelength_nm: float = Field(
         520,
         ge=100,
         le=3000,
-        title="Wavelength (nm)",
+        title="Emission (nm)",
         description="The wavelength that reaches the camera: for fluorescence, the emission.",
     )
     channel_wavelengths_nm: tuple[Annotated[float, Field(ge=100, le=3000)], ...] | None = Field(
         None,
-        title="Channel wavelengths (nm)",
+        title="By channel (nm)",
         description="One emission wavelength for each channel, which then gets a PSF of its own.",
     )
     n_immersion: float = Field(
@@ -128,7 +128,7 @@ class PsfSettings(Settings):
         ge=1,
         le=2,
         title="Immersion index",
-        description="The refractive index in front of the objective: air 1, water 1.333, oil 1.515.",
+        description="The refractive index at the objective: air 1, water 1.333, oil 1.515.",
     )
     n_sample: float | None = Field(
         None,

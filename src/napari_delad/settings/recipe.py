@@ -70,6 +70,11 @@ class Recipe(Settings):
         description="A letter for each axis: T time, C channel, Z depth, Y, X and S colour. Left "
         "out, the PSF's dimensions are the last ones.",
     )
+    stacks: Literal["volume", "planes"] = Field(
+        "volume",
+        title="Restore Z as",
+        description="Whether a z-stack is one volume, when the PSF can be 3D, or separate planes.",
+    )
     device: Literal["auto", "cpu", "cuda", "mps"] = Field(
         "auto",
         title="Device",

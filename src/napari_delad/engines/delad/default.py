@@ -71,17 +71,19 @@ class DefaultSchedule:
         curvature += differences.power(filters) * (prior.heaviest / 3)
         curvature += prior.sparse * prior.heaviest / 3
         self._preconditioner = curvature.reciprocal_().to(blur.otf.dtype)
-        self._free = (start > problem.floor) & (start < problem.ceiling)
         self._step_sizes = (OUTPUT_GAIN * last * (1 - last)).square_().reciprocal_()
-        self._step_sizes.mul_(self._free).div_(self._span)
+        self._step_sizes.div_(self._span)
         self._velocity = torch.zeros_like(self.network.images)
 
     def output(self) -> Tensor:
-        return self.scene(self.network.forward())
+        scene = (self.network.forward() * self._span).add_(self._low)
+        bounded = scene.clamp(self._problem.floor, self._problem.ceiling)
+        self._free = scene.eq_(bounded)  # the slope of the clamp
+        return bounded
 
     def learn(self, gradient: Tensor, step: int) -> None:
         direction = self._problem.blur.filtered(gradient.mul_(self._free), self._preconditioner)
-        self.network.backward(direction.mul_(self._step_sizes))
+        self.network.backward(direction.mul_(self._step_sizes).mul_(self._free))
         images, layers = self.network.gradients
         torch.add(images, self._velocity, alpha=MOMENTUM, out=self._velocity)
         self.network.images.sub_(self._velocity, alpha=RATE)
