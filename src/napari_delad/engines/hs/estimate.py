@@ -19,7 +19,7 @@ EDGE_SIDE, EDGE_REGIONS = 320, 2
 SPECTRUM_SIDE, SPECTRUM_REGIONS = 512, 8
 LONGEST_PATH, WIDEST_HALO = 81, 181  # the bounds on the kernel when none is given
 ROUNDS_PER_PICTURE = 4
-KERNEL_MISFIT = 0.004  # what the errors of a free kernel add to the noise
+FREE_MISFIT, OPTICAL_MISFIT = 0.004, 0.002  # what a kernel's errors add to the noise
 
 SCHEDULES: dict[str, dict[Method, float]] = {
     "default": {"annealed": 0.6, "cartoon": 0.35},
@@ -91,19 +91,21 @@ class _Search:
             return best
         optical = (yield from self._optical_kernel()) if self.formula == "default" else None
         if optical is not None:
-            best = replace(best, kernel=optical, blur_found=True)
+            best = self._accepted(optical, OPTICAL_MISFIT)
         rival = least = yield from self._surprise(best.kernel)
-        doubt = hypot(1, KERNEL_MISFIT / self.noise)
 
         for method, share in SCHEDULES[self.formula].items():
             kernel = yield from self._free_kernel(method, share)
             surprise = yield from self._surprise(kernel)
             if surprise < least and verdict.free_form_wins(self.spectrum, kernel, surprise, rival):
-                best = replace(self.step, misfit=doubt * self.step.misfit, blur_found=True)
-                least = surprise
+                best, least = self._accepted(kernel, FREE_MISFIT), surprise
             if verdict.is_settled(least, rival):
                 break
         return replace(best, loss=self.step.loss)
+
+    def _accepted(self, kernel: Tensor, misfit: float) -> KernelStep:
+        doubt = hypot(1, misfit / self.noise)
+        return replace(self.step, kernel=kernel, blur_found=True, misfit=doubt * self.step.misfit)
 
     def _optical_kernel(self) -> Generator[KernelStep, None, Tensor | None]:
         rings, fits = Rings(self.spectrum, self.noise), []

@@ -154,7 +154,7 @@ class Rings:
         # Softness barely moves the best width, so only the leading few are tried with each.
         leaders = self.deviances(gains * self._softening(SCENE_SOFTNESS)).argsort()[:6]
         leaders = torch.cat([leaders, leaders[0] + torch.arange(-6, 3)])
-        leaders = leaders.clamp(0, len(gains) - 1).unique()
+        leaders = torch.unique(leaders.clamp(0, len(gains) - 1))
         trials = []
         for softness, cost in SOFTNESS_COSTS.items():
             deviance, place = self.deviances(gains[leaders] * self._softening(softness)).min(0)

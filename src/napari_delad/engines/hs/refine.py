@@ -58,12 +58,12 @@ class Refinement:
         In a scene that is texture at every scale, grain cannot be told from a thicker kernel.
         """
         rim = len(self.kernel) // 2 + 2
-        inside = (..., *(slice(part.start + rim, part.stop - rim) for part in self.blur.window))
-        if min(self.y[inside].shape[1:]) < 3 * PATCH:
+        rows, columns = (slice(part.start + rim, part.stop - rim) for part in self.blur.window)
+        if min(self.y[:, rows, columns].shape[1:]) < 3 * PATCH:
             return False
 
         def evenness(band: Tensor) -> float:
-            detail = self.blur.inverse(self.y_spectrum * band)[inside]
+            detail = self.blur.inverse(self.y_spectrum * band)[:, rows, columns]
             floor = noise**2 * float(band.abs().square().mean())
             energy = F.avg_pool2d(detail.square(), PATCH).flatten().cpu() - floor
             return float(energy.quantile(0.25) / energy.mean()) if energy.mean() > 3 * floor else 0

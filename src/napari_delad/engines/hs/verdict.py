@@ -1,6 +1,7 @@
 """Decide which kernel to believe, if any."""
 
 from collections.abc import Sequence
+from math import log
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ LEAST_OPTICAL_WIDTH = 0.85  # sharp images reach this, by their own softness
 LEAST_FREE_WIDTH = 1.4  # a free kernel takes that softness in too
 LEAST_EVIDENCE = 8.0  # log likelihood over the best kernel that is no blur
 TEMPERATURE = 6.0  # a real scene strays from its model by more than chance
-NARROWNESS = 3.0
+NARROWNESS = 2.5
 LEAST_HALO_SHARPENING = 0.1
 PERFECT_SURPRISE = 1.57  # what chance alone leaves of `Spectrum.surprise`
 LEAST_EXPLAINED = 0.15  # of the surprise that remains
@@ -42,10 +43,10 @@ def sharpening(regions: Regions, kernel: Tensor, noise: float) -> float:
     k2, gain = laplacian_symbol(blur.grid, kernel), power(blur.otf)
     inverse = 1 / (gain + k2 * (noise / TYPICAL_DIFFERENCE) ** 2 + 1e-4)
     rim = min(regions.shape) // 16
-    inside = (..., *(slice(part.start + rim, part.stop - rim) for part in blur.window))
+    rows, columns = (slice(part.start + rim, part.stop - rim) for part in blur.window)
 
     def sparsity(transfer: Tensor) -> float:
-        energy = differences(blur.inverse(spectrum * transfer))[inside].square().sum(0)
+        energy = differences(blur.inverse(spectrum * transfer))[..., rows, columns].square().sum(0)
         floor = noise**2 * (transfer.abs().square() * k2).mean()
         one_norm = (energy + floor).sqrt().mean() - 1.38 * floor.sqrt()  # 1.38 for pure noise
         two_norm = (energy.mean() - floor).clamp_min(1e-12).sqrt()
@@ -68,10 +69,13 @@ def optical_blur(
     ]
     if not likely:
         return None
-    # A small blur is easily confused with a soft scene, and too wide a kernel rings.
-    widths = torch.tensor([blur_width(fit.kernel) for fit in likely]).clamp(0.1, 2)
+    widths = torch.tensor([blur_width(fit.kernel) for fit in likely]).clamp_min(0.1).log()
     deviances = torch.tensor([fit.deviance for fit in likely])
-    weights = (-deviances / TEMPERATURE - NARROWNESS * widths.log()).softmax(0)
+    # A small blur is easily confused with a soft scene, and too wide a kernel rings.
+    odds = -deviances / TEMPERATURE - NARROWNESS * widths.clamp_max(log(2))
+    # The mean of unlike kernels would be neither of them.
+    alike = (widths - widths[deviances.argmin()]).abs() < log(1.7)
+    weights = odds.masked_fill(~alike, -torch.inf).softmax(0)
     shares = [(float(w), fit.kernel) for w, fit in zip(weights, likely, strict=True) if w > 0.05]
     size = max(len(kernel) for _, kernel in shares)
     mean = torch.stack([share * framed(kernel, size) for share, kernel in shares]).sum(0)

@@ -1,0 +1,144 @@
+"""Blind deconvolution: camera shake, optical blurs, and images that need nothing."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from importlib.util import find_spec
+from itertools import product
+from time import perf_counter
+
+import imageio.v3 as iio
+import numpy as np
+import torch
+from scipy.signal import fftconvolve
+from scipy.special import j1
+
+from benchmarks.baselines import plain_delad_seconds
+from benchmarks.cases import DATA, Case, bredell, levin, score
+from benchmarks.report import Row
+from napari_delad import deconvolve, simulate_psf
+from napari_delad.samples.fluorescence import simulate_fluorescence
+from napari_delad.samples.plankton import simulate_plankton
+
+NOISE = 0.01
+LARGE_FRAME = """
+import json, resource, sys, time
+import numpy as np
+from napari_delad import deconvolve
+from napari_delad.samples import load_sample
+sample = load_sample("plankton").image
+deconvolve(sample[:256, :256], method="hs")
+frame = np.pad(sample, 768, "reflect")
+start = time.perf_counter()
+psf = deconvolve(frame, method="hs").psf
+middle = time.perf_counter()
+peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+deconvolve(frame, psf, method="fast")
+unit = 1 if sys.platform == "darwin" else 1024
+print(json.dumps([middle - start, time.perf_counter() - middle, peak * unit / 1e9]))
+"""
+
+
+def airy(first_zero: float) -> np.ndarray:
+    y, x = np.mgrid[-18:19, -18:19]
+    v = 3.8317 * np.hypot(y, x) / first_zero + 1e-6
+    return (j1(v) / v) ** 2 / np.sum((j1(v) / v) ** 2)
+
+
+def held_out_scenes() -> dict[str, np.ndarray]:
+    """Sharp microscope scenes on 0..1, other crops and seeds than the constants were tuned on."""
+    frame = iio.imread(DATA / "plankton/isiis_243_2024-03-19.jpg") / 255
+    scenes = {
+        "ISIIS plankton": frame[512:1536, 512:1536],
+        "simulated plankton": simulate_plankton(21, 512).truth / 255,
+    }
+    for name, seed, side in (
+        ("simulated filaments", 22, 512),
+        ("simulated dense filaments", 23, 320),
+    ):
+        truth = simulate_fluorescence(seed, side).truth
+        scenes[name] = truth / truth.max()
+    return scenes
+
+
+def optical_cases() -> Iterator[Case]:
+    blurs = {
+        "Gaussian": simulate_psf("gaussian", sigma_px=2),
+        "defocus": simulate_psf("defocus", radius_px=5),
+        "Airy": airy(5.5),
+        "EDOF": simulate_psf("edof", radius_px=20),
+    }
+    rng = np.random.default_rng(0)
+    for (scene, sharp), (blur, psf) in product(held_out_scenes().items(), blurs.items()):
+        clean = fftconvolve(np.pad(sharp, len(psf) // 2, "reflect"), psf, "valid")
+        blurred = (clean + rng.normal(0, NOISE, clean.shape)).astype(np.float32)
+        yield Case(f"{blur} on {scene}", blurred, psf, sharp)
+
+
+def sized(case: Case, **settings: object) -> np.ndarray:
+    return deconvolve(case.blurred, method="hs", psf_size=len(case.psf) + 2, **settings).image
+
+
+def unsized(case: Case) -> np.ndarray:
+    return deconvolve(case.blurred, method="hs").image
+
+
+def blind_rl(case: Case) -> np.ndarray:
+    """deepinv's blind Richardson-Lucy at its defaults, told the true size plus 2."""
+    from deepinv.optim import BlindRL
+
+    size = len(case.psf) + 2
+    y = torch.from_numpy(case.blurred).clamp_min(0)[None, None]
+    with torch.no_grad():
+        image, _ = BlindRL(kernel_size=(size, size))(y)
+    return image[0, 0].numpy()
+
+
+def measure(cases: list[Case], restore: Callable[[Case], np.ndarray]) -> tuple[np.ndarray, float]:
+    """The PSNR of each case, and the mean seconds."""
+    start = perf_counter()
+    results = [restore(case) for case in cases]
+    time = (perf_counter() - start) / len(cases)
+    return np.array([score(x, c.sharp)[0] for x, c in zip(results, cases, strict=True)]), time
+
+
+def summary(psnr: np.ndarray) -> str:
+    return f"{psnr.mean():.2f} dB, worst {psnr.min():.2f}"
+
+
+def rows() -> Iterator[Row]:
+    shaken, vessels, optical = list(levin()), list(bredell()), list(optical_cases())
+    unsized(shaken[0])
+    psnr, each = measure(shaken, sized)
+    yield Row("Levin, `psf_size` the true size plus 2", summary(psnr), "33.1 dB, worst 27")
+    plain = np.mean([plain_delad_seconds(c.blurred, c.psf, 20) for c in shaken[:8]])
+    yield Row("speed on Levin", f"{each:.2f} s, {plain / each:.0f} times plain DELAD", "80")
+    yield Row("Levin, no `psf_size`", summary(measure(shaken, unsized)[0]), "32.0 dB")
+    psnr, _ = measure(shaken, lambda case: sized(case, formula="paper"))
+    yield Row('Levin, `formula="paper"`', summary(psnr))
+    yield Row("Bredell, true size plus 2", summary(measure(vessels, sized)[0]), "23.0 dB")
+    yield Row("Bredell, no `psf_size`", summary(measure(vessels, unsized)[0]), "23.0 dB")
+
+    before, _ = measure(optical, lambda case: case.blurred)
+    known = (
+        measure(optical, lambda c: deconvolve(c.blurred, c.psf, method="fast").image)[0] - before
+    )
+    found = measure(optical, unsized)[0] - before
+    for case, gain, best in zip(optical, found, known, strict=True):
+        yield Row(case.name, f"{gain:.1f} of {best:.1f} dB, {gain / best:.0%}", "60%")
+
+    sharp = [*held_out_scenes().values(), *(case.sharp for case in shaken[::8] + vessels[::4])]
+    kept = sum(deconvolve(image, method="hs").psf.size == 1 for image in sharp)
+    yield Row("sharp images left unchanged", f"{kept} of {len(sharp)}", "all")
+
+    time, fast, peak = json.loads(subprocess.check_output([sys.executable, "-c", LARGE_FRAME]))
+    ratio = f"{(time - fast) / each:.1f} Levin images plus the fast solver"
+    yield Row("2560x2560", f"{time:.1f} s: {ratio}, {peak:.2f} GB", "6 images, 2 GB")
+
+    if find_spec("deepinv"):
+        for title, cases in (("Levin", shaken), ("Bredell", vessels)):
+            psnr, time = measure(cases, blind_rl)
+            yield Row(f"deepinv's BlindRL on {title}", f"{summary(psnr)}, {time:.2f} s")
+        gain = measure(optical, blind_rl)[0] - before
+        yield Row("deepinv's BlindRL on the optical blurs", f"gains {summary(gain)}")
