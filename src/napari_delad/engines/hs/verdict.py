@@ -21,6 +21,7 @@ LEAST_EVIDENCE = 8.0  # log likelihood over the best kernel that is no blur
 TEMPERATURE = 6.0  # a real scene strays from its model by more than chance
 NARROWNESS = 2.5
 LEAST_HALO_SHARPENING = 0.1
+HALO_MARGIN = 8.0
 PERFECT_SURPRISE = 1.57  # what chance alone leaves of `Spectrum.surprise`
 LEAST_EXPLAINED = 0.15  # of the surprise that remains
 TYPICAL_DIFFERENCE = 0.05
@@ -71,6 +72,9 @@ def optical_blur(
         return None
     widths = torch.tensor([blur_width(fit.kernel) for fit in likely]).clamp_min(0.1).log()
     deviances = torch.tensor([fit.deviance for fit in likely])
+    halos = torch.tensor([fit.halo for fit in likely])
+    if (widths[~halos] > log(1.5)).any():  # round objects mimic a halo around a plain blur
+        deviances += HALO_MARGIN * halos
     # A small blur is easily confused with a soft scene, and too wide a kernel rings.
     odds = -deviances / TEMPERATURE - NARROWNESS * widths.clamp_max(log(2))
     # The mean of unlike kernels would be neither of them.
