@@ -59,6 +59,7 @@ def rows() -> Iterator[Row]:
             gain, shortfall = np.transpose(outcomes)
             yield Row(
                 f"{method}, {noise:.1%} noise, worst of {len(gain)} images",
-                f"{gain.min():+.1f} dB over the input, {shortfall.max():.2f} dB under the best strength",
+                f"{gain.min():+.1f} dB over the input, "
+                f"{shortfall.max():.2f} dB under the best strength",
                 "above 0; 0.7 dB",
             )

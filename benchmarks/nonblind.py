@@ -32,7 +32,8 @@ deconvolve(sample[:128, :128], psf, method=sys.argv[1])
 frame = np.pad(sample, 768, "reflect")
 start = time.perf_counter()
 deconvolve(frame, psf, method=sys.argv[1])
-peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+unit = 1 if sys.platform == "darwin" else 1024
+peak = unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 print(json.dumps([time.perf_counter() - start, peak / 1e9]))
 """
 
@@ -86,7 +87,7 @@ def rows() -> Iterator[Row]:
         ratio = time / 2560**2 / (each[method] / 255**2)
         yield Row(
             f"{name} on 2560x2560",
-            f"{time:.1f} s ({time / pair:.0f} FFT pairs), {ratio:.2f} times Levin's time per pixel, "
-            f"{peak:.2f} GB",
+            f"{time:.1f} s ({time / pair:.0f} FFT pairs), "
+            f"{ratio:.2f} times Levin's time per pixel, {peak:.2f} GB",
             "2 times, 3 GB" * (method == "delad"),
         )

@@ -20,7 +20,7 @@ from napari_delad.settings.recipe import Recipe
 ROUNDING = 0.083  # |.|^p is rounded off below this share of the typical difference
 CALM_FLOOR, CALM_EXPONENT = 0.01, 0.86
 PIVOT = 0.2  # the difference at which every p gives the same weight
-SPARSITY_WEIGHT = 0.025
+SPARSITY_WEIGHT = 0.07
 VOLUME_SHARE = 0.25  # a volume has more filters than a plane, and sparser objects
 
 

@@ -43,10 +43,11 @@ class Compare:
             return
         self._unlink()
         self.before.remove()
-        if self._visibility:
-            self._viewer.canvas.grid.enabled = False
         for layer, visible in self._visibility.items():
             layer.visible = visible
+        if self._visibility:
+            self._viewer.canvas.grid.enabled = False
+            self._viewer.fit_to_view()
         self._visibility = {}
 
     def _moved(self) -> None:

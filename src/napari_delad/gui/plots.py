@@ -39,11 +39,13 @@ class Curves(_Compact):
             self.getAxis(side).enableAutoSIPrefix(False)
         self._legend = self.addLegend(offset=(-2, 1), labelTextColor=INK, verSpacing=-8)
         self._curves: dict[str, pg.PlotDataItem] = {}
+        self.hide()  # until there is something to draw
 
     def draw(self, name: str, colour: str, x: Sequence[float] | Array, y: Array) -> None:
         if name not in self._curves:
             self._curves[name] = self.plot(pen=pg.mkPen(colour, width=2), name=name)
         self._curves[name].setData(x, y, connect="finite")
+        self.show()
 
     def wipe(self) -> None:
         for curve in self._curves.values():
@@ -59,7 +61,8 @@ class LossPlot(Curves):
         self.hideAxis("left")
         self.getAxis("bottom").showLabel(False)
         self._legend.setColumnCount(3)
-        self.setYRange(0, 1.45, padding=0.02)  # leaves the top to the legend
+        self._legend.anchor((1, 0), (1, 0), (-12, -8))
+        self.setYRange(0, 1.6, padding=0.02)  # leaves the top to the legend
         self._losses: dict[str, dict[int, float]] = {}
         self._marker = pg.InfiniteLine(pen=pg.mkPen(INK, width=1))
         self.addItem(self._marker, ignoreBounds=True)

@@ -1,0 +1,72 @@
+"""Follow the tutorial in the real product, and save its pictures. It needs a display."""
+
+from pathlib import Path
+from time import monotonic, sleep
+
+import numpy as np
+from PIL import Image
+from qtpy.QtWidgets import QApplication
+
+from napari_delad.gui.demo import open_demo
+
+FOLDER = Path(__file__).with_name("pictures")
+
+
+def settle(lane=None) -> None:
+    until = monotonic() + 1
+    while monotonic() < until or (lane and lane.busy):
+        QApplication.processEvents()
+        sleep(0.01)
+
+
+def save(name: str, lane=None) -> None:
+    settle(lane)
+    settle()
+    picture = Image.fromarray(viewer.screenshot(canvas_only=False, flash=False)).convert("RGB")
+    picture.save(FOLDER / f"{name}.png", optimize=True)
+
+
+def dock(name: str):
+    frame, widget = viewer.window.add_plugin_dock_widget("napari-delad", name)
+    frame.raise_()
+    return widget
+
+
+viewer = open_demo()
+viewer.window.resize(1366, 768)
+settle()
+viewer.reset_view()
+main = dock("Deconvolve")
+
+area = viewer.add_shapes(
+    [np.array([(120, 400), (560, 860)])], face_color="transparent", scale=(22.5, 22.5), units="um"
+)
+main.preview.switch.value = True
+save("preview", main.preview.lane)
+viewer.layers.remove(area)
+
+main.runs.run_button.native.click()
+settle(main.runs.lane)
+judge = dock("Judge")
+settle()
+judge.compare.curtain.value = True
+dock("Deconvolve")
+save("run")
+
+judge.compare.grid.value = True
+dock("Judge")
+save("grid")
+judge.compare.grid.value = False
+
+viewer.scene.camera.center = (0, 300 * 22.5, 565 * 22.5)
+viewer.scene.camera.zoom *= 3
+judge.truths.native.setCurrentText("simulated plankton truth")
+judge.line_button.native.click()
+save("judge", judge.lane)
+
+viewer.layers.clear()
+viewer.theme = "light"
+viewer.open_sample("napari-delad", "fluorescence")
+save("psf", dock("PSF").lane)
+viewer.theme = "dark"
+viewer.close()
