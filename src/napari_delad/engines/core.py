@@ -14,7 +14,10 @@ class Core:
     widths: tuple[float, ...]
     """On each axis, in pixels: the area under a line through the peak, over its height."""
     halvings: tuple[int, ...]
-    """How often each axis can be halved, once at least, before a pixel is as wide as the core."""
+    """How often each axis can be halved, once at least, before a pixel is as wide as the core.
+
+    A volume's depth is halved once more, since clearing haze moves light across planes.
+    """
     contrast: float
     """How unlike the images of two points one such pixel apart are, at most: from 0 to 1."""
     norm: float
