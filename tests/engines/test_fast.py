@@ -21,7 +21,7 @@ def test_admm_reaches_the_least_squares_solution(floor, monkeypatch):
     y = blurred(blocks((8, 9)), psf, noise=8) / 255
     missing = np.zeros(y.shape, bool)
     missing[3, 4] = True
-    blur, statistics = Blur(torch.tensor(psf), y.shape), Statistics(0.05, 0, 0.2, 1.5, 1)
+    blur, statistics = Blur(torch.tensor(psf), y.shape), Statistics(0.05, 0, 0.2, 1.5, 1, 0)
     problem = Problem(
         torch.tensor(y),
         torch.tensor(missing),

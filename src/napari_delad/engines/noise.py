@@ -2,10 +2,10 @@
 
 With ``k2`` the symbol of the discrete Laplacian, the periodogram is fitted by
 
-    P = A k2^-slope (|H|^2 + eps) + sigma^2
+    P = A k2^-slope exp(-c k2) (|H|^2 + eps) + sigma^2
 
-``A k2^-slope`` is the spectrum of the sharp scene and ``sigma`` the white noise. ``eps`` takes up
-power at frequencies that the PSF should have removed: an imperfect PSF or correlated noise.
+The first factors are the spectrum of the sharp scene, and ``sigma`` is the white noise. ``eps`` takes
+up power at frequencies that the PSF should have removed: an imperfect PSF or correlated noise.
 """
 
 from collections.abc import Sequence
@@ -23,8 +23,12 @@ MOST_PATCHES_PER_AXIS = {2: 10, 3: 4}
 LEAST_NOISE = 2e-4  # of the image's range; float32 cannot invert a blur much further
 BIN_ERROR = 0.05  # a power law describes no bin better than this, however many samples it has
 USUAL_SLOPE = 1.5
+STEEPEST_SLOPE, MOST_SOFTNESS = 3.0, 2.5
+# For the parameters of the fit: how firmly a prior holds each, and its lower bound.
+FIRMNESS = np.array([0, 10, 10, 0, 0])
+LOWEST = np.array([-np.inf, 0.5, 0, -np.inf, -np.inf])
 NYQUIST_K2 = 4.0
-MISFIT_WEIGHT = 1.5  # correlated errors do more harm than white noise of the same size
+MISFIT_WEIGHT = 1.37  # correlated errors do more harm than white noise of the same size
 GROUND_SCALES = 3
 
 
@@ -37,6 +41,7 @@ class Statistics:
     detail: float  # typical difference between neighbours in the sharp scene
     slope: float
     cutoff: float  # the k2 at which the blurred scene sinks into the noise
+    softness: float  # how much faster than by `slope` the scene's spectrum falls there
 
 
 class Periodogram:
@@ -91,7 +96,7 @@ class Periodogram:
         lowest = min(0.05, self.k2[transfer < 0.5].min(initial=1) / 2)
         band = self.k2 > max(lowest, (4 * np.pi / max(self.shape)) ** 2)
         if np.count_nonzero(band) < 8:
-            return Statistics(0.01, 0.0, 0.2, USUAL_SLOPE, 1.0)
+            return Statistics(0.01, 0.0, 0.2, USUAL_SLOPE, 1.0, 0.0)
         k2, transfer = self.k2[band], transfer[band]
         labels = (3 * np.log(k2 / k2.min())).astype(int) * 32 + (-np.log(transfer)).astype(int)
         counts = np.bincount(labels)
@@ -110,7 +115,7 @@ class Periodogram:
             least = no_floor * removed * min(least, 3 * self.ground_noise[0])
         if least <= fitted.noise:
             return fitted
-        least += (MISFIT_WEIGHT - 1) / 2 * (least - fitted.noise)
+        least += (MISFIT_WEIGHT - 1) * 0.7 * (least - fitted.noise)
         return _fit(np.maximum(power, least**2), transfer, k2, counts, may_misfit=False)
 
 
@@ -134,41 +139,49 @@ def _fit(power: Array, transfer: Array, k2: Array, counts: Array, may_misfit: bo
     trust = 1 / (4 / counts + BIN_ERROR**2)
     log_k2 = np.log(k2)
 
-    def solve(start: Array, free: int) -> tuple[Array, float]:
-        """Maximise Whittle's likelihood over (log A, slope, log sigma^2, log eps)."""
+    def scene_at(theta: Array, k2: Array) -> Array:
+        return np.asarray(np.exp(theta[0] - theta[1] * np.log(k2) - theta[2] * k2))
+
+    def solve(start: Array, free: list[int]) -> tuple[Array, float]:
+        """Maximise Whittle's likelihood over (log A, slope, c, log sigma^2, log eps)."""
         theta = start.copy()
         for _ in range(40):
-            scene, white = np.exp(theta[0] - theta[1] * log_k2), np.exp(theta[2])
-            leaked = scene * np.exp(theta[3])
+            scene, white = scene_at(theta, k2), np.exp(theta[3])
+            leaked = scene * np.exp(theta[4])
             signal = scene * transfer + leaked
             model = signal + white
-            rows = np.array([signal, -log_k2 * signal, np.full_like(k2, white), leaked])[:free]
+            rows = np.array(
+                [signal, -log_k2 * signal, -k2 * signal, np.full_like(k2, white), leaked]
+            )
             rows /= model
-            information = (rows * trust) @ rows.T + np.eye(free)
+            information = (rows * trust) @ rows.T + np.diag(1 + FIRMNESS)
             score = rows @ (trust * (power / model - 1))
-            information[1, 1] += 10
-            score[1] -= 10 * (theta[1] - USUAL_SLOPE)
-            step = np.linalg.solve(information, score)
+            score[1:3] -= FIRMNESS[1:3] * (theta[1:3] - (USUAL_SLOPE, 0))
+            # A parameter that presses on its bound stays there, so that the others can settle.
+            moving = [i for i in free if LOWEST[i] < theta[i] or score[i] > 0]
+            step = np.linalg.solve(information[np.ix_(moving, moving)], score[moving])
             largest = np.abs(step).max()
-            theta[:free] += step / max(1, largest)
-            theta[1] = min(max(theta[1], 0.5), 3.0)
-            if largest < 2e-3:
+            theta[moving] += step / max(1, largest)
+            theta = np.maximum(theta, LOWEST)
+            if largest < 5e-3:
                 break
         return theta, float(np.average(np.log(model) + power / model, weights=counts))
 
-    floor = np.exp(np.average(np.log(power), weights=counts * k2**2))
+    floor = np.average(np.log(power), weights=counts * k2**2)
     amplitude = np.average(np.log(power * k2**USUAL_SLOPE / transfer), weights=transfer * trust)
-    theta, deviance = solve(np.array([amplitude, USUAL_SLOPE, np.log(floor), -np.inf]), 3)
-    noise, misfit = max(np.exp(theta[2] / 2), LEAST_NOISE), 0.0
+    plain, deviance = solve(np.array([amplitude, USUAL_SLOPE, 0, floor, -np.inf]), [0, 1, 3])
+    theta, _ = solve(plain, [0, 1, 2, 3])
+    noise, misfit = max(np.exp(theta[3] / 2), LEAST_NOISE), 0.0
     if may_misfit:
-        leaky, leaky_deviance = solve(np.array([*theta[:3], theta[2] - theta[0] - 2]), 4)
+        leaky, leaky_deviance = solve(np.array([*plain[:4], plain[3] - plain[0] - 2]), [0, 1, 3, 4])
         gain = max(deviance - leaky_deviance, 0)
         belief = gain**2 / (gain**2 + 0.015**2)
-        leaked = np.exp(leaky[0] + leaky[3]) * NYQUIST_K2 ** -leaky[1]
-        misfit = np.sqrt(belief * leaked)
+        misfit = np.sqrt(belief * np.exp(leaky[4]) * scene_at(leaky, np.array(NYQUIST_K2)))
 
-    scene = np.exp(theta[0] - theta[1] * log_k2)
-    passed = scene * transfer / (scene * transfer + noise**2 + misfit**2)
+    signal = scene_at(theta, k2) * transfer
+    passed = signal / (signal + noise**2 + misfit**2)
     cutoff = np.exp(np.average(log_k2, weights=counts / k2 * passed**2 * (1 - passed) + 1e-30))
-    detail = max(np.sqrt(np.exp(theta[0]) * cutoff ** (1 - theta[1])), 0.05 * noise)
-    return Statistics(*map(float, (noise, MISFIT_WEIGHT * misfit, detail, theta[1], cutoff)))
+    detail = max(np.sqrt(scene_at(theta, cutoff) * cutoff), 0.05 * noise)
+    slope = min(plain[1], STEEPEST_SLOPE)
+    softness = np.clip(theta[1] + theta[2] * cutoff - slope, 0, MOST_SOFTNESS)
+    return Statistics(*map(float, (noise, MISFIT_WEIGHT * misfit, detail, slope, cutoff, softness)))

@@ -30,8 +30,8 @@ class Prior:
     def __init__(self, problem: Problem, recipe: Recipe) -> None:
         statistics, ndim = problem.statistics, problem.observed.ndim
         self.exponent = recipe.fast.exponent
-        smoothness = statistics.slope - USUAL_SLOPE
-        self.detail = statistics.detail * exp(0.58 * smoothness)
+        steepness, softness = statistics.slope - USUAL_SLOPE, statistics.softness
+        self.detail = statistics.detail * exp(steepness - 0.46 * softness)
         variance = statistics.noise**2 + statistics.misfit**2
         self.level = recipe.strength * variance / self.detail**2
         """The ratio of noise to detail, squared, which scales every weight."""
@@ -48,13 +48,13 @@ class Prior:
             ]
             return [share * weight for weight in [first * c for c in closeness] + seconds]
 
-        first = 0.069 * unit * exp(0.26 * smoothness) * statistics.cutoff**1.33
-        pure = 0.044 * unit * exp(1.4 * smoothness) * statistics.cutoff**0.28
-        self.lambdas = per_filter(first, pure, 3.2 * pure)
-        typical = self.level * exp(1.86 * smoothness)
-        self.typical = per_filter(2.7 * typical, 4.2 * typical, 8.4 * typical)
+        first = 0.069 * unit * exp(0.8 * steepness - 0.47 * softness) * statistics.cutoff**1.43
+        pure = 0.051 * unit * exp(1.4 * steepness) * statistics.cutoff**0.28
+        self.lambdas = per_filter(first, pure, 2.75 * pure)
+        typical = self.level * exp(1.45 * steepness + 0.36 * softness)
+        self.typical = per_filter(1.45 * typical, 1.9 * typical, 3.8 * typical)
         """About the weight that a typical pixel gets."""
-        self.wiener = per_filter(2.2 * self.level, 0, 0)
+        self.wiener = per_filter(2.4 * self.level, 0, 0)
         """The weights of the linear filter that starts the solver."""
         self.heaviest = ROUNDING ** (self.exponent - 2) * CALM_FLOOR**-CALM_EXPONENT
         """The weight of a perfectly flat area, over its lambda."""

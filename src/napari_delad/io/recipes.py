@@ -23,7 +23,7 @@ def recipe_from_toml(text: str) -> Recipe:
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"The recipe is not valid TOML: {error}.") from error
     version = values.pop("version", None)
-    if version is None:
+    if not isinstance(version, int):
         raise InputError(f"This is not a recipe: its first line should be `version = {VERSION}`.")
     if version != VERSION:
         raise InputError(

@@ -24,6 +24,7 @@ from napari_delad.settings.recipe import Recipe
 ENGINES = {"delad": delad.restore, "fast": fast.restore, "hs": fast.restore, "rl": rl.restore}
 OPEN_ENDED = ("delad", "rl")
 ESTIMATION_SHARE = 0.6  # of the progress bar
+ALMOST_DONE = 0.999  # only the last step of a run has a progress of 1
 GLIMPSE_ITERATIONS = 4
 
 
@@ -97,7 +98,7 @@ class Job:
                         self._open_ended = steps if self.recipe.method in OPEN_ENDED else None
                         yield step
                         return
-                    yield replace(step, progress=before + share * step.progress)
+                    yield replace(step, progress=min(before + share * step.progress, ALMOST_DONE))
                     if step.progress == 1:
                         break
         images = self._stacked or [self.scene.image.astype(np.float32)]
