@@ -67,6 +67,8 @@ def _phantom() -> Iterator[Row]:
 
     ours = measured(lambda: restore(image, psf).image)
     yield Row("phantom3d, rl", ours, "46.1 dB, 500 FFT pairs, half of Deconwolf's time at 65")
+    brief = measured(lambda: restore(image, psf, rl_iterations=25).image)
+    yield Row("phantom3d, rl, 25 iterations", brief)
     with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
         used = fresh.submit(_peak_bytes).result()
     grid = Blur(torch.tensor(psf), image.shape, tight=True).grid
@@ -104,19 +106,21 @@ def _peers(
 
         return doRLDeconvolutionFromNpArrays(image, psf, niter=100, method="cpu")
 
-    wolf = shutil.which("dw")
-    yield "Deconwolf, its own stopping rule", partial(_deconwolf) if wolf else None
-    yield "Deconwolf, 65 iterations", partial(_deconwolf, "--iter", "65") if wolf else None
+    wolf = partial(_deconwolf, image, psf) if shutil.which("dw") else None
+    yield "Deconwolf, its own stopping rule", wolf
+    yield "Deconwolf, 65 iterations", partial(wolf, "--iter", "65") if wolf else None
     yield "ci-deconvolve, 100 iterations", ci_deconvolve if find_spec("ci_deconvolve") else None
     yield "RedLionfish, 100 iterations", red_lionfish if find_spec("RedLionfishDeconv") else None
     yield "scikit-image, 30 iterations", partial(richardson_lucy, image, psf, 30, clip=False)
 
 
-def _deconwolf(*options: str) -> np.ndarray:
+def _deconwolf(image: np.ndarray, psf: np.ndarray, *options: str) -> np.ndarray:
     with TemporaryDirectory() as folder:
         out, threads = Path(folder) / "out.tif", str(torch.get_num_threads())
         command = ["dw", "--float", "--threads", threads, "--out", out, *options]
-        files = [PHANTOM / "blurred.tif", PHANTOM / "psf.tif"]
+        files = {"image.tif": image, "psf.tif": psf}
+        for name, pixels in files.items():  # it cannot read the compressed originals
+            tifffile.imwrite(Path(folder) / name, pixels)
         subprocess.run([*command, *files], check=True, capture_output=True, cwd=folder)
         return tifffile.imread(out) - DECONWOLF_OFFSET
 
