@@ -140,7 +140,8 @@ def test_a_frame_darker_than_the_channel_keeps_its_ground():
     assert np.median(restore(movie, axes="TYX")[0]) == pytest.approx(50, abs=2)
 
 
-def test_dark_objects_are_restored():
+@pytest.mark.parametrize("offset", [None, 10])
+def test_dark_objects_are_restored(offset):
     scene = blocks()
     image = blurred(scene, PSF)
-    assert gain_db(restore(image, objects="dark"), image, scene) > 2
+    assert gain_db(restore(image, objects="dark", camera_offset=offset), image, scene) > 2

@@ -52,7 +52,10 @@ def photon_limited(camera: Camera) -> bool:
 def measure_camera(
     frames: Sequence[Array], psf: Array, zero: float, offset: float | None
 ) -> Camera:
-    """`zero` is the value of grey level 0 in `frames`. An `offset` overrides the measured one."""
+    """`zero` is the value of grey level 0 in `frames`.
+
+    An `offset` overrides the measured one, unless it lies above the light as in inverted frames.
+    """
     levels, variances = map(np.concatenate, zip(*map(_blocks, frames), strict=True))
     gain, intercept = _photon_transfer(levels, variances)
     mean = float(np.mean([frame.mean(dtype=np.float64) for frame in frames]))
@@ -60,7 +63,7 @@ def measure_camera(
     def variance_at(level: float) -> float:
         return max(gain * level + intercept, 0)
 
-    if offset is None:
+    if offset is None or offset > mean:
         darkest, ground = map(float, np.quantile(levels, [0.002, GROUND_QUANTILE]))
         darkest = min(darkest + LUCK * variance_at(darkest) ** 0.5, ground)
         # Under haze or a textured scene, the dark level lies further down than any block.

@@ -26,8 +26,8 @@ class Core:
 
 def measure_core(psf: Array, shape: Sequence[int]) -> Core:
     """Only as much of the PSF counts as a frame of this `shape` can show."""
-    peak = np.unravel_index(psf.argmax(), psf.shape)
-    lines = (psf[(*peak[:axis], slice(None), *peak[axis + 1 :])] for axis in range(psf.ndim))
+    peak = [int(at) for at in np.unravel_index(psf.argmax(), psf.shape)]
+    lines = (np.moveaxis(psf, i, -1)[tuple(peak[:i] + peak[i + 1 :])] for i in range(psf.ndim))
     widths = tuple(float(line.sum() / line.max()) for line in lines)
     spacings = (2 * widths[0], *widths[1:]) if psf.ndim == 3 else widths
     halvings = tuple(max(int(log2(spacing)), 1) for spacing in spacings)

@@ -14,7 +14,7 @@ PHASE = "Richardson-Lucy"
 
 def restore(problem: Problem, recipe: Recipe) -> Iterator[Iterate]:
     plan = make_plan(problem, recipe)
-    if recipe.rl.camera_offset is None:
+    if recipe.rl.camera_offset is None or problem.clipped_below:
         ground = ground_under(problem.observed, problem.camera())
     else:
         ground = problem.observed.new_full((), problem.camera().offset)

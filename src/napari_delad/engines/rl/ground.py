@@ -23,7 +23,8 @@ def ground_under(observed: Tensor, camera: Camera) -> Tensor:
     lowest = _darkest(observed - tilt)
     if TILT_GAIN * (mean - lowest) < mean - darkest:
         return tilt.add_(lowest - noise)
-    return camera.offset - 2 * (camera.offset - 2 * dark_noise - darkest).clamp(min=0)
+    shortfall = (darkest - (camera.offset - 2 * dark_noise)).clamp(max=0)
+    return 2 * shortfall + camera.offset
 
 
 def _darkest(frame: Tensor) -> Tensor:
