@@ -85,13 +85,13 @@ def unsized(case: Case) -> np.ndarray:
 
 
 def blind_rl(case: Case) -> np.ndarray:
-    """deepinv's blind Richardson-Lucy at its defaults, told the true size plus 2."""
+    """deepinv's blind Richardson-Lucy at its defaults but by FFT, told the true size plus 2."""
     from deepinv.optim import BlindRL
 
     size = len(case.psf) + 2
     y = torch.from_numpy(case.blurred).clamp_min(0)[None, None]
     with torch.no_grad():
-        image, _ = BlindRL(kernel_size=(size, size))(y)
+        image, _ = BlindRL(kernel_size=(size, size), use_fft=True)(y)
     return image[0, 0].numpy()
 
 
