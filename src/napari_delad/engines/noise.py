@@ -4,8 +4,9 @@ With ``k2`` the symbol of the discrete Laplacian, the periodogram is fitted by
 
     P = A k2^-slope exp(-c k2) (|H|^2 + eps) + sigma^2
 
-The first factors are the spectrum of the sharp scene, and ``sigma`` is the white noise. ``eps`` takes
-up power at frequencies that the PSF should have removed: an imperfect PSF or correlated noise.
+The first factors are the spectrum of the sharp scene, and ``sigma`` is the white noise. ``eps``
+takes up power at frequencies that the PSF should have removed, which comes from an imperfect PSF
+or from correlated noise.
 """
 
 from collections.abc import Sequence
