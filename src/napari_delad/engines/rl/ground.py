@@ -24,7 +24,7 @@ def ground_under(observed: Tensor, camera: Camera) -> Tensor:
     if TILT_GAIN * (mean - lowest) < mean - darkest:
         return tilt.add_(lowest - noise)
     shortfall = (darkest - (camera.offset - 2 * dark_noise)).clamp(max=0)
-    return 2 * shortfall + camera.offset
+    return shortfall.mul_(2).add_(camera.offset)
 
 
 def _darkest(frame: Tensor) -> Tensor:
