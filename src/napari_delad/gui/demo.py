@@ -1,13 +1,17 @@
 """Open napari on the plankton sample, ready to Run."""
 
 import napari
+from qtpy.QtWidgets import QApplication
 
 
 def open_demo() -> napari.Viewer:
     viewer = napari.Viewer(title="napari-delad")
+    screen = QApplication.primaryScreen().availableGeometry()
+    viewer.window.resize(min(screen.width(), 1600), min(screen.height(), 1000))
+    viewer.window.add_plugin_dock_widget("napari-delad", "Deconvolve")
+    QApplication.processEvents()  # the canvas takes its size, which the sample is then fitted to
     viewer.open_sample("napari-delad", "plankton")
     viewer.canvas.overlays.scale_bar.visible = True
-    viewer.window.add_plugin_dock_widget("napari-delad", "Deconvolve")
     return viewer
 
 

@@ -17,7 +17,14 @@ from napari_delad.psf.build import build_psf
 from napari_delad.settings.psf import FITTED_SETTING
 from napari_delad.settings.recipe import FIELDS, Recipe
 
-NO_BLUR = "No blur was found, so the image is unchanged."
+NO_BLUR = (
+    "No blur was found, so the image is unchanged. If you know its kind, such as an EDOF halo, "
+    "choose that as the PSF."
+)
+ESTIMATED = (
+    "The PSF was estimated from the image. Objects that are soft by nature can pass for blur, so "
+    "look at the PSF and for rims in the result."
+)
 SCALE_SAMPLES = 2**18
 
 
@@ -70,6 +77,7 @@ def find_psf(
         yield Step("Blind HS", step.progress, loss, snapshot, partial(kernel, step))
     if not step.blur_found:
         return _no_blur()
+    notes += (ESTIMATED,)
     return FoundPsf(kernel(step), doubt=step.misfit / noise, settings=fitted, notes=notes)
 
 
