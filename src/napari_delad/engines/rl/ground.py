@@ -23,7 +23,7 @@ def ground_under(observed: Tensor, camera: Camera) -> Tensor:
     lowest = _darkest(observed - tilt)
     if TILT_GAIN * (mean - lowest) < mean - darkest:
         return tilt.add_(lowest - noise)
-    shortfall = (darkest - (camera.offset - 2 * dark_noise)).clamp(max=0)
+    shortfall: Tensor = (darkest - (camera.offset - 2 * dark_noise)).clamp(max=0)
     return shortfall.mul_(2).add_(camera.offset)
 
 
