@@ -1,6 +1,5 @@
 """How the real docks feel. It needs a display: on a server, use xvfb-run."""
 
-import gc
 from collections.abc import Callable, Iterator
 from time import perf_counter, sleep
 
@@ -21,7 +20,7 @@ def wait(until: Callable[[], object]) -> tuple[float, float]:
     while not until():
         before = perf_counter()
         QApplication.processEvents()
-        sleep(0.002)
+        sleep(0.005)
         stall = max(stall, perf_counter() - before)
     return perf_counter() - start, stall
 
@@ -48,17 +47,25 @@ def rows() -> Iterator[Row]:
     first, early_stall = wait(lambda: runs.results.estimate.layer)
     remainder, stall = wait(lambda: not runs.lane.busy)
     yield Row("first iterate, 1024x1024", f"{first:.2f} s", "0.5 s")
-    yield Row("longest stall of the GUI", f"{1000 * max(early_stall, stall):.0f} ms", "100 ms")
+    yield Row(
+        "longest stall of the first run, which adds four layers",
+        f"{1000 * max(early_stall, stall):.0f} ms",
+        "100 ms",
+    )
     whole = first + remainder
     yield Row("the whole run", f"{whole:.1f} s, {whole / api:.2f} times the API's")
     rest()
+    runs.run()
+    stall = wait(lambda: not runs.lane.busy)[1]
+    yield Row("longest stall of a second run", f"{1000 * stall:.0f} ms", "100 ms")
     stops = []
-    for share in (5, 14, 50):
+    for share in (1, 10, 40):
         runs.run()
         wait(lambda share=share: runs.progress.value >= share)
-        runs.stop()
-        stops.append(wait(lambda: not runs.lane.busy)[0])
-    yield Row("Stop, slowest of three", f"{max(stops):.2f} s", "0.5 s")
+        shown = seconds(runs.stop)
+        stops.append((shown, shown + wait(lambda: not runs.lane.busy)[0]))
+    shown, idle = np.max(stops, 0)
+    yield Row("Stop, slowest of three", f"{shown:.2f} s; the worker ends in {idle:.2f} s", "0.5 s")
 
     viewer.layers.clear()
     viewer.add_image(simulate_plankton(3, 2560, 50).image)
@@ -87,13 +94,11 @@ def rows() -> Iterator[Row]:
         yield Row(what, f"first pixels in {rough:.0f} ms, exact in {exact:.0f} ms", "150 ms")
 
     memory = []
-    for count in range(220):
+    for count in range(240):
         shown = preview.slot.layer.data
         dock.bench.set(strength=1 + count / 200)
         wait(lambda shown=shown: preview.slot.layer.data is not shown)
-        if count in (19, 219):
-            wait(lambda: not preview.lane.busy)
-            gc.collect()
-            memory.append(psutil.Process().memory_info().rss / 1e6)
-    yield Row("memory after 200 more previews", f"{memory[1] - memory[0]:+.0f} MB", "level")
+        memory.append(psutil.Process().memory_info().rss / 1e6)
+    medians = ", ".join(f"{mb:.0f}" for mb in np.median(np.reshape(memory, (6, -1)), 1))
+    yield Row("memory over 240 previews, in sixths", f"{medians} MB", "level")
     viewer.close()

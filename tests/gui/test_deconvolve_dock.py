@@ -64,6 +64,19 @@ def test_the_result_is_the_apis_and_lies_on_its_source(user):
     assert dock.message.native.textFormat() == Qt.TextFormat.PlainText
 
 
+def test_the_stage_layers_move_to_the_next_image(user):
+    _, dock = prepared(user, rotate=30, scale=(2, 3))
+    user.run(dock)
+    other = user.viewer.add_image(
+        IMAGE[:50] * 9, name="b", scale=(4, 1), translate=(9, 0), rotate=-10
+    )
+    user.choose(dock.native.findChild(QComboBox)._magic_widget, "b")
+    user.run(dock)
+    stage = user.viewer.layers["b x(3)"]
+    assert stage.data.shape == (50, 96) and stage.contrast_limits[1] > 1000
+    np.testing.assert_allclose(stage.data_to_world((9, 40)), other.data_to_world((9, 40)))
+
+
 def test_a_lazy_multiscale_layer_is_restored_at_full_resolution(user):
     _, dock = prepared(user, [da.from_array(IMAGE), da.from_array(IMAGE[::2, ::2])])
     np.testing.assert_array_equal(user.run(dock).data, deconvolve(IMAGE, PSF).image)

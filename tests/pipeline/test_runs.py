@@ -46,7 +46,7 @@ def test_delad_lowers_its_loss_and_stays_sound_for_long():
     losses = []
     for step in iterate(IMAGE[:48, :48], PSF, steps=300):
         losses += [step.loss()] if step.phase == "DELAD" else []
-    assert losses[-1] < losses[16] < losses[0]
+    assert losses[-1] < losses[12] < losses[0]
     assert gain_db(step.snapshot().image, IMAGE[:48, :48], SCENE[:48, :48]) > 3
 
 

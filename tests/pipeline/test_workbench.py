@@ -12,7 +12,7 @@ from napari_delad.io.images import read_image
 from napari_delad.pipeline import judge
 from napari_delad.pipeline.fitting import missing_width
 from napari_delad.pipeline.history import Entry, History, write_gif
-from napari_delad.pipeline.preview import preview
+from napari_delad.pipeline.preview import glance, preview
 from napari_delad.pipeline.profile import line_profile
 from napari_delad.pipeline.scene import Scene
 from napari_delad.samples.plankton import simulate_plankton
@@ -56,6 +56,13 @@ def test_a_preview_matches_that_part_of_a_full_run(region):
     *_, last = preview(Scene(sample.image, sample.recipe), sample.recipe, full.psf, (), region)
     assert last.exact
     assert np.abs(last.pixels - full.image[region]).max() < 0.02 * np.ptp(full.image)
+
+
+def test_a_glance_is_close_to_the_full_run():
+    image, region = np.tile(IMAGE, (3, 3)), np.s_[250:330, 260:350]
+    recipe = Recipe().changed(psf_pixels=PSF, method="fast")
+    full = deconvolve(image, recipe=recipe).image[region]
+    assert rms(glance(image, recipe, region), full) < 0.2 * rms(image[region], full)
 
 
 def judged(psf=PSF, strength=1.0, truth=None):

@@ -6,14 +6,16 @@ from napari_delad.background.wavelet import wavelet_background
 from napari_delad.errors import InputError
 from napari_delad.image import Array
 from napari_delad.settings.methods import BackgroundSettings
+from napari_delad.settings.recipe import Objects
 
 DIMMEST_LIGHT = 0.02  # of the usual level; dividing by less would only show noise
 
 
 def without_background(frame: Array, dark: bool, settings: BackgroundSettings) -> Array:
-    planes = frame.reshape(-1, *frame.shape[-2:])
-    grounds = [wavelet_background(p, "dark" if dark else "bright", settings) for p in planes]
-    return without(frame, np.reshape(grounds, frame.shape), dark)
+    objects: Objects = "dark" if dark else "bright"
+    if frame.ndim == 2:
+        return without(frame, wavelet_background(frame, objects, settings), dark)
+    return without(frame, np.stack([wavelet_background(p, objects, settings) for p in frame]), dark)
 
 
 def without(frame: Array, ground: Array, dark: bool) -> Array:
@@ -37,7 +39,8 @@ def flat_fielded(frame: Array, flat: Array) -> Array:
     if not level > 0:
         raise InputError("The flat field is mostly zero or negative. Use the lit, empty field.")
     gain = np.maximum(flat, np.float32(DIMMEST_LIGHT * level))
-    return np.asarray(frame * np.divide(np.float32(level), gain, out=gain))
+    np.divide(np.float32(level), gain, out=gain)
+    return np.asarray(np.multiply(frame, gain, out=gain if gain.shape == frame.shape else None))
 
 
 def usual_level(frame: Array) -> float:

@@ -1,9 +1,9 @@
 """The blur operator, in any number of dimensions. It owns padding and centring."""
 
 from collections.abc import Sequence
+from itertools import count
 
 import torch
-from scipy.fft import next_fast_len
 from torch import Tensor
 
 SLACK = 4  # pixels in which the two ends of the periodic grid can meet unobserved
@@ -23,7 +23,7 @@ class Blur:
         if tight and psf.ndim == 3:
             margins = _tight_margins(psf)
         sizes = zip(shape, margins, strict=True)
-        self.grid = tuple(next_fast_len(n + margin, real=True) for n, margin in sizes)
+        self.grid = tuple(_fast_length(n + margin) for n, margin in sizes)
         self.window = tuple(
             slice((g - n) // 2, (g - n) // 2 + n) for g, n in zip(self.grid, shape, strict=True)
         )
@@ -75,6 +75,15 @@ class Blur:
             bridge = torch.lerp(rows[part.stop - 1], rows[part.start], fade)
             rows[part.stop :], rows[: part.start] = bridge[:after], bridge[after:]
         return x
+
+
+def _fast_length(least: int) -> int:
+    """torch's FFT is twice as slow on odd lengths, and best on multiples of 8 with small factors."""
+    unit = 8 if least > 64 else 2
+    for length in count(-(-least // unit) * unit, unit):
+        if pow(2 * 3 * 5 * 7, 32, length) == 0:  # it has no other prime factor
+            break
+    return length
 
 
 def _tight_margins(psf: Tensor) -> list[int]:

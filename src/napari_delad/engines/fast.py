@@ -70,24 +70,19 @@ class Solver:
 
         power = torch.view_as_real(blur.otf).square().sum(-1)
         wiener = power + differences.power(prior.wiener)
-        self.spectra = blur.otf.new_empty(2, *blur.otf.shape)
-        torch.addcmul(slope, blur.forward(level), blur.otf.conj() / wiener, out=self.spectra[0])
-        self.spectra[0] *= 2
-        self.doubled = self._to_space()
-        """2 x and 2 H x."""
+        self._move_to(slope.addcmul_(blur.forward(level), blur.otf.conj() / wiener).mul_(2))
         gain = 2 / (DATA_RHO * power + differences.power(self.rho) + self.bound_rho)
-        self.gains = torch.stack([blur.otf.conj() * (DATA_RHO * gain), gain.to(blur.otf.dtype)])
+        self.data_gain, self.gain = blur.otf.conj() * (DATA_RHO * gain), gain.to(blur.otf.dtype)
 
-        self.targets = y.new_empty(2, *y.shape)
-        """The w of the data, and the sum of rho A' w over the other splits."""
-        self.w_bound, w_data = self.doubled / 2
-        self.targets[0] = w_data
+        self.w_bound, self.w_data = self.x2 / 2, self.blurred2 / 2
+        self.total = torch.empty_like(y)
+        """The sum of rho A' w over the splits other than the data's."""
         self.w = differences(self.w_bound).clone()
         self.reflection = torch.empty_like(self.w)
         self.kept_height: Tensor | None = None
 
     def step(self, reweight: bool) -> None:
-        (x2, blurred2), (w_data, total) = self.doubled, self.targets
+        x2, blurred2, w_data, total = self.x2, self.blurred2, self.w_data, self.total
         problem, differences = self.problem, self.differences
 
         mirrored = blurred2.sub_(w_data)
@@ -116,16 +111,17 @@ class Solver:
             slack.add_(self.log_ratio).sigmoid_().mul_(2).sub_(1)
         differences.add_adjoint(total, self.w.mul_(self.reflection), self.rho)
 
-        data, others = problem.blur.forward(self.targets)
-        torch.mul(data, self.gains[0], out=self.spectra[0]).addcmul_(others, self.gains[1])
-        self.doubled = self._to_space()
+        spectrum = problem.blur.forward(w_data).mul_(self.data_gain)
+        self._move_to(spectrum.addcmul_(problem.blur.forward(total), self.gain))
 
-    def _to_space(self) -> Tensor:
-        torch.mul(self.spectra[0], self.problem.blur.otf, out=self.spectra[1])
-        return self.problem.blur.inverse(self.spectra)
+    def _move_to(self, spectrum: Tensor) -> None:
+        """Set 2 x and 2 H x. One FFT at a time, as a batch of large ones is twice as slow."""
+        blur = self.problem.blur
+        self.x2 = blur.inverse(spectrum)
+        self.blurred2 = blur.inverse(spectrum.mul_(blur.otf))
 
     def estimate(self) -> Tensor:
-        return (self.doubled[0] / 2).clamp_(self.problem.floor, self.problem.ceiling)
+        return (self.x2 / 2).clamp_(self.problem.floor, self.problem.ceiling)
 
     def loss(self) -> float:
-        return self.problem.residual(self.doubled[1][self.problem.blur.window] / 2)
+        return self.problem.residual(self.blurred2[self.problem.blur.window] / 2)

@@ -62,6 +62,6 @@ class DeconvolveDock(Dock):
         return {
             "delad": method == "delad" or (method == "auto" and bench.has_psf),
             "hs": method == "hs" or not bench.has_psf,
-            "rl": method == "rl" or (method == "auto" and self._applies("axes")),
+            "rl": method == "rl" or (method == "auto" and bench.has_psf),
             "fast": method != "rl",
         }.get(ENGINE_OF.get(name, ""), True)

@@ -96,6 +96,10 @@ def appearance(source: Image) -> dict[str, Any]:
     return look if source.rgb else look | {"colormap": source.colormap, "blending": source.blending}
 
 
+def _same(old: Any, new: Any) -> bool:
+    return old is new or np.array_equal(getattr(old, "affine_matrix", old), new)
+
+
 class Slot:
     """A layer that is added when first shown, updated in place, and added again if deleted."""
 
@@ -112,19 +116,29 @@ class Slot:
         """Whether `layer` is this slot's, even if it has just been deleted."""
         return self._layer is not None and self._layer() is layer
 
-    def show(self, data: Array, name: str, **arguments: Any) -> Image:
-        """`arguments` apply only when the layer is added."""
+    def show(self, data: Array, name: str, refit: bool = False, **arguments: Any) -> Image:
+        """The name and `arguments` apply when the layer is added, or if asked to `refit`."""
         layer = self.layer
         if layer is not None and layer.data.ndim == data.ndim and layer.rgb == arguments["rgb"]:
             layer.data = data
+            for attribute, value in (arguments | {"name": name}).items() if refit else ():
+                if attribute not in ("rgb", "visible") and not _same(
+                    getattr(layer, attribute), value
+                ):
+                    setattr(layer, attribute, value)
             return layer
         self.remove()
-        selected = list(self._viewer.layers.selection)
-        layer = self._viewer.add_image(
-            data, name=name, multiscale=False, metadata={ROLE: self._role}, **arguments
-        )
-        if self._role != "result" and selected:
-            self._viewer.layers.selection.active = selected[0]
+        stack, selected = self._viewer.layers, self._viewer.layers.selection.active
+        # Selecting a layer takes napari as long as adding it, and together they stall the GUI.
+        stack._activate_on_insert = False
+        try:
+            layer = self._viewer.add_image(
+                data, name=name, multiscale=False, metadata={ROLE: self._role}, **arguments
+            )
+        finally:
+            stack._activate_on_insert = True
+        if selected is not None and stack.selection.active is not selected:
+            stack.selection.active = selected
         self._layer = ref(layer)
         return layer
 

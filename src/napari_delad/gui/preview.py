@@ -111,11 +111,13 @@ class Preview:
         # Imported in the worker, so that opening a dock does not wait for torch.
         from napari_delad.pipeline.estimation import known_psf
         from napari_delad.pipeline.fitting import missing_width
-        from napari_delad.pipeline.preview import preview
+        from napari_delad.pipeline.preview import glance, preview
         from napari_delad.pipeline.scene import Scene
 
         recipe, cached = order.recipe(), self._scene
         if cached is None or cached[0] is not order.data or not cached[1].serves(recipe):
+            if len(at) == 2 and (rough := glance(order.data, recipe, region)) is not None:
+                yield Patch(rough, (region[0].start, region[1].start), {}, False)
             cached = self._scene = (order.data, Scene(order.data, recipe))
         scene, fitted = cached[1], missing_width(cached[1], recipe)
         recipe, stack = recipe.changed(**fitted), scene.stack

@@ -1,5 +1,6 @@
 """Show iterates as layers: the estimate, the Landweber stages and a blind run's kernel."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,7 @@ from napari_delad.image import Array
 from napari_delad.io.recipes import recipe_to_toml
 
 STAGES = 3
+BREATH_MS = 15
 
 
 class ResultLayers:
@@ -24,21 +26,26 @@ class ResultLayers:
         self.estimate = layers.Slot(viewer, "result")
         self.stages = [layers.Slot(viewer, "stage") for _ in range(STAGES)]
         self.shown: Result | None = None
+        self._selected = False
+        self._then: Callable[[], None] = lambda: None
         self._timer = QTimer()
         self._timer.setSingleShot(True)
-        self._timer.timeout.connect(self._show_stages)
+        self._timer.timeout.connect(self._catch_up)
 
     def begin(self, source: Image) -> None:
-        if source is not self.source:
-            for stage in self.stages:
-                stage.remove()
-        self.source, self.shown = source, None
+        # Stage layers are disowned and later refitted, since napari is slow to delete a layer.
+        for layer in filter(None, (stage.layer for stage in self.stages)):
+            layer.visible &= source is self.source
+            layer.metadata.pop(layers.SOURCE, None)
+        self.source, self.shown, self._selected = source, None, False
         self.estimate = layers.Slot(self._viewer, "result")
 
-    def show(self, result: Result) -> None:
-        self.shown = result
+    def show(self, result: Result, then: Callable[[], None] = lambda: None) -> None:
+        """Show the estimate now and its stages soon after, and `then` call back."""
+        self.shown, self._then = result, then
         self._put(self.estimate, result.image, "deconvolved")
-        self._timer.start(0)
+        if not self._timer.isActive():
+            self._timer.start(BREATH_MS)
 
     def label(self) -> None:
         """Attach the recipe of the iterate on show."""
@@ -46,13 +53,10 @@ class ResultLayers:
             self._describe(self.estimate.layer, self.shown)
 
     def settle(self) -> None:
-        """After a run: make room for the sharper peaks, and drop stages left by another method."""
+        """After a run: attach the recipe, and make room for the sharper peaks."""
         self.label()
         if self.estimate.layer is not None and self.shown is not None:
             self._widen_contrast(self.estimate.layer, self.shown.image)
-        if self.shown is not None and not self.shown.stages:
-            for stage in self.stages:
-                stage.remove()
 
     def keep(self) -> None:
         """Copy the iterate on show to a layer of its own."""
@@ -71,22 +75,28 @@ class ResultLayers:
         self._timer.stop()
         self.source = self.shown = None
 
-    def _show_stages(self) -> None:
+    def _catch_up(self) -> None:
+        """Select the estimate and show its stages, one slow thing at a time."""
+        if not self._selected and self.estimate.layer is not None:
+            self._viewer.layers.selection.active, self._selected = self.estimate.layer, True
+            self._timer.start(BREATH_MS)
+            return
         stages = () if self.shown is None else self.shown.stages
         for number, (slot, stage) in enumerate(zip(self.stages, stages, strict=False), 1):
-            added = slot.layer is None
-            layer = self._put(slot, stage, f"x({number})", visible=False)
+            new = slot.layer is None or layers.SOURCE not in slot.layer.metadata
+            layer = self._put(slot, stage, f"x({number})", visible=False, refit=new)
             layer.metadata[layers.SOURCE] = str(self.source and self.source.unique_id)
-            if added:  # adding is slow, so let the GUI breathe before the next
-                self._timer.start(30)
+            if new:
+                self._timer.start(BREATH_MS)
                 return
+        self._then()
 
-    def _put(self, slot: layers.Slot, image: Array, suffix: str, visible: bool = True) -> Image:
+    def _put(self, slot: layers.Slot, image: Array, suffix: str, **options: bool) -> Image:
         source = self.source
         assert source is not None
         like = self.estimate.layer or source
         arguments = layers.placement(source) | layers.appearance(like)
-        return slot.show(image, f"{source.name} {suffix}", visible=visible, **arguments)
+        return slot.show(image, f"{source.name} {suffix}", **options, **arguments)
 
     def _describe(self, layer: Image, result: Result) -> None:
         assert self.source is not None

@@ -1,5 +1,7 @@
 """Run, Pause and Stop, with the progress bar, the loss plot and the history."""
 
+import sys
+from copy import copy
 from functools import partial
 from pathlib import Path
 from time import perf_counter
@@ -15,7 +17,7 @@ from napari_delad.gui.plots import LossPlot, Picture
 from napari_delad.gui.results import ResultLayers
 from napari_delad.gui.running import Report, Run
 from napari_delad.gui.workers import Lane, Work
-from napari_delad.pipeline.history import BUDGET_BYTES, Entry, History, write_gif
+from napari_delad.pipeline.history import BUDGET_BYTES, History, write_gif
 from napari_delad.settings.psf import FITTED_SETTING
 
 MORE_STEPS = 25
@@ -35,6 +37,7 @@ class RunPanel:
         self._exports: Lane[str] = Lane(dock.message.say, dock.message.complain)
         self._run: Run | None = None
         self._began, self._blind, self._finished = 0.0, False, False
+        self.active = False
 
         self.run_button = button("Run", "Restore the image into a new layer.", self.run)
         self.pause_button = button("Pause", "Hold the run, or let it go on.", self.toggle_pause)
@@ -69,7 +72,8 @@ class RunPanel:
     def run(self) -> None:
         with self._dock.reporting():
             order = self._bench.order()
-            self._run, self.history = Run(order), History()
+            self._run = Run(order)
+            self.history = self._run.history
             self._blind = not self._bench.has_psf or self._bench.values["method"] == "hs"
             self._kernel_holder.visible = False
             self.plot.wipe()
@@ -87,8 +91,16 @@ class RunPanel:
             self._enable()
 
     def stop(self) -> None:
-        if self._run is not None:
-            self._run.stop.set()
+        """Keep the newest iterate at once; the worker ends by itself after its step."""
+        self.lane.cancel()
+        self.history = copy(self.history)  # the worker may yet add to its own
+        if self.history.entries:
+            newest = self.history.entries[-1]
+            self.results.show(newest.result)
+            self.plot.mark(newest.step)
+        self._conclude()
+        self._run = None
+        self._enable()
 
     def export_gif(self, path: Path) -> None:
         source, viewer = self.results.source, self._dock.viewer
@@ -108,13 +120,17 @@ class RunPanel:
         self._run.going.set()
         self._run.drawn.set()
         self._began, self._finished, self.progress.value = perf_counter(), False, 0
+        self.active = True
         self._dock.message.say("Starting…")
         self.lane.request(work)
         self._enable()
 
     def _draw(self, report: Report) -> None:
         assert self._run is not None
+        # Left to itself the bar repaints the whole window at once, ahead of all that follows.
+        self.progress.native.setUpdatesEnabled(False)
         self.progress.value = int(100 * report.progress)
+        self.progress.native.setUpdatesEnabled(True)
         self._finished = report.progress == 1
         for point in report.losses:
             self.plot.add(*point)
@@ -125,16 +141,23 @@ class RunPanel:
         if report.kernel is not None:
             self._kernel_holder.visible = True
             self.kernel.draw_psf(report.kernel, decades=2)
-        if report.result is not None:
-            self.history.add(Entry(report.step, report.result))
-            self.results.show(report.result)
-        self._run.drawn.set()
+        if report.newest is None:
+            self._run.drawn.set()
+        else:
+            self.results.show(report.newest.result, then=self._run.drawn.set)
 
     def _failed(self, message: str) -> None:
         self._run = None
         self._dock.message.complain(message)
 
     def _ended(self) -> None:
+        if self.active:
+            self._conclude()
+        if (device := sys.modules.get("napari_delad.engines.device")) is not None:
+            device.release_device_memory()
+
+    def _conclude(self) -> None:
+        self.active = False
         self.results.settle()
         result = self.results.shown
         if self._run is not None and result is None:
@@ -173,7 +196,7 @@ class RunPanel:
     def _layer_removed(self, event: Any) -> None:
         """Without its source or its result a run has no point, and its memory is handed back."""
         if event.value is self.results.source or self.results.estimate.held(event.value):
-            if self.lane.busy:
+            if self.active:
                 self._dock.message.say("The run was ended because its layer was deleted.")
             self._forget()
             self._enable()
@@ -182,7 +205,7 @@ class RunPanel:
         self.lane.cancel()
         self.results.label()
         self.results.close()
-        self._run, self.history = None, History()
+        self._run, self.history, self.active = None, History(), False
 
     def _close(self) -> None:
         self.lane.close()
@@ -190,7 +213,7 @@ class RunPanel:
         self._forget()
 
     def _enable(self) -> None:
-        busy, run = self.lane.busy, self._run
+        busy, run = self.active, self._run
         self.run_button.enabled = not busy
         self.pause_button.enabled = self.stop_button.enabled = busy
         self.pause_button.text = "Resume" if busy and run and not run.going.is_set() else "Pause"

@@ -33,15 +33,15 @@ class History:
         self._budget = budget_bytes
 
     def add(self, entry: Entry) -> None:
-        entries = self.entries = [e for e in self.entries if e.step < entry.step] + [entry]
+        entries = [*self.entries, entry]
         while len(entries) > 1 and (
             len(entries) > MOST_ENTRIES or sum(e.nbytes for e in entries) > self._budget
         ):
             gaps = [
-                after.step - before.step
-                for before, after in zip(entries, entries[2:], strict=False)
+                late.step - early.step for early, late in zip(entries, entries[2:], strict=False)
             ]
             del entries[1 + gaps.index(min(gaps)) if gaps else 0]
+        self.entries = entries  # in one go, since the GUI reads it while a worker adds
 
 
 def write_gif(frames: Sequence[Array], limits: Sequence[float], path: Path) -> None:

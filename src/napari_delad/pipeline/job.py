@@ -19,6 +19,7 @@ from napari_delad.pipeline.channel import Channel, Frame
 from napari_delad.pipeline.estimation import FoundPsf, find_psf
 from napari_delad.pipeline.scene import Scene
 from napari_delad.pipeline.stack import Index
+from napari_delad.settings.methods import DeladSettings
 from napari_delad.settings.recipe import Recipe
 
 ENGINES = {"delad": delad.restore, "fast": fast.restore, "hs": fast.restore, "rl": rl.restore}
@@ -68,13 +69,18 @@ class Job:
             yield replace(step, progress=done / count)
 
     def _best_method(self, psf: Array) -> str:
-        if len(self.scene.stack.frame_shape) == 2:
+        channel, recipe = self.scene.liveliest, self.recipe
+        volume = len(self.scene.stack.frame_shape) == 3
+        fluorescence = volume or recipe.psf.psf_model in ("gibson-lanni", "confocal")
+        if fluorescence and not (
+            channel.dark or recipe.sparsity or recipe.delad != DeladSettings()
+        ):
+            camera = channel.camera(self.scene.psf_of(channel, psf), recipe.rl.camera_offset)
+            if photon_limited(camera):
+                self._notes.append("Richardson-Lucy was chosen, as the image shows photon noise.")
+                return "rl"
+        if not volume or recipe.delad != DeladSettings():
             return "delad"
-        channel = self.scene.liveliest
-        camera = channel.camera(self.scene.psf_of(channel, psf), self.recipe.rl.camera_offset)
-        if photon_limited(camera) and not self.recipe.sparsity:
-            self._notes.append("Richardson-Lucy was chosen, as this volume shows photon noise.")
-            return "rl"
         self._notes.append("The fast solver was chosen for this volume.")
         return "fast"
 

@@ -9,11 +9,13 @@ from napari_delad.engines import fast
 from napari_delad.engines.blur import Blur
 from napari_delad.engines.device import choose_device
 from napari_delad.image import Array
+from napari_delad.pipeline.estimation import known_psf
 from napari_delad.pipeline.scene import Scene
 from napari_delad.pipeline.stack import Index, Region
+from napari_delad.settings.psf import FITTED_SETTING
 from napari_delad.settings.recipe import Recipe
 
-LEAST_MARGIN = 16
+LEAST_MARGIN, GLANCE_MARGIN = 16, 64
 ROUGH_ITERATIONS = 2
 ONE_GO_PIXELS = 400**2  # smaller regions are so quick that a rough answer would only flicker
 
@@ -36,15 +38,9 @@ def preview(
     if frame.blank:
         yield Answer(stack.unarranged(stack.pixels(index, region).astype("float32")), True)
         return
-    margin = max(psf.shape[-2:]) // 2 + LEAST_MARGIN
-    rows, columns = (
-        slice(max(part.start - margin, 0), min(part.stop + margin, size))
-        for part, size in zip(region, stack.frame_shape[-2:], strict=True)
+    (rows, columns), inner = _widened(
+        region, max(psf.shape[-2:]) // 2 + LEAST_MARGIN, stack.frame_shape
     )
-    inner = [
-        slice(part.start - outer.start, part.stop - outer.start)
-        for part, outer in zip(region, (rows, columns), strict=True)
-    ]
     shape = frame.grey[..., rows, columns].shape
     blur = Blur(torch.from_numpy(psf).to(choose_device(recipe.device)), shape)
     problem = channel.problems(psf, blur, recipe, region=(rows, columns))(frame)
@@ -58,3 +54,30 @@ def preview(
             yield Answer(pixels, iterate.progress == 1)
         else:
             yield None
+
+
+def glance(plane: Array, recipe: Recipe, region: Region) -> Array | None:
+    """A rough answer from the region's surroundings alone, while a large plane is being measured."""
+    width = FITTED_SETTING.get(recipe.psf.psf_model)
+    if width and getattr(recipe.psf, width) is None:
+        return None
+    outer, inner = _widened(region, GLANCE_MARGIN, plane.shape[:2])
+    if recipe.ground.background == "flat-field" or 4 * plane[outer].size > plane.size:
+        return None
+    scene = Scene(plane[outer], recipe)
+    psf = known_psf(scene, recipe)
+    assert psf is not None
+    return next(answer for answer in preview(scene, recipe, psf, (), inner) if answer).pixels
+
+
+def _widened(region: Region, margin: int, shape: tuple[int, ...]) -> tuple[Region, Region]:
+    """The region with a margin, and where the region lies within that."""
+    rows, columns = (
+        slice(max(part.start - margin, 0), min(part.stop + margin, size))
+        for part, size in zip(region, shape[-2:], strict=True)
+    )
+    down, across = (
+        slice(part.start - outer.start, part.stop - outer.start)
+        for part, outer in zip(region, (rows, columns), strict=True)
+    )
+    return (rows, columns), (down, across)

@@ -32,9 +32,9 @@ class Recipe(Settings):
     method: Literal["auto", "delad", "fast", "hs", "rl"] = Field(
         "auto",
         title="Method",
-        description="'auto' is DELAD for planes, Richardson-Lucy ('rl') for volumes with photon "
-        "noise, the fast solver for other volumes, and blind HS when there is no PSF. Without a "
-        "PSF, the others use the one that HS finds; with a PSF, 'hs' refines it.",
+        description="'auto' is Richardson-Lucy ('rl') for fluorescence with photon noise, DELAD for "
+        "other planes, the fast solver for other volumes, and blind HS when there is no PSF. "
+        "Without a PSF, the others use the one that HS finds; with a PSF, 'hs' refines it.",
     )
     strength: float = Field(
         1,

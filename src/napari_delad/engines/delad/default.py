@@ -11,7 +11,7 @@ from napari_delad.engines.problem import Problem
 from napari_delad.settings.recipe import Recipe
 
 HEADROOM = 0.15  # of the last sigmoid's range, on either side of the start
-STEPS, RATE, LAYER_RATE, MOMENTUM = 16, 0.15, 0.02, 0.6
+STEPS, RATE, LAYER_RATE, MOMENTUM = 12, 0.15, 0.02, 0.6
 # SSIM ignores errors that vary slowly, so it leads when the errors are correlated like that.
 SQUARED_SHARE, SSIM_SHARE, SSIM_SHARE_OF_MISFIT = 0.7, 0.25, 4.5
 C2_IN_VARIANCES = 20

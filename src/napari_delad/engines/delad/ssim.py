@@ -28,7 +28,7 @@ class Dissimilarity:
             bell = torch.exp(-0.5 * (torch.arange(-reach, reach + 1).to(y) / WINDOW_SIGMA) ** 2)
             bells.append(bell / bell.sum())
         self._window = blur.transfer(reduce(lambda a, b: a[..., None] * b, bells))
-        self._mean_y, mean_yy = self._local(torch.stack([y, y * y]))
+        self._mean_y, mean_yy = self._local(y, y * y)
         self._light_y = self._mean_y.square() + c1
         self._contrast_y = (mean_yy - self._mean_y.square()).clamp_(min=0) + c2
         self._maps = y.new_empty(3, *y.shape)
@@ -37,10 +37,9 @@ class Dissimilarity:
         """Return the value and its gradient. `b` is overwritten."""
         first, second, third = self._maps
         d = b.sub_(self._y).mul_(self._weights)
-        first.copy_(d)
         torch.mul(d, d, out=second)
         torch.add(d, self._y, out=third).square_()
-        mean_d, var_d, contrast = self._local(self._maps)
+        mean_d, var_d, contrast = self._local(d, second, third)
         mean_b = mean_d + self._mean_y
         var_d.addcmul_(mean_d, mean_d, value=-1)
         contrast.addcmul_(mean_b, mean_b, value=-1).clamp_(min=0).add_(self._contrast_y)
@@ -53,13 +52,15 @@ class Dissimilarity:
         value = torch.dot(by_light.view(-1), unlike_light.view(-1))
         value += torch.dot(self._weights.view(-1), unlike_shape.reshape(-1))
         by_light.div_(light)
-        torch.addcmul(self._weights, self._weights, unlike_light, value=-1, out=second).div_(contrast)
+        torch.addcmul(self._weights, self._weights, unlike_light, value=-1, out=second).div_(
+            contrast
+        )
         torch.addcmul(mean_d, unlike_light, mean_b, value=-1, out=first).mul_(by_light)
         torch.mul(second, unlike_shape, out=third)
         first.addcmul_(second, mean_d, value=-1).addcmul_(third, mean_b)
-        gradient, by_dd, by_bb = self._local(self._maps)
+        gradient, by_dd, by_bb = self._local(first, second, third)
         gradient.addcmul_(by_dd, d).addcmul_(by_bb, d.add_(self._y), value=-1)
         return value, gradient.mul_(self._weights).mul_(2)
 
-    def _local(self, maps: Tensor) -> Tensor:
-        return self._blur.filtered(maps, self._window)
+    def _local(self, *maps: Tensor) -> list[Tensor]:
+        return [self._blur.filtered(plane, self._window) for plane in maps]
