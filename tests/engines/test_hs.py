@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 from scipy import ndimage
+from simulated import bell, blocks, blurred, gain_db
 
 from napari_delad import deconvolve
 from napari_delad.engines.hs import estimate_kernel
 from napari_delad.settings.hs import HsSettings
-from tests.simulated import bell, blocks, blurred, gain_db
 
 SHAPE = (128, 144)
 RADIUS = np.hypot(*np.mgrid[-12:13, -12:13])
@@ -95,7 +95,7 @@ def test_brightness_contrast_and_polarity_do_not_matter(shaken):
     [
         (spots(), bell((17, 17), 2)),
         (spots(), unit(1.0 * (RADIUS <= 4))),
-        (255 - blocks(SHAPE), unit(1.0 * (RADIUS <= 5))),
+        (255 - blocks(SHAPE), unit((5.5 - RADIUS).clip(0, 1))),
         (255 - blocks(SHAPE), unit(np.sqrt((144 - RADIUS**2).clip(0)) / RADIUS.clip(0.3))),
     ],
     ids=["gaussian spots", "defocused spots", "defocused blocks", "halo"],

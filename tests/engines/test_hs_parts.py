@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import ndimage, optimize, signal
+from simulated import bell, blocks, blurred
 
 from napari_delad.engines.blur import Blur
 from napari_delad.engines.hs import variational
@@ -12,7 +13,6 @@ from napari_delad.engines.hs.kernels import blur_width, centred, trimmed
 from napari_delad.engines.hs.quadratic import improved_kernel
 from napari_delad.engines.hs.regions import Regions, informative_regions
 from napari_delad.engines.hs.spectrum import Spectrum
-from tests.simulated import bell, blocks, blurred
 
 
 def tensor(array):

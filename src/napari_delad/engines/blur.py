@@ -78,7 +78,7 @@ class Blur:
 
 
 def _fast_length(least: int) -> int:
-    """torch's FFT is twice as slow on odd lengths, and best on multiples of 8 with small factors."""
+    """torch's FFT is twice as slow on odd lengths, and best on smooth multiples of 8."""
     unit = 8 if least > 64 else 2
     for length in count(-(-least // unit) * unit, unit):
         if pow(2 * 3 * 5 * 7, 32, length) == 0:  # it has no other prime factor

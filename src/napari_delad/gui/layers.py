@@ -116,9 +116,9 @@ class Slot:
         """Whether `layer` is this slot's, even if it has just been deleted."""
         return self._layer is not None and self._layer() is layer
 
-    def show(self, data: Array, name: str, refit: bool = False, **arguments: Any) -> Image:
-        """The name and `arguments` apply when the layer is added, or if asked to `refit`."""
-        layer = self.layer
+    def show(self, data: Array, name: str, **arguments: Any) -> Image:
+        """The name and `arguments` apply when the layer is added, or with `refit=True`."""
+        layer, refit = self.layer, arguments.pop("refit", False)
         if layer is not None and layer.data.ndim == data.ndim and layer.rgb == arguments["rgb"]:
             layer.data = data
             for attribute, value in (arguments | {"name": name}).items() if refit else ():

@@ -70,7 +70,7 @@ class Run:
                 self.drawn.clear()
                 yield Report(self.steps_done, step.phase, step.progress, losses, newest, kernel)
                 if newest is not None and len(newest.result.stages) >= layers_shown:
-                    # Adding layers is slow; a worker that competed with it would make the GUI stall.
+                    # Adding layers is slow, and slower still beside a busy worker.
                     layers_shown = 1 + len(newest.result.stages)
                     while not self.drawn.wait(0.02):
                         yield None

@@ -57,7 +57,7 @@ def preview(
 
 
 def glance(plane: Array, recipe: Recipe, region: Region) -> Array | None:
-    """A rough answer from the region's surroundings alone, while a large plane is being measured."""
+    """A rough answer from the region's surroundings, before a large plane has been measured."""
     width = FITTED_SETTING.get(recipe.psf.psf_model)
     if width and getattr(recipe.psf, width) is None:
         return None

@@ -32,8 +32,8 @@ class Recipe(Settings):
     method: Literal["auto", "delad", "fast", "hs", "rl"] = Field(
         "auto",
         title="Method",
-        description="'auto' is Richardson-Lucy ('rl') for fluorescence with photon noise, DELAD for "
-        "other planes, the fast solver for other volumes, and blind HS when there is no PSF. "
+        description="'auto' is Richardson-Lucy ('rl') for fluorescence with photon noise, DELAD "
+        "for other planes, the fast solver for other volumes, and blind HS when there is no PSF. "
         "Without a PSF, the others use the one that HS finds; with a PSF, 'hs' refines it.",
     )
     strength: float = Field(
