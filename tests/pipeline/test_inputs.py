@@ -165,3 +165,23 @@ def test_tiny_images_give_a_finite_result(restore, shape):
 def test_bad_input_is_refused_with_its_cause(image, psf, settings, cause):
     with pytest.raises(InputError, match=cause):
         deconvolve(image, psf, **settings)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 40), (30, 30), (64, 64, 3), (200, 25)])
+@pytest.mark.parametrize("noise", [0, 3])
+def test_blind_deconvolution_leaves_flat_and_noisy_images_alone(shape, noise):
+    image = np.random.default_rng(0).normal(100, noise, shape).astype(np.float32)
+    result = deconvolve(image)
+    np.testing.assert_array_equal(result.image, image)
+    assert "No blur was found" in result.notes[-1]
+
+
+@pytest.mark.parametrize("method", ["hs", "delad"])
+def test_blind_deconvolution_copes_with_colour_and_nan(method):
+    scene = blocks((160, 160))
+    grey = blurred(scene, np.eye(7) / 7)
+    image = np.dstack([grey + 9, grey, grey - 9])
+    image[50, 60] = np.nan
+    result = deconvolve(image, method=method)
+    assert gain_db(result.image[..., 1], grey, scene) > 3
+    assert len(result.stages) == 3 * (method == "delad")

@@ -26,6 +26,7 @@ class JudgeDock(Dock):
         super().__init__(napari_viewer)
         self._result: Image | None = None
         self._truth: Image | None = None
+        self._judged: Image | None = None
         self._line: Shapes | None = None
         self._offset: tuple[int, ...] = ()
         self.judgement: Judgement | None = None
@@ -112,7 +113,9 @@ class JudgeDock(Dock):
             volume = psf.ndim > 2 and recipe.stacks == "volume"
             roles = zip(recipe.axes, at[:-2], strict=False)
             self._offset = (*(0 if volume and axis == "Z" else n for axis, n in roles), 0, 0)
+            self._judged, self.residual_button.enabled = source, False
             self.message.say("Measuring…")
+            self.lane.cancel()
             self.lane.request(measure)
             self._plot_profile()
 
@@ -134,17 +137,16 @@ class JudgeDock(Dock):
             self._add_residual()
 
     def _add_residual(self) -> None:
-        assert self.judgement is not None
-        with self.reporting():
-            source, residual = self._pair()[0], self.judgement.residual
-            reach = 4 * float(residual.std()) or 1
-            self.residual.remove()
-            self.residual.show(
-                residual,
-                f"{source.name} residual",
-                **layers.placement(source, self._offset) | {"rgb": False},
-                contrast_limits=(-reach, reach),
-            )
+        assert self.judgement is not None and self._judged is not None
+        source, residual = self._judged, self.judgement.residual
+        reach = 4 * float(residual.std()) or 1
+        self.residual.show(
+            residual,
+            f"{source.name} residual",
+            **layers.placement(source, self._offset) | {"rgb": False},
+            contrast_limits=(-reach, reach),
+            refit=True,
+        )
 
     def _add_line(self) -> None:
         with self.reporting():

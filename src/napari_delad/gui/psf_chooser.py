@@ -87,7 +87,9 @@ class PsfChooser:
             self._bench.set("fitted", **width)
 
     def _refresh(self) -> None:
-        self.fit_button.visible = self._bench.values["psf_model"] in FITTED_SETTING
+        self.fit_button.visible = self.fit_button.enabled = (
+            self._bench.values["psf_model"] in FITTED_SETTING
+        )
 
     def _options(self) -> list[tuple[str, Any]]:
         options: list[tuple[str, Any]] = [(title, model) for model, title in MODEL_TITLES.items()]

@@ -59,7 +59,7 @@ def with_header(recipe: Recipe, header: Header, typed: set[str]) -> tuple[Recipe
             f"The pixels are {header.oblong_pixel_um} µm, and a simulated PSF needs square ones. "
             "Resample the image, or give a measured PSF."
         )
-    read = [name for name in used if name in read_settings(header)]
+    read = [name for name in used if name in read_settings(header) and used[name] != "YX"]
     assumed = [
         name
         for name in ("wavelength_nm", "n_immersion")

@@ -47,7 +47,9 @@ class Loss:
         unlike, by_blurred = self._dissimilarity(blurred)
         squares = torch.dot(residual.view(-1), residual.view(-1))
         self._data_value = terms.ssim * unlike + terms.squared / 2 * squares
-        gradient = self._blur.adjoint(by_blurred.mul_(terms.ssim).add_(residual, alpha=terms.squared))
+        gradient = self._blur.adjoint(
+            by_blurred.mul_(terms.ssim).add_(residual, alpha=terms.squared)
+        )
 
         slopes = self._differences(x).clamp_(-rounding, rounding)
         if terms.local is not None:

@@ -93,7 +93,10 @@ class Network:
         """
         centre = self.layers.shape[1] // 2 - 1
         self.layers.zero_()
-        self.layers[:STAGES, centre], self.layers[:STAGES, -1] = STAGE_GAIN, -STAGE_GAIN * STAGE_LEVEL
+        self.layers[:STAGES, centre], self.layers[:STAGES, -1] = (
+            STAGE_GAIN,
+            -STAGE_GAIN * STAGE_LEVEL,
+        )
         self.layers[-1, centre], self.layers[-1, -1] = OUTPUT_GAIN, -OUTPUT_GAIN / 2
         x = self.images[0].copy_(first)
         for k in range(1, STAGES + 1):
