@@ -1,8 +1,5 @@
 """Blind deconvolution: camera shake, optical blurs, and images that need nothing."""
 
-import json
-import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from itertools import product
@@ -16,28 +13,13 @@ from scipy.special import j1
 
 from benchmarks.baselines import plain_delad_seconds
 from benchmarks.cases import DATA, Case, bredell, levin, score
+from benchmarks.large import large_frame
 from benchmarks.report import Row
 from napari_delad import deconvolve, simulate_psf
 from napari_delad.samples.fluorescence import simulate_fluorescence
 from napari_delad.samples.plankton import simulate_plankton
 
 NOISE = 0.01
-LARGE_FRAME = """
-import json, resource, sys, time
-import numpy as np
-from napari_delad import deconvolve
-from napari_delad.samples import load_sample
-sample = load_sample("plankton").image
-deconvolve(sample[:256, :256], method="hs")
-frame = np.pad(sample, 768, "reflect")
-start = time.perf_counter()
-psf = deconvolve(frame, method="hs").psf
-middle = time.perf_counter()
-peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-deconvolve(frame, psf, method="fast")
-unit = 1 if sys.platform == "darwin" else 1024
-print(json.dumps([middle - start, time.perf_counter() - middle, peak * unit / 1e9]))
-"""
 
 
 def airy(first_zero: float) -> np.ndarray:
@@ -132,7 +114,7 @@ def rows() -> Iterator[Row]:
     kept = sum(deconvolve(image, method="hs").psf.size == 1 for image in sharp)
     yield Row("sharp images left unchanged", f"{kept} of {len(sharp)}", "all")
 
-    time, fast, peak = json.loads(subprocess.check_output([sys.executable, "-c", LARGE_FRAME]))
+    (time, peak), fast = large_frame("hs"), large_frame("fast").seconds
     ratio = f"{(time - fast) / each:.1f} Levin images plus the fast solver"
     yield Row("2560x2560", f"{time:.1f} s: {ratio}, {peak:.2f} GB", "6 images, 2 GB")
 

@@ -1,8 +1,5 @@
 """DELAD and the fast solver with a known PSF."""
 
-import json
-import subprocess
-import sys
 from collections.abc import Iterator
 from time import perf_counter
 
@@ -11,6 +8,7 @@ from skimage.restoration import richardson_lucy
 
 from benchmarks.baselines import fft_pair_seconds, plain_delad_seconds
 from benchmarks.cases import Case, bredell, lai, levin, score
+from benchmarks.large import large_frame
 from benchmarks.report import Row
 from napari_delad import deconvolve
 
@@ -21,21 +19,6 @@ TARGETS = {
     ("delad", "Bredell"): "25.5 dB",
     ("fast", "Levin"): "35.2 dB",
 }
-LARGE_FRAME = """
-import json, resource, sys, time
-import numpy as np
-from napari_delad import deconvolve, simulate_psf
-from napari_delad.samples import load_sample
-sample = load_sample("plankton").image
-psf = simulate_psf("edof", radius_px=30)
-deconvolve(sample[:128, :128], psf, method=sys.argv[1])
-frame = np.pad(sample, 768, "reflect")
-start = time.perf_counter()
-deconvolve(frame, psf, method=sys.argv[1])
-unit = 1 if sys.platform == "darwin" else 1024
-peak = unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-print(json.dumps([time.perf_counter() - start, peak / 1e9]))
-"""
 
 
 def measure(cases: list[Case], studio_range: bool = False, **settings: object) -> np.ndarray:
@@ -81,9 +64,7 @@ def rows() -> Iterator[Row]:
 
     pair = fft_pair_seconds((2560, 2560))
     for method, name in NAMES.items():
-        time, peak = json.loads(
-            subprocess.check_output([sys.executable, "-c", LARGE_FRAME, method])
-        )
+        time, peak = large_frame(method)
         ratio = time / 2560**2 / (each[method] / 255**2)
         yield Row(
             f"{name} on 2560x2560",

@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 import tifffile
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy import integrate, special
 from simulated import DATA, needs_data
 
@@ -84,14 +86,20 @@ def test_a_closed_pinhole_squares_the_widefield_psf_and_an_open_one_does_not():
     assert widefield / opened == pytest.approx(1, abs=0.02)
 
 
+@settings(max_examples=300)
+@given(st.floats(0.01, 12), st.sampled_from(["edof", "defocus"]))
+def test_any_radius_gives_a_normalised_psf(radius, model):
+    assert simulate_psf(model, radius_px=radius).sum() == pytest.approx(1)
+
+
 def test_the_width_of_a_gaussian():
     assert fwhm(simulate_psf("gaussian", sigma_px=4)) == pytest.approx((9.42, 9.42), abs=0.03)
 
 
 @pytest.mark.parametrize(("pixel", "verdict"), [(0.05, "sample it well"), (0.2, "too coarse")])
 def test_sampling_is_judged(pixel, verdict):
-    settings = PsfSettings(psf_model="gibson-lanni", pixel_um=pixel, **OIL)
-    assert verdict in describe(simulate_psf("gibson-lanni", pixel_um=pixel, **OIL), settings)
+    optics = PsfSettings(psf_model="gibson-lanni", pixel_um=pixel, **OIL)
+    assert verdict in describe(simulate_psf("gibson-lanni", pixel_um=pixel, **OIL), optics)
 
 
 @pytest.mark.parametrize(

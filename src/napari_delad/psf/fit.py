@@ -104,8 +104,8 @@ class SpectrumScore:
         return np.asarray(sums[self._used] / self._counts[self._used])
 
     def __call__(self, width: float) -> float:
-        slopes = np.linspace(0.9, 1.6, 6)[:, None, None]
-        knees = np.array([0, 0.03, 0.06, 0.1, 0.15, 0.22, 0.3, 0.45])[:, None]
+        slopes = np.linspace(0.7, 1.3, 5)[:, None, None]
+        knees = np.array([0, 0.03, 0.06, 0.1, 0.15, 0.22, 0.3])[:, None]
         signal = self._radial(self._transfer_of(width)) * (self._k2 + knees**2) ** -slopes
         signal = signal.reshape(-1, len(self._k2))
         parts = np.stack([signal, np.ones_like(signal)])

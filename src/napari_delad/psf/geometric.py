@@ -38,6 +38,7 @@ def swept_disc(radius_px: float, sweep: str) -> Array:
 
     def profile(r: Array) -> Array:
         r = np.clip(r, 0.25 / SUBDIVISIONS, radius)[:, None]
-        return np.asarray((np.sqrt(radius**2 - r**2) if sweep == "sinusoidal" else radius - r) / r)
+        inside = radius - r
+        return np.asarray((np.sqrt(inside * (radius + r)) if sweep == "sinusoidal" else inside) / r)
 
     return np.asarray(pixel_average(profile, (side, side), SUBDIVISIONS)[0])

@@ -97,7 +97,9 @@ class _Search:
         for method, share in SCHEDULES[self.formula].items():
             kernel = yield from self._free_kernel(method, share)
             surprise = yield from self._surprise(kernel)
-            if surprise < least and verdict.free_form_wins(self.spectrum, kernel, surprise, rival):
+            price = verdict.price_of_growth(self.spectrum, best.kernel, kernel) * (least < rival)
+            wins = verdict.free_form_wins(self.spectrum, kernel, surprise, rival)
+            if wins and surprise + price < least:
                 best, least = self._accepted(kernel, FREE_MISFIT), surprise
             if verdict.is_settled(least, rival):
                 break

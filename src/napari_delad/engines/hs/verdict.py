@@ -24,6 +24,7 @@ LEAST_HALO_SHARPENING = 0.1
 HALO_MARGIN = 8.0
 PERFECT_SURPRISE = 1.57  # what chance alone leaves of `Spectrum.surprise`
 LEAST_EXPLAINED = 0.15  # of the surprise that remains
+PRICE_PER_VALUE = 0.25
 TYPICAL_DIFFERENCE = 0.05
 
 
@@ -95,6 +96,11 @@ def free_form_wins(spectrum: Spectrum, kernel: Tensor, surprise: float, rival: f
     chance = max(0.002, 100 / spectrum.power.numel())
     needed = max(chance, LEAST_EXPLAINED * (surprise - PERFECT_SURPRISE))
     return rival - surprise > needed and blur_width(kernel) > LEAST_FREE_WIDTH
+
+
+def price_of_growth(spectrum: Spectrum, first: Tensor, second: Tensor) -> float:
+    """How much more a second kernel must explain for being larger, and so freer, than the first."""
+    return PRICE_PER_VALUE * max(second.numel() - first.numel(), 0) / spectrum.power.numel()
 
 
 def is_settled(surprise: float, rival: float) -> bool:
