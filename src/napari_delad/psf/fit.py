@@ -86,7 +86,7 @@ class HaloScore:
 class SpectrumScore:
     """For a blur that cuts off fine detail: the misfit of the radial power spectrum to
 
-    ``A (k^2 + knee^2)^-slope |H|^2 + noise^2``, at the best knee and slope that scenes usually have.
+    ``A (k^2 + knee^2)^-slope |H|^2 + noise^2``, at the best of the usual knees and slopes.
     """
 
     def __init__(self, power: Array, k2: Array, transfer_of: Callable[[float], Array]) -> None:
