@@ -32,7 +32,7 @@ def as_psf(data: ArrayLike) -> Array:
 
 
 def clean_psf(data: ArrayLike) -> tuple[Array, list[str]]:
-    """Return the PSF centred, without offset or zero margins and summing to 1, and what was done."""
+    """Return the PSF centred, trimmed, without offset and summing to 1, and what was done."""
     psf, notes = as_psf(data).astype(np.float64), []
     if _has_corner_origin(psf):
         psf = np.fft.fftshift(psf)

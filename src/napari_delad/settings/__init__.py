@@ -1,1 +1,1 @@
-"""Every setting, declared once. Forms, flags, recipe files and the reference are made from these."""
+"""Every setting, declared once. Forms, flags, recipe files and the reference come from these."""

@@ -15,7 +15,7 @@ CACHED_PIXELS = 2**19  # on a CPU, all taps visit a block this large before the 
 
 
 class Stencil:
-    """``out[i] += sum_t weights[t] x[i + offset_t]`` between two fixed buffers, and its gradients."""
+    """``out[i] += sum_t weights[t] x[i + offset_t]`` on two fixed buffers, and its gradients."""
 
     def __init__(self, x: Tensor, out: Tensor) -> None:
         size, shifts = x.numel(), offsets(x.shape)
