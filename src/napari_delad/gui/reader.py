@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from napari_delad.gui.layers import HEADER, RECIPE
 from napari_delad.io.images import READERS, Pyramid, read_pyramids
 from napari_delad.io.recipes import recipe_to_toml
 
@@ -54,10 +55,10 @@ def _layer(image: Pyramid, name: str) -> LayerData:
         "scale": [scale.get(axis, 1.0) for axis in shown],
         "translate": [origin.get(axis, 0.0) for axis in shown],
         "units": [units.get(axis, "pixel") for axis in shown],
-        "metadata": {"delad_header": header},
+        "metadata": {HEADER: header},
     }
     if header.axes:
         attributes["axis_labels"] = list(shown)
     if header.recipe is not None:
-        attributes["metadata"]["delad_recipe"] = recipe_to_toml(header.recipe)
+        attributes["metadata"][RECIPE] = recipe_to_toml(header.recipe)
     return (levels if len(levels) > 1 else levels[0]), attributes, "image"

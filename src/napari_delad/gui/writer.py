@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from napari_delad.gui.layers import HEADER, RECIPE
 from napari_delad.image import guess_axes
 from napari_delad.io.header import Header
 from napari_delad.io.images import write_image
@@ -13,9 +14,9 @@ from napari_delad.io.recipes import recipe_from_toml
 def write_layer(path: str, data: Any, attributes: dict[str, Any]) -> list[str]:
     pixels = data[0] if attributes.get("multiscale") else data
     metadata = attributes["metadata"]
-    header = metadata.get("delad_header") or Header()
-    if "delad_recipe" in metadata:
-        header = replace(header, recipe=recipe_from_toml(metadata["delad_recipe"]))
+    header = metadata.get(HEADER) or Header()
+    if RECIPE in metadata:
+        header = replace(header, recipe=recipe_from_toml(metadata[RECIPE]))
     axes = _axes(header, pixels.shape, attributes)
     # napari's dialog has already asked about overwriting.
     write_image(pixels, path, _placed(header, axes, attributes), overwrite=True)

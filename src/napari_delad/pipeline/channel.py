@@ -62,6 +62,8 @@ class Channel:
         self.low, self.high = float(min(map(np.min, greys))), float(max(map(np.max, greys)))
         span = self.high - self.low or 1.0
         self.origin, self.span = (self.high, -span) if self.dark else (self.low, span)
+        self.zero = -self.origin / self.span
+        """Where grey level 0 lies once scaled."""
 
     def frame(self, index: Index) -> Frame:
         if index in self._references:
@@ -112,7 +114,7 @@ class Channel:
     def camera(self, psf: Array, offset: float | None) -> Camera:
         frames = [self.scaled(frame.grey) for frame in self._references.values()]
         given = None if offset is None else (offset - self.origin) / self.span
-        return measure_camera(frames, psf, -self.origin / self.span, given)
+        return measure_camera(frames, psf, self.zero, given)
 
     def problems(
         self, psf: Array, blur: Blur, recipe: Recipe, doubt: float = 1, region: Region = WHOLE
@@ -145,9 +147,9 @@ class Channel:
         evened = self._ground.background != "none"
         floor, ceiling = -inf, inf
         if frame.non_negative and self.dark:
-            ceiling = -self.origin / self.span
+            ceiling = self.zero
         elif frame.non_negative and (self._flat is not None or not evened):
-            floor = -self.origin / self.span
+            floor = self.zero
         if self._empty_ground:
             floor = ground - GROUND_SLACK
         return Problem(

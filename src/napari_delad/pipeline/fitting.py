@@ -35,7 +35,7 @@ def fit_width(scene: Scene, recipe: Recipe) -> Generator[Step, None, float | Non
         return build_psf(recipe.psf.model_copy(update={FITTED_SETTING[model]: width}))
 
     if model == "edof":
-        black = -channel.origin / channel.span if channel.dark else np.inf
+        black = channel.zero if channel.dark else np.inf
         factor = max(1, min(round(plane.size**0.5 / WORKING_SIDE), min(plane.shape) // 128))
         coarse = channel.scaled(binned(plane, factor))
         widest = min(min(coarse.shape) / 4, 500 / factor)

@@ -17,7 +17,7 @@ from napari_delad.pipeline.stack import Index, Stack
 
 BLOCK = 16
 PATTERNED = 2.0  # block averages of the residual this many times larger than noise would make them
-TOO_SMOOTH, TOO_CLOSE, NOISY = 1.15, 0.9, 2.5
+TOO_SMOOTH, NOISY = 1.15, 2.5
 
 WRONG_PSF = (
     "The residual shows the outlines of objects, so the PSF may be wrong: too wide, or not the "
