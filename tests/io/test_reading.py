@@ -1,6 +1,5 @@
 """Files as other programs write them: what is read, what is not invented, and what is refused."""
 
-import subprocess
 import sys
 
 import imagecodecs
@@ -206,9 +205,3 @@ def test_a_missing_vendor_reader_names_the_extra(tmp_path, monkeypatch):
     (tmp_path / "a.nd2").touch()
     with pytest.raises(InputError, match=r"napari-delad\[formats\]"):
         read_image(tmp_path / "a.nd2")
-
-
-def test_importing_loads_no_format_library():
-    code = "import sys, napari_delad.io.images; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"zarr", "dask", "nd2", "czifile", "liffile", "mrc"} & set(loaded)

@@ -25,6 +25,7 @@ HEADER = Header(
     confocal=True,
     recipe=Recipe().changed(strength=2.0),
     time_step_s=1.5,
+    stamp="a1 <é>",
     origin=(1.0, -2.0, 3.5),
 )
 

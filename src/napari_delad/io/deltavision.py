@@ -1,20 +1,17 @@
 """DeltaVision DV, through mrc."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import mrc
-import numpy as np
 
 from napari_delad.io.header import Header
 from napari_delad.io.quantities import rounded
+from napari_delad.io.raw import Raw
 from napari_delad.io.series import Series, axis_roles
 
 
-@contextmanager
-def open_series(path: Path) -> Iterator[list[Series]]:
+def open_series(path: Path) -> list[Series]:
     with mrc.DVFile(path) as file:
         stated = file.hdr
         waves = (stated.wave1, stated.wave2, stated.wave3, stated.wave4, stated.wave5)
@@ -28,4 +25,5 @@ def open_series(path: Path) -> Iterator[list[Series]]:
         steps = {"Z": stated.dz, "Y": stated.dy, "X": stated.dx}
         if set(steps.values()) != {1}:
             header = header.with_steps({axis: rounded(step) for axis, step in steps.items()})
-        yield [Series("", file.shape, header, lambda: [np.array(file.data)])]
+        # The planes follow a header of 1024 bytes and an extended one.
+        return [Series("", header, [Raw(path, 1024 + stated.ext_hdr_len, file.shape, file.dtype)])]

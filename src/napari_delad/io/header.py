@@ -33,6 +33,8 @@ class Header:
     """The steps along Z, Y and X of a layer that had a scale but no unit."""
     origin: tuple[float, float, float] | None = None
     """Where the first voxel lies along Z, Y and X, in the units of the steps."""
+    stamp: str | None = None
+    """Opaque text by which a batch recognises its own outputs."""
 
     def steps(self) -> dict[str, float]:
         """The known step along each axis: seconds for T, and micrometres for Z, Y and X."""

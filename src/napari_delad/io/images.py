@@ -1,20 +1,19 @@
 """Read and write image files. The suffix picks a format's module, which is imported on demand."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib import import_module
-from math import prod
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from napari_delad.errors import InputError
 from napari_delad.image import Array, as_array, check_size
 from napari_delad.io.files import written_whole
 from napari_delad.io.header import Header
-from napari_delad.io.series import Series
+from napari_delad.io.lazy import LazyPixels, reading
+from napari_delad.io.series import Series, check_stored_size
 
 TIFF_SUFFIXES = (".tif", ".tiff")
 WRITERS = dict.fromkeys(TIFF_SUFFIXES, "tiff") | {".zarr": "ome_zarr"}
@@ -26,52 +25,71 @@ READERS = (
     | VENDOR_READERS
 )
 ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")
+VIEWED_IN_MEMORY_BYTES = 2**29
+VIEWED_SIDE = 1024
+Pixels = TypeVar("Pixels")
 
 
-class ImageFile(NamedTuple):
-    pixels: Array
+class ImageFile(NamedTuple, Generic[Pixels]):
+    pixels: Pixels
     header: Header
 
 
 class Pyramid(NamedTuple):
     name: str
     levels: list[Any]
-    """Finest first. They are dask arrays for OME-Zarr."""
+    """Finest first. They are dask arrays for OME-Zarr and for large files."""
     header: Header
 
 
-def read_image(path: str | Path, series: int = 0) -> ImageFile:
-    """Read one image at full resolution, without its axes of length 1."""
-    with _opened(path) as found:
-        chosen = _chosen(found, series, path)
-        what = f"file {path}"
-        check_size(chosen.shape, what)
-        return ImageFile(as_array(chosen.tidy_levels()[0], what), chosen.tidy_header())
+def open_image(path: str | Path, series: int = 0) -> ImageFile[LazyPixels]:
+    """Open one image at full resolution, without its axes of length 1, and read no pixels yet."""
+    return _lazy(_chosen(path, series), path)
+
+
+def open_images(path: str | Path) -> list[ImageFile[LazyPixels]]:
+    """Open every series, in the order of `series_names`."""
+    return [_lazy(each, path) for each in _found(path)]
+
+
+def read_image(path: str | Path, series: int = 0) -> ImageFile[Array]:
+    """Read what `open_image` gives into memory."""
+    chosen = _chosen(path, series)
+    check_size(chosen.shape, f"file {path}")
+    pixels, header = _lazy(chosen, path)
+    return ImageFile(np.asarray(pixels), header)
 
 
 def read_header(path: str | Path, series: int = 0) -> Header:
     """Read no pixels. For a TIFF, the axes are those of the array that napari's reader gives."""
-    with _opened(path) as found:
-        chosen = _chosen(found, series, path)
-        return chosen.stored_header() if _suffix(path) in TIFF_SUFFIXES else chosen.tidy_header()
+    chosen = _chosen(path, series)
+    return chosen.stored_header() if _suffix(path) in TIFF_SUFFIXES else chosen.tidy_header()
 
 
 def read_pyramids(path: str | Path) -> list[Pyramid]:
-    """Read every image of a file for viewing. OME-Zarr stays on the disk, so it has no limit."""
-    with _opened(path) as found:
-        if _suffix(path) != ".zarr":
-            total = sum(prod(each.shape) for each in found)
-            check_size((total,), f"file {path}")
-        return [
-            Pyramid(name, each.tidy_levels(), each.tidy_header())
-            for name, each in zip(_names(found), found, strict=True)
-        ]
+    """Read every image of a file for viewing. OME-Zarr and large files stay on the disk."""
+    found = _found(path)
+    pyramids = [each.tidy_levels(Path(path).absolute()) for each in found]
+    finest = [levels[0] for levels in pyramids]
+    large = sum(each.size * each.dtype.itemsize for each in finest) > VIEWED_IN_MEMORY_BYTES
+    lazy = _suffix(path) == ".zarr" or (large and all(each.reads_in_part for each in finest))
+    if not lazy:
+        check_size((sum(each.size for each in finest),), f"file {path}")
+    return [
+        Pyramid(
+            name,
+            [_in_planes(level, header) if lazy else np.asarray(level) for level in levels],
+            header,
+        )
+        for name, levels, header in zip(
+            _names(found), pyramids, map(Series.tidy_header, found), strict=True
+        )
+    ]
 
 
 def series_names(path: str | Path) -> list[str]:
     """Name each image in the file, in the order that `series` counts."""
-    with _opened(path) as found:
-        return _names(found)
+    return _names(_found(path))
 
 
 def write_image(
@@ -115,24 +133,36 @@ def _reader(path: Path) -> ModuleType:
         ) from error
 
 
-@contextmanager
-def _opened(path: str | Path) -> Iterator[list[Series]]:
+def _found(path: str | Path) -> list[Series]:
     reader = _reader(Path(path))
-    try:
-        with reader.open_series(Path(path)) as found:
-            if not found:
-                raise ValueError("it holds no image")
-            yield found
-    except InputError:
-        raise
-    except Exception as error:  # each decoder has errors of its own for a damaged file
-        raise InputError(f"{path} could not be read as an image: {error}") from error
+    with reading(path):
+        # Absolute, because the pixels may be read later, and by another process.
+        found: list[Series] = reader.open_series(Path(path).absolute())
+        if not found:
+            raise ValueError("it holds no image")
+    return found
 
 
-def _chosen(found: list[Series], series: int, path: str | Path) -> Series:
+def _chosen(path: str | Path, series: int) -> Series:
+    found = _found(path)
     if not 0 <= series < len(found):
         raise InputError(f"{path} has no series {series}. Choose from 0 to {len(found) - 1}.")
     return found[series]
+
+
+def _lazy(series: Series, path: str | Path) -> ImageFile[LazyPixels]:
+    check_stored_size(series.shape, path)
+    return ImageFile(series.tidy_levels(Path(path).absolute())[0], series.tidy_header())
+
+
+def _in_planes(pixels: LazyPixels, header: Header) -> Any:
+    """As a dask array, on which napari's tools and other plugins can do arithmetic."""
+    import dask.array
+
+    axes = header.axes or "YX".rjust(pixels.ndim)
+    chunks = tuple(VIEWED_SIDE if axis in "YXS" else 1 for axis in axes)
+    sample = np.empty((0,) * pixels.ndim, pixels.dtype)
+    return dask.array.from_array(pixels, chunks, name=False, fancy=False, asarray=True, meta=sample)
 
 
 def _names(found: list[Series]) -> list[str]:

@@ -1,12 +1,14 @@
 """Leica LIF, through liffile."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import liffile
+import numpy as np
 
+from napari_delad.image import Array
 from napari_delad.io.header import Header
+from napari_delad.io.lazy import Decoded
 from napari_delad.io.quantities import micrometres, positive, seconds
 from napari_delad.io.series import Series, axis_roles
 
@@ -14,13 +16,17 @@ EMISSION, EXCITATION = "λ", "Λ"
 AXIS_OF_ID = {"1": "X", "2": "Y", "3": "Z", "4": "T"}
 
 
-@contextmanager
-def open_series(path: Path) -> Iterator[list[Series]]:
+def open_series(path: Path) -> list[Series]:
     with liffile.LifFile(path) as file:
-        yield [_described(image) for image in file.images]
+        return [_described(path, number, image) for number, image in enumerate(file.images)]
 
 
-def _described(image: liffile.LifImageABC) -> Series:
+def _decode(path: Path, number: int) -> Array:
+    with liffile.LifFile(path) as file:
+        return np.asarray(file.images[number].asarray())
+
+
+def _described(path: Path, number: int, image: liffile.LifImageABC) -> Series:
     element, steps = image.xml_element, {}
     for dimension in element.findall("Data/Image/ImageDescription/Dimensions/*"):
         axis = AXIS_OF_ID.get(dimension.get("DimID", ""))
@@ -41,4 +47,5 @@ def _described(image: liffile.LifImageABC) -> Series:
         else None,
         confocal=(settings is not None and "Confocal" in settings.tag) or None,
     )
-    return Series(image.path, image.shape, header.with_steps(steps), lambda: [image.asarray()])
+    pixels = Decoded(image.shape, image.dtype, partial(_decode, path, number))
+    return Series(image.path, header.with_steps(steps), [pixels])

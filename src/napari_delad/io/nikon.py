@@ -1,20 +1,27 @@
 """Nikon ND2, through nd2."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import nd2
+import numpy as np
 
+from napari_delad.image import Array
 from napari_delad.io.header import Header
+from napari_delad.io.lazy import Decoded
 from napari_delad.io.quantities import positive, seconds
 from napari_delad.io.series import Series, axis_roles
 
 
-@contextmanager
-def open_series(path: Path) -> Iterator[list[Series]]:
+def open_series(path: Path) -> list[Series]:
     with nd2.ND2File(path) as file:
-        yield [Series("", file.shape, _header(file), lambda: [file.asarray().copy()])]
+        pixels = Decoded(file.shape, file.dtype, partial(_decode, path))
+        return [Series("", _header(file), [pixels])]
+
+
+def _decode(path: Path) -> Array:
+    with nd2.ND2File(path) as file:
+        return np.array(file.asarray())  # a sole frame is a view of the mapped file
 
 
 def _header(file: nd2.ND2File) -> Header:

@@ -1,12 +1,10 @@
 """OME-Zarr: versions 0.1 to 0.6 are read, and 0.5 is written."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import dask.array as da
 import numpy as np
 import zarr
 
@@ -23,13 +21,11 @@ UNITS = {"time": "second", "space": "micrometer"}
 CHUNK_SIDES = {"Y": 1024, "X": 1024}
 
 
-@contextmanager
-def open_series(path: Path) -> Iterator[list[Series]]:
+def open_series(path: Path) -> list[Series]:
     root = zarr.open(path, mode="r")
     if isinstance(root, zarr.Array):
-        yield [Series("", root.shape, Header(), lambda: [da.from_zarr(root)])]
-    else:
-        yield [_described(group) for group in _images(root, path)]
+        return [Series("", Header(), [root])]
+    return [_described(group) for group in _images(root, path)]
 
 
 def _ome(group: zarr.Group) -> dict[str, Any]:
@@ -76,13 +72,7 @@ def _described(group: zarr.Group) -> Series:
     record = read_record(ours.get("record"))
     if any(origin.values()) and record is None:
         header = replace(header, origin=(origin["Z"], origin["Y"], origin["X"]))
-    return Series(
-        group.path,
-        shape,
-        with_recipe(header, ours.get("recipe")),
-        lambda: [da.from_zarr(level) for level in levels],
-        record,
-    )
+    return Series(group.path, with_recipe(header, ours.get("recipe")), levels, record)
 
 
 def _axes(pyramid: dict[str, Any]) -> list[dict[str, str]]:

@@ -2,31 +2,20 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
 from math import prod
 from typing import Any, Self
 
-import numpy as np
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from napari_delad.errors import InputError
 from napari_delad.image import AXIS_ROLES, Array, check_axes, guess_axes
 from napari_delad.io.header import Header
+from napari_delad.io.layout import Layout
 from napari_delad.io.recipes import recipe_from_toml
 
 logger = logging.getLogger(__name__)
 Groups = dict[str, tuple[int, ...]]
-HEADER_FIELDS = {
-    "na",
-    "n_immersion",
-    "channel_names",
-    "wavelengths_nm",
-    "confocal",
-    "unitless_scale",
-    "origin",
-    "z_step_um",
-    "time_step_s",
-}
 
 
 class Record(BaseModel, frozen=True):
@@ -45,6 +34,7 @@ class Record(BaseModel, frozen=True):
     time_step_s: float | None = None
     unitless_scale: tuple[float, float, float] | None = None
     origin: tuple[float, float, float] | None = None
+    stamp: str | None = None
 
     @model_validator(mode="after")
     def _check_layout(self) -> Self:
@@ -66,10 +56,13 @@ class Record(BaseModel, frozen=True):
     def folded(self, pixels: Any) -> Any:
         return pixels.transpose(self._order()).reshape(self.stored_shape())
 
-    def unfolded(self, stored: Any) -> Any:
-        shape = [self.shape[index] for index in self._order()]
-        pixels = stored.reshape(shape).transpose(np.argsort(self._order()).tolist())
-        return pixels if pixels.dtype == self.dtype else pixels.astype(self.dtype)
+    def layout(self, stored_shape: tuple[int, ...], halvings: int = 0) -> Layout:
+        """Of the image itself, or of a coarser level of its pyramid."""
+        return Layout(self.level_shape(halvings), self._order(), stored_shape)
+
+    def level_shape(self, halvings: int) -> tuple[int, ...]:
+        sizes = zip(self.axes, self.shape, strict=True)
+        return tuple(-(-n // 2**halvings) if axis in "YX" else n for axis, n in sizes)
 
     def completed(self, header: Header, shape: tuple[int, ...]) -> Header:
         """Fill in what the standard metadata leaves out."""
@@ -78,6 +71,9 @@ class Record(BaseModel, frozen=True):
         missing = {name for name in HEADER_FIELDS if getattr(header, name) is None}
         header = replace(header, **self.model_dump(include=missing))
         return replace(header, axes=None) if self.axes_guessed else header
+
+
+HEADER_FIELDS = (Record.model_fields.keys() & {field.name for field in fields(Header)}) - {"axes"}
 
 
 def record_of(pixels: Array, header: Header, groups_of: Callable[[str], Groups]) -> Record:

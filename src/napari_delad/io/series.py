@@ -1,22 +1,31 @@
 """One image of a file, as each format's module hands it over."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+from napari_delad.errors import InputError
+from napari_delad.image import check_size
+from napari_delad.io import MOST_STORED_PIXELS
 from napari_delad.io.header import Header
+from napari_delad.io.layout import Layout
+from napari_delad.io.lazy import LazyPixels, Stored
 from napari_delad.io.record import Record
 
 
 @dataclass(frozen=True)
 class Series:
     name: str
-    shape: tuple[int, ...]
     header: Header
     """With a letter for each axis of `shape`."""
-    levels: Callable[[], Sequence[Any]]
-    """Gives the pixels, finest level first, while the file is open. They may be lazy."""
+    levels: Sequence[Stored]
+    """Finest first."""
     record: Record | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.levels[0].shape
 
     def stored_header(self) -> Header:
         """The header of the array as it lies in the file."""
@@ -40,17 +49,27 @@ class Series:
             axes = "".join(axes[index] for index in self._kept(axes, shape))
         return replace(header, axes=axes)
 
-    def tidy_levels(self) -> list[Any]:
+    def tidy_levels(self, path: Path) -> list[LazyPixels]:
         """The pixels in the order in which they were written, without axes of length 1."""
-        levels, axes = list(self.levels()), self.header.axes
+        dtype, axes = self.levels[0].dtype, self.header.axes
+        if dtype.kind not in "buif":
+            raise InputError(f"The file {path} holds {dtype} data. It must hold real numbers.")
+        if len(self.shape) < 2 or 0 in self.shape:
+            raise InputError(
+                f"The file {path} has shape {self.shape}. "
+                "It needs rows and columns, and at least a pixel."
+            )
         if self.record is not None and self.record.fits(self.shape):
-            levels, axes = [self.record.unfolded(levels[0])], self.record.axes
+            levels, axes = recorded_levels(path, self.levels, self.record), self.record.axes
+        else:
+            levels = [
+                LazyPixels.of(path, level, Layout(level.shape, range(len(self.shape)), level.shape))
+                for level in self.levels
+            ]
         shape = levels[0].shape
         kept = self._kept(axes, shape)
-        return [
-            level[tuple(slice(None) if index in kept else 0 for index in range(len(shape)))]
-            for level in levels
-        ]
+        tidy = tuple(slice(None) if index in kept else 0 for index in range(len(shape)))
+        return [level[tidy] for level in levels]
 
     @staticmethod
     def _kept(axes: str | None, shape: tuple[int, ...]) -> list[int]:
@@ -59,6 +78,22 @@ class Series:
             return [index for index, n in enumerate(shape) if n > 1 or axes[index] in "YX"]
         long = [index for index, n in enumerate(shape) if n > 1]
         return long if len(long) >= 2 else sorted({*long, *range(len(shape))[-2:]})
+
+
+def recorded_levels(path: Path, stored: Sequence[Stored], record: Record) -> list[LazyPixels]:
+    """Levels that another program added to our file are left out, unless they halve as ours do."""
+    levels = []
+    for halvings, level in enumerate(stored):
+        try:
+            layout = record.layout(level.shape, halvings)
+        except ValueError:
+            break
+        levels.append(LazyPixels.of(path, level, layout, record.dtype))
+    return levels
+
+
+def check_stored_size(shape: tuple[int, ...], path: str | Path) -> None:
+    check_size(shape, f"file {path}", MOST_STORED_PIXELS)
 
 
 def axis_roles(letters: Iterable[str], shape: tuple[int, ...], spectral: str = "") -> str:

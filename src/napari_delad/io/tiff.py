@@ -1,10 +1,8 @@
 """OME-TIFF, ImageJ TIFF and plain TIFF, through tifffile."""
 
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
-from math import isclose
+from math import isclose, prod
 from pathlib import Path
 from xml.etree.ElementTree import Element, fromstring
 
@@ -12,37 +10,45 @@ import numpy as np
 import tifffile
 
 from napari_delad.errors import InputError
-from napari_delad.image import Array, check_size
+from napari_delad.image import Array
 from napari_delad.io.header import Header
 from napari_delad.io.imagej import read_imagej
 from napari_delad.io.ome_xml import read_ome, write_ome
 from napari_delad.io.quantities import UM_PER_UNIT, micrometres
 from napari_delad.io.record import Groups, indices_of, record_of
-from napari_delad.io.series import Series, axis_roles
+from napari_delad.io.series import Series, axis_roles, check_stored_size
+from napari_delad.io.tiff_pages import stored_series
 
 RESOLUTION_UNITS = {2: "in", 3: "cm", 4: "mm", 5: "um"}
 PRINT_DPI = (100, 120, 144, 150, 180, 200, 240, 300, 350, 400, 600, 1200)
 WIDER_TYPES = {"bool": "uint8", "float16": "float32", "int64": "float64", "uint64": "float64"}
+MOST_PLANES_ELSEWHERE = 2**20
+"""In the other files of an OME-TIFF."""
 OME_TYPES = {"float32": "float", "float64": "double"}
 
 
-@contextmanager
-def open_series(path: Path) -> Iterator[list[Series]]:
+def open_series(path: Path) -> list[Series]:
     with tifffile.TiffFile(path) as tiff:
         if not tiff.pages:
             raise ValueError("it holds no image")
         root = fromstring(tiff.ome_metadata) if tiff.ome_metadata else None
-        for shape in _claimed_shapes(tiff, root):
-            check_size(shape, f"file {path}")
+        _check_claims(path, tiff, root)
         _check_whole(tiff)
-        yield [_described(tiff, number, root) for number in range(len(tiff.series))]
+        return [_described(path, tiff, number, root) for number in range(len(tiff.series))]
 
 
-def _claimed_shapes(tiff: tifffile.TiffFile, root: Element | None) -> Iterator[tuple[int, ...]]:
+def _check_claims(path: Path, tiff: tifffile.TiffFile, root: Element | None) -> None:
     """Asked before `tiff.series`, which makes a list as long as the planes that are claimed."""
-    yield ((tiff.imagej_metadata or {}).get("images", 1), *tiff.pages.first.shape)
+    first, planes = tiff.pages.first, (tiff.imagej_metadata or {}).get("images", 1)
+    check_stored_size((planes, *first.shape), path)
+    if planes * first.nbytes <= tiff.filehandle.size:  # past 4 GB, ImageJ lists only one page
+        planes = 0
     for pixels in () if root is None else root.findall("{*}Image/{*}Pixels"):
-        yield tuple(int(pixels.get(f"Size{axis}", 1)) for axis in "TCZYX")
+        shape = tuple(int(pixels.get(f"Size{axis}", 1)) for axis in "TCZYX")
+        check_stored_size(shape, path)
+        planes += prod(shape[:3]) // first.samplesperpixel
+    if planes > len(tiff.pages) + MOST_PLANES_ELSEWHERE:
+        raise ValueError(f"it claims {planes:,} planes, and holds {len(tiff.pages):,}")
 
 
 def _check_whole(tiff: tifffile.TiffFile) -> None:
@@ -55,11 +61,9 @@ def _check_whole(tiff: tifffile.TiffFile) -> None:
     salvaged = (tiff.is_imagej or tiff.is_ome) and tiff.series[0].kind == "generic"
     if next_page or max(ends, default=0) > file.size or salvaged:
         raise ValueError("it is cut short")
-    if any(page is None for series in tiff.series if series.kind == "ome" for page in series):
-        raise ValueError("some planes are missing, or lie in files that are not beside it")
 
 
-def _described(tiff: tifffile.TiffFile, number: int, root: Element | None) -> Series:
+def _described(path: Path, tiff: tifffile.TiffFile, number: int, root: Element | None) -> Series:
     series, record = tiff.series[number], None
     height, width = (_pixel_side(series.keyframe, tag) for tag in ("YResolution", "XResolution"))
     if root is not None and series.kind == "ome":
@@ -74,9 +78,8 @@ def _described(tiff: tifffile.TiffFile, number: int, root: Element | None) -> Se
     # Writers tag any 3 or 4 planes as planar colour, so that says nothing of what they are.
     unnamed = set(series.axes) & set("QI") or (series.kind != "ome" and "SY" in series.axes)
     axes = None if unnamed else axis_roles(series.axes, series.shape, spectral="E")
-    return Series(
-        series.name, series.shape, replace(header, axes=axes), lambda: [series.asarray()], record
-    )
+    pixels = stored_series(path, number, series)
+    return Series(series.name, replace(header, axes=axes), [pixels], record)
 
 
 def _pixel_side(page: tifffile.TiffPage, tag: str) -> float | None:

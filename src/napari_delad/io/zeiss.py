@@ -1,9 +1,8 @@
 """Zeiss CZI, through czifile. Each scene is a series, with its tiles put in place."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, fromstring
@@ -13,46 +12,53 @@ import numpy as np
 
 from napari_delad.image import Array
 from napari_delad.io.header import Header
+from napari_delad.io.lazy import Decoded
 from napari_delad.io.ome_xml import is_confocal
 from napari_delad.io.quantities import micrometres, rounded
 from napari_delad.io.series import Series, axis_roles
 
 
-@contextmanager
-def open_series(path: Path) -> Iterator[list[Series]]:
+def open_series(path: Path) -> list[Series]:
     with czifile.CziFile(str(path)) as file:
         root = fromstring(file.metadata())
-        scenes = defaultdict(list)
-        for block in file.filtered_subblock_directory:
-            if not block.pyramid_type:
-                scenes[block.start[block.axes.index("S")] if "S" in block.axes else 0].append(block)
         names = {
             scene.get("Index"): scene.get("Name", "")
             for scene in root.findall("Metadata/Information/Image/Dimensions/S/Scenes/Scene")
         }
-        header = _header(root)
-        yield [
-            _scene(names.get(str(number), ""), scenes[number], header, file.dtype)
-            for number in sorted(scenes)
-        ]
+        header, found = _header(root), []
+        for number, blocks in sorted(_scenes(file).items()):
+            _, shape = _extent(blocks)
+            # czifile's S is the scene, and its 0 the colour samples.
+            axes = axis_roles(blocks[0].axes.replace("S", "T").replace("0", "S"), shape)
+            pixels = Decoded(shape, np.dtype(file.dtype), partial(_decode, path, number))
+            found.append(Series(names.get(str(number), ""), replace(header, axes=axes), [pixels]))
+        return found
 
 
-def _scene(name: str, blocks: list[Any], header: Header, dtype: Any) -> Series:
+def _scenes(file: czifile.CziFile) -> dict[int, list[Any]]:
+    scenes = defaultdict(list)
+    for block in file.filtered_subblock_directory:
+        if not block.pyramid_type:
+            scenes[block.start[block.axes.index("S")] if "S" in block.axes else 0].append(block)
+    return scenes
+
+
+def _extent(blocks: list[Any]) -> tuple[Array, tuple[int, ...]]:
     start = np.min([block.start for block in blocks], axis=0)
     end = np.max([np.add(block.start, block.shape) for block in blocks], axis=0)
-    shape = tuple(map(int, end - start))
+    return start, tuple(map(int, end - start))
 
-    def pixels() -> list[Array]:
-        # CziFile.asarray would allocate the stage between the scenes, and hide a block's errors.
-        scene = np.zeros(shape, dtype)
+
+def _decode(path: Path, number: int) -> Array:
+    """CziFile.asarray would allocate the stage between the scenes, and hide a block's errors."""
+    with czifile.CziFile(str(path)) as file:
+        blocks = _scenes(file)[number]
+        start, shape = _extent(blocks)
+        scene = np.zeros(shape, file.dtype)
         for block in blocks:
             corner = block.start - start
             scene[tuple(map(slice, corner, corner + block.shape))] = block.data_segment().data()
-        return [scene]
-
-    # czifile's S is the scene, and its 0 the colour samples.
-    axes = axis_roles(blocks[0].axes.replace("S", "T").replace("0", "S"), shape)
-    return Series(name, shape, replace(header, axes=axes), pixels)
+        return scene
 
 
 def _header(root: Element) -> Header:
