@@ -1,16 +1,20 @@
 """What is written comes back, other readers understand it, and a failure leaves nothing."""
 
 from dataclasses import replace
+from pathlib import Path
 
+import dask.array
 import numpy as np
 import pytest
 import tifffile
 import zarr
+from PIL import Image
 
 from napari_delad import InputError
+from napari_delad.io import blocks, canvas
 from napari_delad.io.files import written_whole
 from napari_delad.io.header import Header
-from napari_delad.io.images import read_header, read_image, write_image
+from napari_delad.io.images import open_image, read_header, read_image, write_image
 from napari_delad.settings.recipe import Recipe
 
 SIZES = {"T": 5, "C": 2, "Z": 3, "Y": 8, "X": 9, "S": 3}
@@ -137,7 +141,8 @@ def test_a_failed_write_leaves_the_old_image_and_no_scraps(path):
 @pytest.mark.parametrize(
     ("name", "axes", "message"),
     [
-        ("a.png", "YX", "must end in"),
+        ("a.jpg", "YX", "must end in"),
+        ("a.png", "YX", "not float32"),
         ("missing/a.tif", "YX", "could not be written"),
         ("missing/a.zarr", "YX", "could not be written"),
         ("a.tif", "ZYX", "names 3 axes"),
@@ -148,3 +153,71 @@ def test_bad_requests_are_refused(tmp_path, name, axes, message):
     with pytest.raises(InputError, match=message):
         write_image(image("YX"), tmp_path / name, Header(axes))
     assert not list(tmp_path.iterdir())
+
+
+class Metered:
+    """A lazy array that notes the size of each read."""
+
+    def __init__(self, values):
+        self.values, self.shape, self.dtype, self.reads = values, values.shape, values.dtype, []
+
+    def __getitem__(self, box):
+        self.reads.append(self.values[box].nbytes)
+        return self.values[box]
+
+
+@pytest.mark.parametrize("axes", ["ZYX", "YXS", "XCY"])
+def test_a_lazy_image_is_read_once_and_in_blocks(path, monkeypatch, axes):
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 200)
+    monkeypatch.setattr(canvas, "PLANE_CHUNK", {"Y": 4, "X": 8})
+    monkeypatch.setattr(canvas, "VOLUME_CHUNK", {"Z": 2, "Y": 4, "X": 4})
+    lazy = Metered(image(axes))
+    write_image(lazy, path, Header(axes))
+    np.testing.assert_array_equal(read_image(path).pixels, lazy.values)
+    assert max(lazy.reads) <= 200 and sum(lazy.reads) == lazy.values.nbytes
+
+
+def test_dask_zarr_and_opened_files_are_written(path, tmp_path):
+    pixels = image("ZYX")
+    np.save(tmp_path / "a.npy", pixels)
+    stored = zarr.create_array(tmp_path / "source.zarr", data=pixels, chunks=(2, 3, 4))
+    for lazy in (dask.array.from_zarr(stored), stored, open_image(tmp_path / "a.npy").pixels):
+        write_image(lazy, path, Header(), overwrite=True)
+        np.testing.assert_array_equal(read_image(path).pixels, pixels)
+
+
+def test_a_large_tiff_is_a_bigtiff(tmp_path, monkeypatch):
+    for name, limit in [("small.tif", 10**5), ("big.tif", 10**3)]:
+        monkeypatch.setattr("napari_delad.io.tiff.LARGEST_CLASSIC_FILE", limit)
+        write_image(image("CZYX"), tmp_path / name, HEADER)
+        with tifffile.TiffFile(tmp_path / name) as tiff:
+            assert tiff.is_bigtiff == (name == "big.tif")
+            np.testing.assert_array_equal(tiff.asarray(), image("CZYX"))
+
+
+def test_a_full_disk_names_the_output_and_leaves_nothing(path, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(Path, "replace", full)
+    with pytest.raises(InputError, match=f"{path.name} could not be written: No space"):
+        write_image(image("CZYX"), path, HEADER)
+    assert not list(path.parent.iterdir())
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", ">u2"])
+@pytest.mark.parametrize("axes", ["YX", "YXS", "SXY"])
+def test_a_png_carries_the_header(tmp_path, axes, dtype):
+    header = replace(HEADER, axes=axes, channel_names=("緑",), wavelengths_nm=None)
+    write_image(image(axes, dtype), tmp_path / "a.png", header)
+    np.testing.assert_array_equal(read_image(tmp_path / "a.png").pixels, image(axes, dtype))
+    with Image.open(tmp_path / "a.png") as picture:
+        assert picture.size == (9, 8)
+        picture.verify()
+    (tmp_path / "a.png").write_bytes((tmp_path / "a.png").read_bytes()[:-40])
+    assert read_header(tmp_path / "a.png") == header
+
+
+def test_a_stack_is_no_png(tmp_path):
+    with pytest.raises(InputError, match="one plane, not 3"):
+        write_image(image("ZYX", "uint8"), tmp_path / "a.png", Header())

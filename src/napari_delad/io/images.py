@@ -13,15 +13,15 @@ from napari_delad.image import Array, as_array, check_size
 from napari_delad.io.files import written_whole
 from napari_delad.io.header import Header
 from napari_delad.io.lazy import LazyPixels, reading
-from napari_delad.io.series import Series, check_stored_size
+from napari_delad.io.series import Series, check_pixels, check_stored_size
 
 TIFF_SUFFIXES = (".tif", ".tiff")
-WRITERS = dict.fromkeys(TIFF_SUFFIXES, "tiff") | {".zarr": "ome_zarr"}
+WRITERS = dict.fromkeys(TIFF_SUFFIXES, "tiff") | {".zarr": "canvas", ".png": "pictures"}
 VENDOR_READERS = {".nd2": "nikon", ".czi": "zeiss", ".lif": "leica", ".dv": "deltavision"}
 READERS = (
-    WRITERS
+    dict.fromkeys(TIFF_SUFFIXES, "tiff")
     | dict.fromkeys((".png", ".jpg", ".jpeg", ".bmp"), "pictures")
-    | {".npy": "npy"}
+    | {".zarr": "ome_zarr", ".npy": "npy"}
     | VENDOR_READERS
 )
 ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")
@@ -95,18 +95,27 @@ def series_names(path: str | Path) -> list[str]:
 def write_image(
     pixels: ArrayLike, path: str | Path, header: Header, overwrite: bool = False
 ) -> None:
-    """Write OME-TIFF or OME-Zarr, from which `read_image` gives the pixels and header back."""
+    """Write OME-TIFF, OME-Zarr or PNG, from which `read_image` gives the pixels and header back.
+
+    Lazy pixels go into the first two a block at a time.
+    """
     path = Path(path)
     check_output_name(path)
     if overwrite and path.is_dir() and not any((path / name).exists() for name in ZARR_MARKERS):
         raise InputError(f"{path} is a folder of other files. Choose another name.")
+    sliceable = isinstance(getattr(pixels, "dtype", None), np.dtype)
+    source: Any = pixels if sliceable else as_array(pixels)
+    check_stored_size(source.shape, path)
+    check_pixels(source.shape, source.dtype, "image")
     with written_whole(path, overwrite) as scratch:
-        _module(WRITERS[_suffix(path)]).write(as_array(pixels), scratch, header)
+        _module(WRITERS[_suffix(path)]).write(source, scratch, header)
 
 
 def check_output_name(path: str | Path) -> None:
     if _suffix(path) not in WRITERS:
-        raise InputError(f"{path} must end in .tif or .tiff for OME-TIFF, or .zarr for OME-Zarr.")
+        raise InputError(
+            f"{path} must end in .tif or .tiff for OME-TIFF, .zarr for OME-Zarr, or .png."
+        )
 
 
 def _suffix(path: str | Path) -> str:

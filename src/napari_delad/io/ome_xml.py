@@ -6,10 +6,9 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 from napari_delad.io.header import Header
 from napari_delad.io.quantities import micrometres, positive, seconds
 from napari_delad.io.recipes import recipe_to_toml
-from napari_delad.io.record import Record, read_record, with_recipe
+from napari_delad.io.record import RECIPE, RECORD, Record, read_record, with_recipe
 
 SCHEMA = "http://www.openmicroscopy.org/Schemas/OME/2016-06"
-RECIPE, RECORD = "napari-delad/recipe", "napari-delad/record"
 NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -84,7 +83,7 @@ def write_ome(header: Header, record: Record, pixel_type: str) -> bytes:
         _add(image, "ObjectiveSettings", ID="Objective:0", RefractiveIndex=header.n_immersion)
     _add_pixels(image, header, record, pixel_type)
 
-    notes = {RECORD: record.model_dump_json(exclude_none=True)}
+    notes = {RECORD: record.to_json()}
     if header.recipe is not None:
         notes[RECIPE] = recipe_to_toml(header.recipe)
     annotations = _add(root, "StructuredAnnotations")

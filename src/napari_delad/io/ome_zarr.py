@@ -1,6 +1,6 @@
-"""OME-Zarr: versions 0.1 to 0.6 are read, and 0.5 is written."""
+"""A header to and from OME-Zarr: versions 0.1 to 0.6 are read, and 0.5 is written."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,17 +8,15 @@ from typing import Any
 import numpy as np
 import zarr
 
-from napari_delad.image import Array
 from napari_delad.io.header import Header
 from napari_delad.io.quantities import micrometres, seconds
 from napari_delad.io.recipes import recipe_to_toml
-from napari_delad.io.record import Groups, indices_of, read_record, record_of, with_recipe
+from napari_delad.io.record import Groups, Record, indices_of, read_record, with_recipe
 from napari_delad.io.series import Series, axis_roles
 
 OURS = "napari-delad"
 AXIS_TYPES = {"T": "time", "C": "channel", "Z": "space", "Y": "space", "X": "space"}
 UNITS = {"time": "second", "space": "micrometer"}
-CHUNK_SIDES = {"Y": 1024, "X": 1024}
 
 
 def open_series(path: Path) -> list[Series]:
@@ -69,7 +67,7 @@ def _described(group: zarr.Group) -> Series:
         channel_names=tuple(channel.get("label") or "" for channel in channels),
     ).with_steps(steps)
     ours: Any = group.attrs.get(OURS, {})
-    record = read_record(ours.get("record"))
+    record = record_in(group)
     if any(origin.values()) and record is None:
         header = replace(header, origin=(origin["Z"], origin["Y"], origin["X"]))
     return Series(group.path, with_recipe(header, ours.get("recipe")), levels, record)
@@ -99,57 +97,57 @@ def _letter(axis: dict[str, str]) -> str:
     return by_type or (name if name in AXIS_TYPES else "?")
 
 
-def write(pixels: Array, path: Path, header: Header) -> None:
-    record = record_of(pixels, header, _groups)
-    stored = record.folded(pixels)
-    sizes = dict(zip(record.groups, stored.shape, strict=True))
-    ome: dict[str, Any] = {"version": "0.5", "multiscales": [_pyramid(header, "".join(sizes))]}
-    if header.channel_names and len(header.channel_names) == sizes.get("C", 1):
-        channels = np.moveaxis(stored, list(sizes).index("C"), 0) if "C" in sizes else [stored]
-        ome["omero"] = {"channels": list(map(_rendering, header.channel_names, channels))}
-    ours = {"record": record.model_dump_json(exclude_none=True)}
-    if header.recipe is not None:
-        ours["recipe"] = recipe_to_toml(header.recipe)
-
-    path.mkdir()  # zarr would create missing parents, and so hide a mistyped folder
-    group = zarr.create_group(path, zarr_format=3, attributes={"ome": ome, OURS: ours})
-    array = group.create_array(
-        "0",
-        shape=stored.shape,
-        dtype=record.dtype,
-        chunks=tuple(min(n, CHUNK_SIDES.get(axis, 1)) for axis, n in sizes.items()),
-        dimension_names=[axis.lower() for axis in sizes],
-    )
-    array[...] = stored
+def record_in(group: zarr.Group) -> Record | None:
+    ours: Any = group.attrs.get(OURS, {})
+    return read_record(ours.get("record"))
 
 
-def _groups(axes: str) -> Groups:
+def zarr_groups(axes: str) -> Groups:
     """OME-Zarr takes its axes in the order TCZYX, and has colour only as channels."""
     groups = {axis: indices_of("CS" if axis == "C" else axis, axes) for axis in AXIS_TYPES}
     return {axis: group for axis, group in groups.items() if group}
 
 
-def _pyramid(header: Header, letters: str) -> dict[str, Any]:
+def attributes_of(
+    header: Header, record: Record, levels: int, ranges: Mapping[int, Sequence[float]]
+) -> dict[str, Any]:
+    """`ranges` has the lowest and highest value of each channel, where they are known."""
+    sizes = dict(zip(record.groups, record.stored_shape(), strict=True))
+    pyramid = _pyramid(header, "".join(sizes), levels)
+    ome: dict[str, Any] = {"version": "0.5", "multiscales": [pyramid]}
+    if header.channel_names and len(header.channel_names) == sizes.get("C", 1):
+        named = enumerate(header.channel_names)
+        ome["omero"] = {"channels": [_rendering(name, *ranges.get(n, (0, 1))) for n, name in named]}
+    ours = {"record": record.to_json()}
+    if header.recipe is not None:
+        ours["recipe"] = recipe_to_toml(header.recipe)
+    return {"ome": ome, OURS: ours}
+
+
+def _pyramid(header: Header, letters: str, levels: int) -> dict[str, Any]:
     steps = header.steps()
     scale = dict(zip("ZYX", header.unitless_scale or (), strict=False)) | steps
     origin = dict(zip("ZYX", header.origin or (), strict=False))
-    moves = [
-        {"type": "scale", "scale": [scale.get(axis, 1.0) for axis in letters]},
-        {"type": "translation", "translation": [origin.get(axis, 0.0) for axis in letters]},
+    finest = np.array([scale.get(axis, 1.0) for axis in letters], float)
+    start = np.array([origin.get(axis, 0.0) for axis in letters], float)
+    datasets = []
+    for halvings in range(levels):
+        step = finest * [2**halvings if axis in "YX" else 1 for axis in letters]
+        moves = [
+            {"type": "scale", "scale": step.tolist()},
+            # A position is that of a pixel's centre.
+            {"type": "translation", "translation": (start + (step - finest) / 2).tolist()},
+        ]
+        datasets.append({"path": str(halvings), "coordinateTransformations": moves})
+    axes = [
+        {"name": axis.lower(), "type": AXIS_TYPES[axis]}
+        | ({"unit": UNITS[AXIS_TYPES[axis]]} if axis in steps else {})
+        for axis in letters
     ]
-    return {
-        "axes": [
-            {"name": axis.lower(), "type": AXIS_TYPES[axis]}
-            | ({"unit": UNITS[AXIS_TYPES[axis]]} if axis in steps else {})
-            for axis in letters
-        ],
-        "datasets": [{"path": "0", "coordinateTransformations": moves}],
-    }
+    return {"axes": axes, "datasets": datasets}
 
 
-def _rendering(name: str, channel: Array) -> dict[str, Any]:
+def _rendering(name: str, low: float, high: float) -> dict[str, Any]:
     """The format has a place for a channel's name only beside a colour and a range."""
-    values = channel[np.isfinite(channel)]
-    low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 1.0)
     window = {"min": low, "max": high, "start": low, "end": high}
     return {"label": name, "color": "FFFFFF", "window": window}

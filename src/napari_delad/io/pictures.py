@@ -1,20 +1,38 @@
-"""PNG, JPEG and BMP, through Pillow. Their resolution is for printers, and is not read."""
+"""PNG, JPEG and BMP, of which PNG is also written. Their resolution is for printers: not read."""
 
+import struct
+import zlib
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import imagecodecs
 import numpy as np
 from PIL import Image
 
-from napari_delad.image import Array
+from napari_delad.errors import InputError
+from napari_delad.image import Array, as_array
 from napari_delad.io.header import Header
 from napari_delad.io.lazy import Decoded
+from napari_delad.io.quantities import positive
+from napari_delad.io.recipes import recipe_to_toml
+from napari_delad.io.record import (
+    RECIPE,
+    RECORD,
+    Groups,
+    indices_of,
+    read_record,
+    record_of,
+    with_recipe,
+)
 from napari_delad.io.series import Series
 
 FORMATS = ["PNG", "JPEG", "BMP"]
 GREY_TYPES = {"L": "uint8", "I": "int32", "I;16": "uint16", "F": "float32"}
-BIT_DEPTH_AT = 24
+BIT_DEPTH_AT, END_OF_FIRST_CHUNK = 24, 33
+LONGEST_TEXT = 8_000_000
+"""libpng's limit, which most programs keep."""
+PIXEL_SIZE = "napari-delad/pixel-um"
 
 
 def open_series(path: Path) -> list[Series]:
@@ -25,7 +43,12 @@ def open_series(path: Path) -> list[Series]:
         if picture.format == "PNG" and picture.mode == mode and (bits := _png_bits(path)) >= 8:
             # Pillow would cut 16-bit colour to 8 bits, and it copies what it has decoded.
             dtype, decode = np.dtype(f"uint{bits}"), partial(_by_libpng, path, shape)
-        return [Series("", Header(axes="YXS"[: len(shape)]), [Decoded(shape, dtype, decode)])]
+        header, record = Header(axes="YXS"[: len(shape)]), read_record(picture.info.get(RECORD))
+        if record is not None and record.fits(shape):  # an editor keeps the text when it resizes
+            sides = map(positive, picture.info.get(PIXEL_SIZE, "").split())
+            header = header.with_steps(dict(zip("YX", sides, strict=False)))
+        header = with_recipe(header, picture.info.get(RECIPE))
+        return [Series("", header, [Decoded(shape, dtype, decode)], record)]
 
 
 def _png_bits(path: Path) -> int:
@@ -50,3 +73,40 @@ def _plain_mode(picture: Image.Image) -> str:
     if picture.mode == "1":
         return "L"
     return "RGBA" if picture.has_transparency_data else "RGB"
+
+
+def write(pixels: Any, path: Path, header: Header) -> None:
+    record = record_of(pixels.shape, pixels.dtype, header, _groups)
+    planes, *shape = record.stored_shape()
+    if record.dtype not in ("uint8", "uint16"):
+        raise InputError(f"PNG holds uint8 or uint16, not {record.dtype}. Write a .tif instead.")
+    if planes > 1:
+        raise InputError(f"PNG holds one plane, not {planes}. Write a .tif instead.")
+    plane = np.ascontiguousarray(as_array(pixels).transpose(record.order()), record.dtype)
+    # On noisy frames, a search for repeats takes several times as long and finds few.
+    options = imagecodecs.PNG
+    encoded = imagecodecs.png_encode(
+        plane.reshape(shape), level=1, strategy=options.STRATEGY.RLE, filter=options.FILTER.SUB
+    )
+    texts, steps = {RECORD: record.to_json()}, header.steps()
+    if "X" in steps:
+        texts[PIXEL_SIZE] = f"{steps['Y']} {steps['X']}"
+    if header.recipe is not None:
+        texts[RECIPE] = recipe_to_toml(header.recipe)
+    with path.open("wb") as file:  # the text goes first, to be read without the pixels
+        file.write(encoded[:END_OF_FIRST_CHUNK])
+        file.writelines(map(_text_chunk, texts, texts.values()))
+        file.write(memoryview(encoded)[END_OF_FIRST_CHUNK:])
+
+
+def _groups(axes: str) -> Groups:
+    colour = {"S": indices_of("S", axes)} if "S" in axes else {}
+    return {"T": indices_of("TCZ", axes)} | {axis: indices_of(axis, axes) for axis in "YX"} | colour
+
+
+def _text_chunk(keyword: str, text: str) -> bytes:
+    """Uncompressed, and with no language or translated keyword."""
+    body = b"iTXt" + keyword.encode() + bytes(5) + text.encode()
+    if len(body) > LONGEST_TEXT:
+        raise InputError("The recipe holds an array too large for a PNG. Write a .tif instead.")
+    return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))

@@ -6,15 +6,17 @@ from dataclasses import fields, replace
 from math import prod
 from typing import Any, Self
 
+import numpy as np
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from napari_delad.errors import InputError
-from napari_delad.image import AXIS_ROLES, Array, check_axes, guess_axes
+from napari_delad.image import AXIS_ROLES, check_axes, guess_axes
 from napari_delad.io.header import Header
 from napari_delad.io.layout import Layout
 from napari_delad.io.recipes import recipe_from_toml
 
 logger = logging.getLogger(__name__)
+RECIPE, RECORD = "napari-delad/recipe", "napari-delad/record"
 Groups = dict[str, tuple[int, ...]]
 
 
@@ -39,30 +41,35 @@ class Record(BaseModel, frozen=True):
     @model_validator(mode="after")
     def _check_layout(self) -> Self:
         named = set(self.axes) <= set(AXIS_ROLES) and len(self.axes) == len(self.shape)
-        if not named or sorted(self._order()) != list(range(len(self.shape))):
+        if not named or sorted(self.order()) != list(range(len(self.shape))):
             raise ValueError("the axes do not match the shape")
         return self
 
-    def _order(self) -> list[int]:
+    def order(self) -> list[int]:
         return [index for group in self.groups.values() for index in group]
 
-    def stored_shape(self) -> tuple[int, ...]:
-        return tuple(prod(self.shape[index] for index in group) for group in self.groups.values())
+    def stored_shape(self, halvings: int = 0) -> tuple[int, ...]:
+        shape = self._level_shape(halvings)
+        return tuple(prod(shape[index] for index in group) for group in self.groups.values())
 
     def fits(self, shape: tuple[int, ...]) -> bool:
         """False once another program has cropped or split the image and copied the record."""
         return [n for n in shape if n > 1] == [n for n in self.stored_shape() if n > 1]
 
-    def folded(self, pixels: Any) -> Any:
-        return pixels.transpose(self._order()).reshape(self.stored_shape())
-
     def layout(self, stored_shape: tuple[int, ...], halvings: int = 0) -> Layout:
         """Of the image itself, or of a coarser level of its pyramid."""
-        return Layout(self.level_shape(halvings), self._order(), stored_shape)
+        return Layout(self._level_shape(halvings), self.order(), stored_shape)
 
-    def level_shape(self, halvings: int) -> tuple[int, ...]:
+    def _level_shape(self, halvings: int) -> tuple[int, ...]:
         sizes = zip(self.axes, self.shape, strict=True)
         return tuple(-(-n // 2**halvings) if axis in "YX" else n for axis, n in sizes)
+
+    def to_json(self) -> str:
+        return self.model_dump_json(exclude_none=True)
+
+    def with_header(self, header: Header) -> Self:
+        stated = {name: getattr(header, name) for name in HEADER_FIELDS}
+        return self.model_validate(self.model_dump() | stated)
 
     def completed(self, header: Header, shape: tuple[int, ...]) -> Header:
         """Fill in what the standard metadata leaves out."""
@@ -76,21 +83,22 @@ class Record(BaseModel, frozen=True):
 HEADER_FIELDS = (Record.model_fields.keys() & {field.name for field in fields(Header)}) - {"axes"}
 
 
-def record_of(pixels: Array, header: Header, groups_of: Callable[[str], Groups]) -> Record:
+def record_of(
+    shape: tuple[int, ...], dtype: np.dtype[Any], header: Header, groups_of: Callable[[str], Groups]
+) -> Record:
     """Describe an image about to be written. `groups_of` lays out its axes for the format."""
-    axes = header.axes or guess_axes(pixels.shape, 3 if header.z_step_um else 2)
-    check_axes(axes, pixels.shape)
+    axes = header.axes or guess_axes(shape, 3 if header.z_step_um else 2)
+    check_axes(axes, shape)
     once = axes.count("Y") == axes.count("X") == 1 and axes.count("S") <= 1
     if not (once and set(axes) <= set(AXIS_ROLES)):
         raise InputError(f"axes = {axes!r} must hold one Y and one X, among T, C, Z and S.")
     return Record(
         axes=axes,
-        axes_guessed=header.axes is None and pixels.ndim > 2,
-        shape=pixels.shape,
-        dtype=pixels.dtype.name,
+        axes_guessed=header.axes is None and len(shape) > 2,
+        shape=shape,
+        dtype=dtype.name,
         groups=groups_of(axes),
-        **{name: getattr(header, name) for name in HEADER_FIELDS},
-    )
+    ).with_header(header)
 
 
 def indices_of(letters: str, axes: str) -> tuple[int, ...]:

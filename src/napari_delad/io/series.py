@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from napari_delad.errors import InputError
 from napari_delad.image import check_size
 from napari_delad.io import MOST_STORED_PIXELS
@@ -51,14 +53,8 @@ class Series:
 
     def tidy_levels(self, path: Path) -> list[LazyPixels]:
         """The pixels in the order in which they were written, without axes of length 1."""
-        dtype, axes = self.levels[0].dtype, self.header.axes
-        if dtype.kind not in "buif":
-            raise InputError(f"The file {path} holds {dtype} data. It must hold real numbers.")
-        if len(self.shape) < 2 or 0 in self.shape:
-            raise InputError(
-                f"The file {path} has shape {self.shape}. "
-                "It needs rows and columns, and at least a pixel."
-            )
+        check_pixels(self.shape, self.levels[0].dtype, f"file {path}")
+        axes = self.header.axes
         if self.record is not None and self.record.fits(self.shape):
             levels, axes = recorded_levels(path, self.levels, self.record), self.record.axes
         else:
@@ -90,6 +86,15 @@ def recorded_levels(path: Path, stored: Sequence[Stored], record: Record) -> lis
             break
         levels.append(LazyPixels.of(path, level, layout, record.dtype))
     return levels
+
+
+def check_pixels(shape: tuple[int, ...], dtype: np.dtype[Any], what: str) -> None:
+    if dtype.kind not in "buif":
+        raise InputError(f"The {what} holds {dtype} data. It must hold real numbers.")
+    if len(shape) < 2 or 0 in shape:
+        raise InputError(
+            f"The {what} has shape {shape}. It needs rows and columns, and at least a pixel."
+        )
 
 
 def check_stored_size(shape: tuple[int, ...], path: str | Path) -> None:

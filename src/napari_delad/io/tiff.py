@@ -4,13 +4,14 @@ import struct
 from dataclasses import replace
 from math import isclose, prod
 from pathlib import Path
+from typing import Any
 from xml.etree.ElementTree import Element, fromstring
 
 import numpy as np
 import tifffile
 
 from napari_delad.errors import InputError
-from napari_delad.image import Array
+from napari_delad.io.blocks import blocks
 from napari_delad.io.header import Header
 from napari_delad.io.imagej import read_imagej
 from napari_delad.io.ome_xml import read_ome, write_ome
@@ -24,6 +25,8 @@ PRINT_DPI = (100, 120, 144, 150, 180, 200, 240, 300, 350, 400, 600, 1200)
 WIDER_TYPES = {"bool": "uint8", "float16": "float32", "int64": "float64", "uint64": "float64"}
 MOST_PLANES_ELSEWHERE = 2**20
 """In the other files of an OME-TIFF."""
+LARGEST_CLASSIC_FILE = 2**32 - 2**20
+BYTES_A_PAGE = 512
 OME_TYPES = {"float32": "float", "float64": "double"}
 
 
@@ -96,20 +99,32 @@ def _measured(side: float | None, unit: str | None) -> float | None:
     return None if any(isclose(dpi, usual, rel_tol=1e-3) for usual in PRINT_DPI) else size
 
 
-def write(pixels: Array, path: Path, header: Header) -> None:
-    record = record_of(pixels, header, _groups)
-    stored = record.folded(pixels).astype(WIDER_TYPES.get(record.dtype, record.dtype), copy=False)
-    if record.dtype.endswith("int64") and np.abs(stored).max() >= 2**53:
-        raise InputError("OME-TIFF cannot hold integers past 2^53. Write a .zarr instead.")
-    tifffile.imwrite(
-        path,
-        stored,
-        photometric="rgb" if "S" in record.axes else "minisblack",
-        planarconfig="contig" if "S" in record.axes else None,
-        description=write_ome(header, record, OME_TYPES.get(stored.dtype.name, stored.dtype.name)),
-        metadata=None,
-        ome=False,
-    )
+def write(pixels: Any, path: Path, header: Header) -> None:
+    record = record_of(pixels.shape, pixels.dtype, header, _groups)
+    shape, dtype = record.stored_shape(), np.dtype(WIDER_TYPES.get(record.dtype, record.dtype))
+    description = write_ome(header, record, OME_TYPES.get(dtype.name, dtype.name))
+    size = prod(shape) * dtype.itemsize + prod(shape[:3]) * BYTES_A_PAGE + len(description)
+    with path.open("w+b") as file:
+        # tifffile leaves room for the pixels. Its own writing would not say that a disk is full.
+        room = tifffile.imwrite(
+            file,
+            shape=shape,
+            dtype=dtype,
+            bigtiff=size > LARGEST_CLASSIC_FILE,
+            photometric="rgb" if "S" in record.axes else "minisblack",
+            planarconfig="contig" if "S" in record.axes else None,
+            description=description,
+            metadata=None,
+            ome=False,
+            returnoffset=True,
+        )
+        assert room is not None
+        file.seek(room[0])
+        for box in blocks(record.shape, record.order(), [1] * len(record.shape), dtype.itemsize):
+            block = np.ascontiguousarray(np.asarray(pixels[box]).transpose(record.order()), dtype)
+            if record.dtype.endswith("int64") and max(block.max(), -block.min()) >= 2**53:
+                raise InputError("OME-TIFF cannot hold integers past 2^53. Write a .zarr instead.")
+            file.write(block.data)
 
 
 def _groups(axes: str) -> Groups:
