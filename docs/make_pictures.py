@@ -61,7 +61,7 @@ judge.compare.grid.value = False
 viewer.scene.camera.center = (0, 300 * 22.5, 565 * 22.5)
 viewer.scene.camera.zoom *= 3
 judge.truths.native.setCurrentText("simulated plankton truth")
-judge.line_button.native.click()
+judge.profile.button.native.click()
 save("judge", judge.lane)
 
 viewer.layers.clear()

@@ -1,6 +1,11 @@
+import gc
+from importlib import import_module
+
+import napari
+import napari.settings
 import pytest
-from qtpy.QtCore import Qt, QThreadPool
-from qtpy.QtWidgets import QAbstractButton, QLineEdit
+from qtpy.QtCore import QEvent, Qt, QThreadPool
+from qtpy.QtWidgets import QAbstractButton, QApplication, QLineEdit
 
 
 class User:
@@ -10,8 +15,15 @@ class User:
         self.viewer, self.qtbot, self.docks = viewer, qtbot, []
 
     def open(self, name="Deconvolve"):
-        self.docks.append(self.viewer.window.add_plugin_dock_widget("napari-delad", name)[1])
-        return self.docks[-1]
+        dock = self.viewer.window.add_plugin_dock_widget("napari-delad", name)[1]
+        if not any(dock is other for other in self.docks):
+            self.docks.append(dock)
+        return dock
+
+    def close(self, dock):
+        self.docks = [other for other in self.docks if other is not dock]
+        self.viewer.window.remove_dock_widget(dock.native)
+        QApplication.sendPostedEvents(None, QEvent.Type.DeferredDelete)
 
     def click(self, dock, text):
         (button,) = (b for b in dock.native.findChildren(QAbstractButton) if b.text() == text)
@@ -32,6 +44,10 @@ class User:
     def wait(self, until):
         self.qtbot.waitUntil(lambda: bool(until()), timeout=90_000)
 
+    def wait_for_workers(self):
+        self.wait(lambda: QThreadPool.globalInstance().activeThreadCount() == 0)
+        self.qtbot.wait(20)
+
     def finish(self, lane):
         self.qtbot.wait(20)
         self.wait(lambda: not lane.busy)
@@ -39,18 +55,34 @@ class User:
     def run(self, dock):
         self.click(dock, "Run")
         self.finish(dock.runs.lane)
+        self.wait(lambda: not dock.runs.results.behind)
         return dock.runs.results.estimate.layer
 
 
-@pytest.fixture
-def user(make_napari_viewer, qtbot):
-    from npe2 import PluginManager
+@pytest.fixture(scope="session")
+def viewer(qapp, tmp_path_factory):
+    """One for all tests, since a viewer takes longer to make than most tests take."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            napari.settings, "_CFG_PATH", str(tmp_path_factory.mktemp("napari") / "s.yaml")
+        )
+        patch.setattr(napari.settings, "_SETTINGS", None)
+        viewer = napari.Viewer(show_welcome_screen=False)
+        viewer.window.resize(1000, 600)
+        import_module("napari_delad.pipeline.job")
+        gc.freeze()  # napari collects garbage whenever a layer is removed
+        yield viewer
+        viewer.close()
+        gc.unfreeze()
 
-    if "napari-delad" not in PluginManager.instance():
-        PluginManager.instance().register("napari-delad")
-    user = User(make_napari_viewer(show=True), qtbot)
+
+@pytest.fixture
+def user(viewer, qtbot, caplog):
+    user = User(viewer, qtbot)
     yield user
-    for dock in user.docks:
-        dock.shut()
-    user.wait(lambda: QThreadPool.globalInstance().activeThreadCount() == 0)
-    qtbot.wait(20)
+    for dock in list(user.docks):
+        user.close(dock)
+    user.wait_for_workers()
+    viewer.layers.clear()
+    viewer.dims.ndisplay, viewer.canvas.grid.enabled = 2, False
+    assert not [r for r in caplog.get_records("call") if r.name.startswith("napari_delad")]

@@ -4,7 +4,7 @@ import weakref
 import dask.array as da
 import numpy as np
 import pytest
-from qtpy.QtCore import Qt, QThreadPool
+from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QAbstractButton, QApplication, QComboBox, QFileDialog, QLineEdit, QSlider
 from simulated import bell, blocks, blurred, gain_db
 
@@ -33,7 +33,7 @@ def endless(user):
     source, dock = prepared(user)
     dock.bench.set(steps=100_000)
     user.click(dock, "Run")
-    user.wait(lambda: dock.runs.results.stages[2].layer)
+    user.wait(lambda: dock.runs.results.estimate.layer)
     return source, dock
 
 
@@ -55,7 +55,6 @@ def test_the_result_is_the_apis_and_lies_on_its_source(user):
     result, expected = user.run(dock), deconvolve(IMAGE, PSF)
     np.testing.assert_array_equal(result.data, expected.image)
     np.testing.assert_array_equal(deconvolve(IMAGE, recipe=recipe_of(result)).image, result.data)
-    user.wait(lambda: dock.runs.results.stages[2].layer)
     for number, stage in enumerate(expected.stages, 1):
         layer = user.viewer.layers[f"<b>cell</b> x({number})"]
         np.testing.assert_array_equal(layer.data, stage)
@@ -117,16 +116,14 @@ def test_a_paused_run_ends_and_lets_go_when_its_ground_is_taken_away(user, victi
     job = weakref.ref(dock.runs._run.job)
     user.click(dock, "Pause")
     if victim == "dock":
-        user.viewer.window.remove_dock_widget(dock.native)
-        QApplication.sendPostedEvents(None, 52)  # the deferred deletion
+        user.close(dock)
     elif victim == "viewer":
         user.viewer.layers.clear()
     else:
         user.viewer.layers.remove(
             source if victim == "source" else dock.runs.results.estimate.layer
         )
-    user.wait(lambda: QThreadPool.globalInstance().activeThreadCount() == 0)
-    user.qtbot.wait(50)
+    user.wait_for_workers()
     gc.collect()
     assert job() is None
     assert victim == "dock" or dock.runs.run_button.enabled
@@ -168,7 +165,7 @@ def test_the_history_is_scrubbed_kept_extended_and_exported(user, tmp_path, monk
     _, dock = prepared(user)
     layer, runs = user.run(dock), dock.runs
     steps = recipe_of(layer).delad.steps
-    runs.scrubber.value = 0
+    runs.history.scrubber.value = 0
     np.testing.assert_array_equal(layer.data, runs.history.entries[0].result.image)
     user.click(dock, "Keep")
     kept = user.viewer.layers["<b>cell</b> kept"]

@@ -73,7 +73,6 @@ def judged(user):
     main = user.open()
     main.bench.choose_psf("gaussian", sigma_px=1.5)
     result = user.run(main)
-    user.wait(lambda: main.runs.results.stages[2].layer)
     return source, result, user.open("Judge")
 
 
@@ -86,7 +85,7 @@ def test_the_judge_gives_a_verdict_a_residual_and_a_profile(user, judged):
     assert user.viewer.layers["cell residual"].data[8:-8, 8:-8].std() == pytest.approx(1, abs=0.15)
     user.click(dock, "Line profile")
     user.viewer.layers["Line profile"].data = [np.array([(40, 10), (40, 90)])]
-    before, after = (curve.getData()[1] for curve in dock.profile.listDataItems())
+    before, after = (curve.getData()[1] for curve in dock.profile.curves.listDataItems())
     np.testing.assert_allclose(before, IMAGE[40, 10:91], atol=1e-3)
     np.testing.assert_allclose(after, result.data[40, 10:91], atol=1e-3)
 

@@ -6,16 +6,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from napari import Viewer
 
+from napari_delad.errors import InputError
 from napari_delad.gui import layers
 from napari_delad.gui.bench import Order
-from napari_delad.gui.controls import Menu, button, row, wrapped
+from napari_delad.gui.controls import Menu, button, row, timer, wrapped
 from napari_delad.gui.dock import Dock
 from napari_delad.gui.forms import Form
+from napari_delad.gui.parts import Part, part_on_show
 from napari_delad.gui.plots import Picture
+from napari_delad.gui.slot import Slot
 from napari_delad.gui.workers import Lane
-from napari_delad.image import Array, as_array
+from napari_delad.image import Array, as_array, filled
 
-THUMBNAIL_SIDE = 256
+THUMBNAIL_SIDE, REST_MS = 256, 200
 SETTINGS = ("background", "objects", "wavelet_levels", "wavelet_rounds")
 
 
@@ -23,6 +26,7 @@ class Split(NamedTuple):
     ground: Array
     corrected: Array
     dark: bool
+    start: tuple[int, ...]
 
 
 class BackgroundDock(Dock):
@@ -46,7 +50,10 @@ class BackgroundDock(Dock):
         self.add_button = button("Add as layers", "Add both of these to the viewer.", self._add)
         self.keep_fresh(form.refresh, self.flat.reset_choices, self._request)
         self.listen(self.viewer.dims.events.point, self._request)
-        self.on_close(self.lane.close)
+        self._rested = timer(self._request)  # of a large image, only the part on show is used
+        for event in (self.viewer.scene.camera.events.center, self.viewer.scene.camera.events.zoom):
+            self.listen(event, self._moved)
+        self.on_close(self.lane.close, self._rested.stop)
         self.lay_out(
             self.image_menu().with_label(),
             form.widget,
@@ -64,16 +71,27 @@ class BackgroundDock(Dock):
         self.bench.flat_layer = layer
         self.bench.set(background="flat-field", flat_file=None, flat_pixels=None)
 
+    def _moved(self, *_: object) -> None:
+        self._rested.start(REST_MS)
+
     def _request(self, *_: object) -> None:
         bench, image = self.bench, self.bench.image
         self._flat_row.visible = self._flat_field
-        planes = () if image is None else layers.position(self.viewer, image)[:-2]
-        asked = (*(bench.values[name] for name in SETTINGS), bench.flat_layer, image, planes)
+        try:
+            order = bench.order()
+            assert image is not None
+            planes = layers.position(self.viewer, image)[:-2]
+            area = part_on_show(self.viewer, image, "", False).box[-2:]
+        except InputError as error:
+            self.lane.cancel()
+            self._asked, self.split, self.add_button.enabled = (), None, False
+            self.message.complain(str(error))
+            return
+        part = Part((*(slice(n, n + 1) for n in planes), *area))
+        asked = (*(bench.values[name] for name in SETTINGS), bench.flat_layer, image, part)
         if asked != self._asked:
             self._asked, self.add_button.enabled = asked, False
-            with self.reporting():
-                order = bench.order()
-                self.lane.request(lambda: _split(order, planes))
+            self.lane.request(lambda: _split(order, part))
 
     def _draw(self, split: Split) -> None:
         self.split, self.add_button.enabled = split, True
@@ -91,27 +109,25 @@ class BackgroundDock(Dock):
     def _add(self) -> None:
         image, split = self.bench.image, self.split
         if image is not None and split is not None:
-            planes = layers.position(self.viewer, image)[:-2]
-            arguments = layers.placement(image, (*planes, 0, 0)) | {"rgb": False}
+            arguments = layers.placement(image, split.start) | {"rgb": False}
             for name, plane in (("background", split.ground), ("corrected", split.corrected)):
-                data = plane[(None,) * len(planes)]
-                layers.Slot(self.viewer, "derived").show(data, f"{image.name} {name}", **arguments)
+                data = plane[(None,) * (image.ndim - 2)]
+                Slot(self.viewer, "derived").show(data, f"{image.name} {name}", **arguments)
 
 
-def _split(order: Order, planes: tuple[int, ...]) -> Generator[Split, None, None]:
+def _split(order: Order, part: Part) -> Generator[Split, None, None]:
     # Imported in the worker, so that opening a dock does not wait for SciPy.
     from napari_delad.background.correct import flat_fielded, without
     from napari_delad.background.trend import objects_are_dark
     from napari_delad.background.wavelet import wavelet_background
-    from napari_delad.image import filled
     from napari_delad.pipeline.flat import read_flat
     from napari_delad.pipeline.stack import luma
 
-    recipe, pixels = order.recipe(), as_array(order.data[planes])
+    recipe, pixels = order.recipe(), as_array(part.of(order.data))[(0,) * (len(part.box) - 2)]
     plane = filled(luma(pixels) if pixels.ndim == 3 else pixels.astype(np.float32))
     dark = objects_are_dark(plane) if recipe.objects == "auto" else recipe.objects == "dark"
     if (flat := read_flat(recipe.ground)) is not None:
-        yield Split(flat, flat_fielded(plane, flat), dark)
+        yield Split(flat, flat_fielded(plane, flat), dark, part.start)
     else:
         ground = wavelet_background(plane, "dark" if dark else "bright", recipe.ground)
-        yield Split(ground, without(plane, ground, dark), dark)
+        yield Split(ground, without(plane, ground, dark), dark, part.start)

@@ -1,20 +1,20 @@
 """The settings and chosen layers that one viewer's docks share."""
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from napari import Viewer
 from napari.layers import Image
-from psygnal import Signal
 
 from napari_delad.errors import InputError
 from napari_delad.gui import layers
+from napari_delad.gui.parts import small_data
+from napari_delad.gui.sheet import Origin, Sheet
 from napari_delad.image import StoredArray, as_array, guess_axes
 from napari_delad.pipeline.metadata import assumed_settings, optical_model, read_settings
 from napari_delad.settings.presets import PRESETS
-from napari_delad.settings.recipe import Recipe
+from napari_delad.settings.recipe import FIELDS, Recipe
 
-Origin = Literal["assumed", "read", "fitted", "typed"]
 PRESET_SETTINGS = {name for preset in PRESETS.values() for name in preset.settings}
 NOT_A_SPECIMEN = ("psf", "kernel", "flat", "truth")
 
@@ -26,14 +26,10 @@ class Order(NamedTuple):
     recipe: Callable[[], Recipe]
 
 
-class Bench:
-    changed = Signal()
-
+class Bench(Sheet):
     def __init__(self, viewer: Viewer) -> None:
+        super().__init__(FIELDS)
         self.viewer = viewer
-        self.values: dict[str, Any] = Recipe().flat()
-        """As typed, so not always valid."""
-        self.origins: dict[str, Origin] = {}
         self.preset = "standard"
         self.image: Image | None = None
         self.psf_layer: Image | None = None
@@ -50,19 +46,16 @@ class Bench:
     def set(self, origin: Origin = "typed", /, **values: Any) -> None:
         if origin == "typed" and "wavelength_nm" in values:
             values = {"channel_wavelengths_nm": None} | values
-        self.values |= values
-        self.origins |= dict.fromkeys(values, origin)
-        self.changed.emit()
+        super().set(origin, **values)
 
-    def origin(self, name: str) -> Origin:
-        return self.origins.get(name, "assumed")
+    def guess(self, name: str) -> str:
+        return self._guessed_axes() if name == "axes" else ""
 
     def choose_image(self, layer: Image | None) -> None:
         """Forget what was read from or fitted to the last image, and read this one."""
-        defaults = Recipe().flat()
         for name, origin in list(self.origins.items()):
             if origin != "typed" or name == "axes":
-                self.values[name] = defaults[name]
+                self.values[name] = FIELDS[name].default
                 del self.origins[name]
         self.image = layer
         if layer is not None:
@@ -81,10 +74,9 @@ class Bench:
         self.changed.emit()
 
     def choose_preset(self, name: str) -> None:
-        defaults, self.preset = Recipe().flat(), name
-        values = {setting: defaults[setting] for setting in PRESET_SETTINGS} | PRESETS[
-            name
-        ].settings
+        self.preset = name
+        values = {setting: FIELDS[setting].default for setting in PRESET_SETTINGS}
+        values |= PRESETS[name].settings
         if name == "unknown":
             self.psf_layer, values = None, values | {"psf_file": None, "psf_pixels": None}
         elif name == "standard" or (self.has_psf and self.values["psf_model"] == "given"):
@@ -112,7 +104,12 @@ class Bench:
         sources = (self.psf_layer, self.values["psf_file"], self.values["psf_pixels"])
         return self.values["psf_model"] != "given" or any(s is not None for s in sources)
 
-    def guessed_axes(self) -> str:
+    @property
+    def axes(self) -> str:
+        """The image's axes, as typed, read or guessed."""
+        return str(self.values["axes"] or self._guessed_axes()).strip().upper()
+
+    def _guessed_axes(self) -> str:
         if self.image is None:
             return ""
         psf = self.psf_layer
@@ -135,7 +132,8 @@ class Bench:
         recipe = Recipe().changed(**values)
         if recipe.ground.background != "flat-field":
             flat = None
-        psf_data, flat_data = (x if x is None else layers.full_data(x) for x in (psf, flat))
+        psf_data = None if psf is None else small_data(psf, "a PSF")
+        flat_data = None if flat is None else small_data(flat, "a flat field")
 
         def complete() -> Recipe:
             # Imported here so that opening a dock does not wait for SciPy.

@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
+import dask.array
+import numpy as np
 from magicgui.widgets import CheckBox, Slider
 from napari.layers import Image
 
 from napari_delad.gui import layers
-from napari_delad.gui.controls import column, row
+from napari_delad.gui.controls import column, row, timer
 from napari_delad.gui.dock import Dock
+from napari_delad.gui.slot import Slot
 
 LINKED = ("contrast_limits", "gamma")
 CURTAIN_STEPS = 1000
@@ -18,9 +21,10 @@ class Compare:
     def __init__(self, dock: Dock, pair: Callable[[], tuple[Image, Image]]) -> None:
         """`pair` gives the input and the result, or raises an `InputError`."""
         self._dock, self._viewer, self._pair = dock, dock.viewer, pair
-        self.before = layers.Slot(self._viewer)
+        self.before = Slot(self._viewer)
         self._linked: list[Image] = []
         self._visibility: dict[Any, bool] = {}
+        self._gridded = False
         self.curtain = CheckBox(text="Curtain", tooltip="Show the input left of a movable edge.")
         self.edge = Slider(
             value=CURTAIN_STEPS // 2, max=CURTAIN_STEPS, readout=False, tooltip="Move the curtain."
@@ -30,7 +34,9 @@ class Compare:
         self.curtain.changed.connect(lambda on: self._switch(on, self.grid, self._draw_curtain))
         self.grid.changed.connect(lambda on: self._switch(on, self.curtain, self._lay_grid))
         self.edge.changed.connect(self._moved)
-        dock.on_close(self._unlink)
+        self._ending = timer(self.end)
+        dock.listen(self._viewer.layers.events.removed, self._layer_removed)
+        dock.on_close(self._unlink, self._ending.stop)
 
     def end(self) -> None:
         self.curtain.value = self.grid.value = False
@@ -45,10 +51,10 @@ class Compare:
         self.before.remove()
         for layer, visible in self._visibility.items():
             layer.visible = visible
-        if self._visibility:
+        if self._gridded:
             self._viewer.canvas.grid.enabled = False
             self._viewer.fit_to_view()
-        self._visibility = {}
+        self._visibility, self._gridded = {}, False
 
     def _moved(self) -> None:
         if self.curtain.value:
@@ -59,15 +65,26 @@ class Compare:
 
     def _draw_curtain(self) -> None:
         source, result = self._pair()
-        data = layers.full_data(source)
-        width = max(1, data.shape[source.ndim - 1] * self.edge.value // CURTAIN_STEPS)
-        left = data[(slice(None),) * (source.ndim - 1) + (slice(width),)]
-        arguments = layers.placement(source) | layers.appearance(result) | {"blending": "opaque"}
+        left = [self._left_of_edge(level, source.ndim - 1) for level in layers.levels(source)]
+        arguments = layers.placement(source) | layers.appearance(result)
+        arguments["blending"] = "opaque"
         before = self.before.show(left, f"{source.name} before", **arguments)
         self.before.raise_to_top()
         if not self._linked:
             result.visible = True
             self._link([result, before])
+
+    def _left_of_edge(self, level: Any, axis: int) -> Any:
+        width = max(1, level.shape[axis] * self.edge.value // CURTAIN_STEPS)
+        # Slicing a zarr array would read it.
+        if not isinstance(level, np.ndarray | dask.array.Array):
+            level = dask.array.from_array(level, name=False)
+        return level[(slice(None),) * axis + (slice(width),)]
+
+    def _layer_removed(self, event: Any) -> None:
+        if event.value in self._linked:
+            self._ending.start(0)  # napari is still in the middle of removing it
+        self._visibility.pop(event.value, None)
 
     def _lay_grid(self) -> None:
         source, result = self._pair()
@@ -83,7 +100,7 @@ class Compare:
         if stages and order.index(result) < order.index(stages[-1]):
             order.move(order.index(result), order.index(stages[-1]) + 1)
         self._link([result, source, *stages])
-        self._viewer.canvas.grid.enabled = True
+        self._viewer.canvas.grid.enabled = self._gridded = True
         self._viewer.fit_to_view()
 
     def _link(self, group: list[Image]) -> None:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from html import escape
 from typing import Any
 
-from magicgui.widgets import ComboBox, Container, Label, PushButton, Widget
-from qtpy.QtCore import Qt
-from qtpy.QtWidgets import QComboBox, QSizePolicy
+from magicgui.widgets import ComboBox, Container, Label, ProgressBar, PushButton, Widget
+from qtpy.QtCore import Qt, QTimer
+from qtpy.QtWidgets import QComboBox, QLabel, QSizePolicy
 
 SPACING, LABEL_WIDTH = 3, 108
 ERROR_COLOUR = "#e5534b"  # legible on both of napari's themes
@@ -24,10 +24,12 @@ def column(*widgets: Widget) -> Container[Any]:
 
 def labelled(text: str, *widgets: Widget) -> Container[Any]:
     """A row whose controls line up with those of other rows, in whatever container."""
-    label = Label(value=text, tooltip=widgets[0].tooltip)
-    label.native.setWordWrap(True)
-    label.native.setFixedWidth(LABEL_WIDTH)
-    return row(label, *widgets)
+    label, line = QLabel(text), row(*widgets)  # a magicgui label is far slower to make
+    label.setToolTip(widgets[0].native.toolTip())
+    label.setWordWrap(True)
+    label.setFixedWidth(LABEL_WIDTH)
+    line.native.layout().insertWidget(0, label)
+    return line
 
 
 def row(*widgets: Widget) -> Container[Any]:
@@ -61,6 +63,27 @@ def wrapped(native: Any) -> Container[Any]:
     return holder
 
 
+def timer(action: Callable[[], object]) -> QTimer:
+    """Calls `action` once after each start."""
+    made = QTimer()
+    made.setSingleShot(True)
+    made.timeout.connect(action)
+    return made
+
+
+class Bar(ProgressBar):
+    def __init__(self, tooltip: str) -> None:
+        super().__init__(max=100, tooltip=tooltip)
+        self.max_height = 16
+
+    def fill(self, share: float) -> None:
+        if int(100 * share) != self.value:
+            # Left to itself the bar repaints the whole window at once, ahead of all that follows.
+            self.native.setUpdatesEnabled(False)
+            self.value = int(100 * share)
+            self.native.setUpdatesEnabled(True)
+
+
 class Message(Label):
     """Wrapped text that is never read as markup."""
 
@@ -72,11 +95,14 @@ class Message(Label):
         self.native.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Minimum)
 
     def say(self, text: str) -> None:
-        self.native.setStyleSheet("")
-        self.native.setText(text)
+        self._show(text, "")
 
     def complain(self, text: str) -> None:
-        self.native.setStyleSheet(f"color: {ERROR_COLOUR};")
+        self._show(text, f"color: {ERROR_COLOUR};")
+
+    def _show(self, text: str, style: str) -> None:
+        if style != self.native.styleSheet():  # setting it parses napari's whole theme again
+            self.native.setStyleSheet(style)
         self.native.setText(text)
 
 

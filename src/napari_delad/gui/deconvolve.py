@@ -56,7 +56,7 @@ class DeconvolveDock(Dock):
         if name == "axes":
             return bench.image is not None and bench.image.ndim > 2
         if name == "stacks":
-            return "Z" in str(bench.values["axes"] or bench.guessed_axes()).upper()
+            return "Z" in bench.axes
         if name in OTHER:
             return self.psf.applies(name)
         return {

@@ -32,6 +32,7 @@ class Dock(Container[Any]):
         self._closers: list[Callable[[], object]] = [lambda: leave_bench(self.bench)]
         self.native_parent_changed.connect(self._watch_parent)
         self.listen(self.bench.changed, self._refresh)
+        self.listen(self.viewer.layers.events.removing, self._guard_canvas)
         QApplication.instance().aboutToQuit.connect(self.shut)
 
     @property
@@ -103,6 +104,12 @@ class Dock(Container[Any]):
     def _refresh(self) -> None:
         for refresh in self._refreshers:
             refresh()
+
+    def _guard_canvas(self, *_: object) -> None:
+        """As a layer is removed, napari sends the canvas' pending commands to whichever OpenGL
+        context is current. After a dock's repaint that is the window's, and the next draw crashes.
+        """
+        self.viewer.window._qt_viewer.canvas.native.makeCurrent()
 
     def _watch_parent(self, *_: object) -> None:
         parent = self.native.parent()

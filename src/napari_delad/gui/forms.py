@@ -1,14 +1,14 @@
-"""Forms made from the settings models, and kept in step with the bench."""
+"""Forms made from the settings models, and kept in step with a sheet."""
 
 from collections.abc import Callable, Iterable
 from math import log
 from typing import Any, Literal, get_args, get_origin
 
-from magicgui.widgets import Container, Label, LineEdit, Slider, Widget
+from magicgui.widgets import CheckBox, Container, LineEdit, Slider, Widget
+from qtpy.QtWidgets import QLabel
 
-from napari_delad.gui.bench import Bench
 from napari_delad.gui.controls import Menu, column, labelled
-from napari_delad.settings.recipe import FIELDS
+from napari_delad.gui.sheet import Sheet
 
 SLIDER_STEPS = 200
 # The ranges worth dragging through; any valid value can be typed.
@@ -22,15 +22,8 @@ SLIDER_RANGES = {
     "pinhole_airy": (0.2, 5),
     "wavelet_levels": (3, 10),
 }
-SHOWS_ORIGIN: tuple[str, ...] = (
-    "pixel_um",
-    "z_step_um",
-    "na",
-    "wavelength_nm",
-    "n_immersion",
-    "axes",
-)
-SHOWS_ORIGIN += ("channel_wavelengths_nm", "radius_px", "sigma_px")
+SHOWS_ORIGIN = {"axes", "pixel_um", "z_step_um", "radius_px", "sigma_px"}
+SHOWS_ORIGIN |= {"na", "wavelength_nm", "channel_wavelengths_nm", "n_immersion"}
 REQUIRED = ("pixel_um", "na", "sweep_um")
 
 
@@ -38,9 +31,9 @@ class Form:
     """The controls of the named settings, of which `shown` picks those that now apply."""
 
     def __init__(
-        self, bench: Bench, names: Iterable[str], shown: Callable[[str], bool] = lambda _: True
+        self, sheet: Sheet, names: Iterable[str], shown: Callable[[str], bool] = lambda _: True
     ) -> None:
-        self._bench, self._names, self._shown = bench, list(dict.fromkeys(names)), shown
+        self._sheet, self._names, self._shown = sheet, list(dict.fromkeys(names)), shown
         self._controls: dict[str, tuple[Widget, Callable[[], None]]] = {}
         self.widget: Container[Any] = column()
         self.refresh()
@@ -49,7 +42,7 @@ class Form:
         for name in self._names:
             # Made on first use: most are never seen, and making them is most of a dock's start-up.
             if self._shown(name) and name not in self._controls:
-                self._controls[name] = _control(self._bench, name)
+                self._controls[name] = _control(self._sheet, name)
                 place = sum(
                     other in self._controls for other in self._names[: self._names.index(name)]
                 )
@@ -60,17 +53,22 @@ class Form:
                 refresh()
 
 
-def _control(bench: Bench, name: str) -> tuple[Widget, Callable[[], None]]:
-    field = FIELDS[name]
+def _control(sheet: Sheet, name: str) -> tuple[Widget, Callable[[], None]]:
+    field = sheet.fields[name]
+    if field.annotation is bool:
+        box = CheckBox(text=str(field.title), tooltip=field.description)
+        box.native.setObjectName(name)
+        box.native.clicked.connect(lambda *_: sheet.set(**{name: box.value}))
+        return box, lambda: box.native.setChecked(sheet.values[name])
     if get_origin(field.annotation) is not Literal:
-        entry = _Entry(bench, name)
+        entry = _Entry(sheet, name)
         return entry.widget, entry.refresh
     menu = Menu(
         str(field.title),
         str(field.description),
         lambda: [(option, option) for option in get_args(field.annotation)],
-        lambda: bench.values[name],
-        lambda option: bench.set(**{name: option}),
+        lambda: sheet.values[name],
+        lambda option: sheet.set(**{name: option}),
     )
     menu.native.setObjectName(name)
     return menu.with_label(), menu.reset_choices
@@ -79,8 +77,9 @@ def _control(bench: Bench, name: str) -> tuple[Widget, Callable[[], None]]:
 class _Entry:
     """A text box, which unlike a spin box keeps every digit and can be left empty."""
 
-    def __init__(self, bench: Bench, name: str) -> None:
-        self._bench, self._name, field = bench, name, FIELDS[name]
+    def __init__(self, sheet: Sheet, name: str) -> None:
+        self._sheet, self._name = sheet, name
+        self._field = field = sheet.fields[name]
         self._text = LineEdit(value=_as_text(field.default), tooltip=field.description)
         self._text.native.setObjectName(name)
         self._text.native.setMinimumWidth(48)
@@ -92,25 +91,27 @@ class _Entry:
             self._slider.changed.connect(self._dragged)
             self._text.max_width = 54
             parts.insert(0, self._slider)
-        self._origin = Label(tooltip="Whether this value was read, typed, fitted or assumed.")
-        if name in SHOWS_ORIGIN:
-            self._origin.native.setStyleSheet("font-size: 8pt;")
-            parts.append(self._origin)
         self.widget = labelled(str(field.title), *parts)
         self.widget.name = name
+        self._origin: QLabel | None = None
+        if name in SHOWS_ORIGIN:
+            self._origin = QLabel()
+            self._origin.setToolTip("Whether this value was read, typed, fitted or assumed.")
+            self._origin.setStyleSheet("font-size: 8pt;")
+            self.widget.native.layout().addWidget(self._origin)
 
     def refresh(self) -> None:
-        name, value = self._name, self._bench.values[self._name]
+        name, value = self._name, self._sheet.values[self._name]
         if self._parsed(self._text.value) != value:
             with self._text.changed.blocked():
                 self._text.value = _as_text(value)
             self._text.native.setCursorPosition(0)
-        blank = "needed" if name in REQUIRED else _as_text(FIELDS[name].default) or "auto"
-        self._text.native.setPlaceholderText(
-            self._bench.guessed_axes() if name == "axes" else blank
-        )
-        guessed = name == "axes" and self._bench.image is not None
-        self._origin.value = self._bench.origin(name) if value is not None else "assumed" * guessed
+        blank = "needed" if name in REQUIRED else _as_text(self._field.default) or "auto"
+        guess = self._sheet.guess(name)
+        self._text.native.setPlaceholderText(guess or blank)
+        if self._origin is not None:
+            unstated = "assumed" if guess else ""
+            self._origin.setText(unstated if value is None else self._sheet.origin(name))
         if self._slider is not None and isinstance(value, int | float) and 0 < value < 1e30:
             low, high = SLIDER_RANGES[name]
             if self._at(self._slider.value) != value:
@@ -121,23 +122,23 @@ class _Entry:
     def _at(self, step: int) -> float:
         low, high = SLIDER_RANGES[self._name]
         value = low * (high / low) ** (step / SLIDER_STEPS)
-        return round(value) if FIELDS[self._name].annotation is int else float(f"{value:.3g}")
+        return round(value) if self._field.annotation is int else float(f"{value:.3g}")
 
     def _dragged(self, step: int) -> None:
-        if self._at(step) != self._bench.values[self._name]:
-            self._bench.set(**{self._name: self._at(step)})
+        if self._at(step) != self._sheet.values[self._name]:
+            self._sheet.set(**{self._name: self._at(step)})
 
     def _typed(self, text: str) -> None:
-        self._bench.set(**{self._name: self._parsed(text)})
+        self._sheet.set(**{self._name: self._parsed(text)})
 
     def _parsed(self, text: str) -> Any:
         """A number if it reads as one; otherwise the text, for the model to accept or explain."""
         if not text.strip():
-            return FIELDS[self._name].default
+            return self._field.default
         try:
             if self._name == "channel_wavelengths_nm":
                 return tuple(map(float, text.replace(",", " ").split()))
-            return text if self._name in ("axes", "psf_file", "flat_file") else float(text)
+            return text if str in get_args(self._field.annotation) else float(text)
         except ValueError:
             return text
 
@@ -145,10 +146,6 @@ class _Entry:
 def _as_text(value: Any) -> str:
     if isinstance(value, tuple):
         return ", ".join(map(_as_text, value))
-    return (
-        ""
-        if value is None
-        else repr(value).removesuffix(".0")
-        if isinstance(value, float)
-        else str(value)
-    )
+    if isinstance(value, float):
+        return repr(value).removesuffix(".0")
+    return "" if value is None else str(value)

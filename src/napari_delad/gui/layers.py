@@ -3,7 +3,6 @@
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
-from weakref import ref
 
 import numpy as np
 from napari import Viewer
@@ -20,6 +19,8 @@ RECIPE, PSF, SOURCE = "delad_recipe", "delad_psf", "delad_source"
 HEADER, PRESET, SETTINGS = "delad_header", "delad_preset", "delad_settings"
 FILE = "delad_file"
 
+LayerData = tuple[Any, dict[str, Any], str]
+
 
 def images(viewer: Viewer, *roles: str | None) -> list[Image]:
     """The image layers with these roles; None is the role of the user's own."""
@@ -27,9 +28,13 @@ def images(viewer: Viewer, *roles: str | None) -> list[Image]:
     return [layer for layer in layers if layer.metadata.get(ROLE) in roles]
 
 
+def levels(layer: Image) -> list[Any]:
+    """The layer's arrays, finest first. They may be lazy."""
+    return list(layer.data) if layer.multiscale else [layer.data]
+
+
 def full_data(layer: Image) -> Any:
-    """The layer's full-resolution array, which may still be lazy."""
-    return layer.data[0] if layer.multiscale else layer.data
+    return levels(layer)[0]
 
 
 def spacing_um(layer: Image) -> list[float | None]:
@@ -68,12 +73,8 @@ def header_of(layer: Image) -> Header:
 def position(viewer: Viewer, layer: Image) -> tuple[int, ...]:
     """The index on each of the layer's axes that the viewer is showing."""
     at = np.rint(layer.world_to_data(viewer.dims.point))
-    return tuple(np.clip(at, 0, np.array(full_data(layer).shape[: layer.ndim]) - 1).astype(int))
-
-
-def shown_plane(viewer: Viewer, layer: Image, data: Any = None) -> Array:
-    """The plane on show of the layer, or of `data` that is shaped like it."""
-    return np.asarray((full_data(layer) if data is None else data)[position(viewer, layer)[:-2]])
+    last = np.array(full_data(layer).shape[: layer.ndim]) - 1
+    return tuple(np.clip(at, 0, last).astype(int).tolist())
 
 
 def to_pixels(viewer: Viewer, layer: Image, world: Array) -> Array:
@@ -94,60 +95,3 @@ def placement(source: Image, offset: tuple[int, ...] | None = None) -> dict[str,
 def appearance(source: Image) -> dict[str, Any]:
     look = {"contrast_limits": list(source.contrast_limits), "gamma": source.gamma}
     return look if source.rgb else look | {"colormap": source.colormap, "blending": source.blending}
-
-
-def _same(old: Any, new: Any) -> bool:
-    return old is new or np.array_equal(getattr(old, "affine_matrix", old), new)
-
-
-class Slot:
-    """A layer that is added when first shown, updated in place, and added again if deleted."""
-
-    def __init__(self, viewer: Viewer, role: str = "aid") -> None:
-        self._viewer, self._role = viewer, role
-        self._layer: ref[Image] | None = None
-
-    @property
-    def layer(self) -> Image | None:
-        layer = None if self._layer is None else self._layer()
-        return layer if layer is not None and layer in self._viewer.layers else None
-
-    def held(self, layer: Image) -> bool:
-        """Whether `layer` is this slot's, even if it has just been deleted."""
-        return self._layer is not None and self._layer() is layer
-
-    def show(self, data: Array, name: str, **arguments: Any) -> Image:
-        """The name and `arguments` apply when the layer is added, or with `refit=True`."""
-        layer, refit = self.layer, arguments.pop("refit", False)
-        if layer is not None and layer.data.ndim == data.ndim and layer.rgb == arguments["rgb"]:
-            layer.data = data
-            for attribute, value in (arguments | {"name": name}).items() if refit else ():
-                if attribute not in ("rgb", "visible") and not _same(
-                    getattr(layer, attribute), value
-                ):
-                    setattr(layer, attribute, value)
-            return layer
-        self.remove()
-        stack, selected = self._viewer.layers, self._viewer.layers.selection.active
-        # Selecting a layer takes napari as long as adding it, and together they stall the GUI.
-        stack._activate_on_insert = False
-        try:
-            layer = self._viewer.add_image(
-                data, name=name, multiscale=False, metadata={ROLE: self._role}, **arguments
-            )
-        finally:
-            stack._activate_on_insert = True
-        if selected is not None and stack.selection.active is not selected:
-            stack.selection.active = selected
-        self._layer = ref(layer)
-        return layer
-
-    def raise_to_top(self) -> None:
-        layers = self._viewer.layers
-        if self.layer is not None and layers[-1] is not self.layer:
-            layers.move(layers.index(self.layer), len(layers))
-
-    def remove(self) -> None:
-        layer, self._layer = self.layer, None
-        if layer is not None:
-            self._viewer.layers.remove(layer)

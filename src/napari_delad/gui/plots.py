@@ -57,7 +57,7 @@ class LossPlot(Curves):
     """Each phase has a loss of its own, so each curve is scaled to fill the height."""
 
     def __init__(self) -> None:
-        super().__init__("The loss at each step, scaled within each phase of the run.", "", 100)
+        super().__init__("The loss against the step, scaled within each phase of the run.", "", 100)
         self.hideAxis("left")
         self.getAxis("bottom").showLabel(False)
         self._legend.setColumnCount(3)
@@ -67,10 +67,9 @@ class LossPlot(Curves):
         self._marker = pg.InfiniteLine(pen=pg.mkPen(INK, width=1))
         self.addItem(self._marker, ignoreBounds=True)
 
-    def add(self, phase: str, step: int, loss: float) -> None:
-        self._losses.setdefault(phase, {})[step] = loss
-
-    def redraw(self) -> None:
+    def extend(self, points: Sequence[tuple[str, int, float]]) -> None:
+        for phase, step, loss in points:
+            self._losses.setdefault(phase, {})[step] = loss
         for number, (phase, losses) in enumerate(self._losses.items()):
             values = np.array(list(losses.values()))
             values = np.log(values) if values.min() > 0 else values

@@ -50,6 +50,7 @@ class PsfChooser:
         self.fit_button.max_width = 40
         self.row = self.menu.with_label(self.fit_button)
         self.essentials = Form(self._bench, ESSENTIAL, self.applies)
+        self._fitting: object = None
         self.lane: Lane[dict[str, float]] = Lane(self._fitted, dock.message.complain)
         dock.keep_fresh(self.menu.reset_choices, self.essentials.refresh, self._refresh)
         dock.on_close(self.lane.close)
@@ -59,15 +60,14 @@ class PsfChooser:
         flat = image is not None and image.ndim == 2
         if flat and name in ("z_step_um", "channel_wavelengths_nm"):
             return False
-        if name == "channel_wavelengths_nm":
-            axes = str(self._bench.values["axes"] or self._bench.guessed_axes())
-            if "C" not in axes.upper() and self._bench.values[name] is None:
-                return False
+        one_channel = "C" not in self._bench.axes
+        if name == "channel_wavelengths_nm" and one_channel and self._bench.values[name] is None:
+            return False
         return name in MODEL_SETTINGS[self._bench.values["psf_model"]]
 
     def fit(self) -> None:
         with self._dock.reporting():
-            self._fitting = self._bench.image
+            self._fitting = self._image_id()
             self._bench.set(**{FITTED_SETTING[self._bench.values["psf_model"]]: None})
             order = self._bench.order()
 
@@ -82,9 +82,12 @@ class PsfChooser:
             self.lane.request(search)
 
     def _fitted(self, width: dict[str, float]) -> None:
-        if self._fitting is self._bench.image:
+        if self._fitting == self._image_id():
             self._dock.message.say("The PSF was fitted to the image.")
             self._bench.set("fitted", **width)
+
+    def _image_id(self) -> object:
+        return None if self._bench.image is None else self._bench.image.unique_id
 
     def _refresh(self) -> None:
         self.fit_button.visible = self.fit_button.enabled = (

@@ -11,8 +11,10 @@ from napari_delad.gui.bench import Order
 from napari_delad.gui.controls import Menu, button, folded, row, wrapped
 from napari_delad.gui.dock import Dock
 from napari_delad.gui.forms import Form
+from napari_delad.gui.parts import small_data
 from napari_delad.gui.plots import DECADES, Picture
 from napari_delad.gui.psf_chooser import OTHER, PsfChooser
+from napari_delad.gui.slot import Slot
 from napari_delad.gui.workers import Lane
 from napari_delad.image import Array
 from napari_delad.settings.psf import FITTED_SETTING
@@ -46,7 +48,7 @@ class PsfDock(Dock):
             "An image or stack of fluorescent beads smaller than the resolution.",
             lambda: self.layer_options(None),
             self._bead_layer,
-            lambda layer: setattr(self, "_beads", layer),
+            lambda layer: setattr(self, "_beads", layer.unique_id),
         )
         distil = button("Distil", "Average the isolated beads into a PSF, and use it.", self.distil)
         self.keep_fresh(more.refresh, beads.reset_choices, self._request)
@@ -69,6 +71,7 @@ class PsfDock(Dock):
         self._asked = asked
         width = FITTED_SETTING.get(bench.values["psf_model"])
         if not bench.has_psf or (width and bench.values[width] is None):
+            self.lane.cancel()
             self._clear()
             self.message.say(
                 "Drag the slider, or press Fit." if width else "Choose a PSF to see it."
@@ -76,8 +79,7 @@ class PsfDock(Dock):
             return
         planes = PLANES_WITHOUT_AN_IMAGE
         if bench.image is not None:
-            axes = str(bench.values["axes"] or bench.guessed_axes()).upper()
-            sizes = dict(zip(axes, layers.full_data(bench.image).shape, strict=False))
+            sizes = dict(zip(bench.axes, layers.full_data(bench.image).shape, strict=False))
             planes = sizes.get("Z", 0) * (bench.values["stacks"] == "volume")
         try:
             order = bench.order(needs_image=False)
@@ -110,24 +112,23 @@ class PsfDock(Dock):
         assert self.drawing is not None
         psf = self.drawing.psf
         steps = self.drawing.spacing[-psf.ndim :]
-        size = {} if None in steps else {"scale": steps, "units": ["um"] * psf.ndim}
-        return layers.Slot(self.viewer, "psf").show(
-            psf, name, rgb=False, colormap="inferno", **size
-        )
+        size: dict[str, Any] = {} if None in steps else {"scale": steps, "units": ["um"] * psf.ndim}
+        return Slot(self.viewer, "psf").show(psf, name, rgb=False, colormap="inferno", **size)
 
     def _bead_layer(self) -> Any:
         choices = layers.images(self.viewer, None)
-        return self._beads if self._beads in choices else next(reversed(choices), None)
+        chosen = (layer for layer in choices if layer.unique_id == self._beads)
+        return next(chosen, next(reversed(choices), None))
 
     def distil(self) -> None:
-        layer = self._bead_layer()
-        if layer is None:
-            self.message.complain("Open an image of beads first.")
-            return
-        data, header = layers.full_data(layer), layers.header_of(layer)
-        self.message.say("Looking for beads…")
-        spacing = (header.z_step_um, header.pixel_um, header.pixel_um)
-        self.distilling.request(lambda: _distil(data, spacing))
+        with self.reporting():
+            layer = self._bead_layer()
+            if layer is None:
+                raise InputError("Open an image of beads first.")
+            data, header = small_data(layer, "an image of beads"), layers.header_of(layer)
+            self.message.say("Looking for beads…")
+            spacing = (header.z_step_um, header.pixel_um, header.pixel_um)
+            self.distilling.request(lambda: _distil(data, spacing))
 
     def _distilled(self, drawing: Drawing) -> None:
         self._draw(drawing)

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from napari_delad.gui.layers import HEADER, RECIPE
+from napari_delad.gui.layers import HEADER, RECIPE, LayerData
 from napari_delad.io.images import READERS, Pyramid, read_pyramids
 from napari_delad.io.recipes import recipe_to_toml
 
-LayerData = tuple[Any, dict[str, Any], str]
 Paths = str | Sequence[str]
 
 

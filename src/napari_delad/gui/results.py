@@ -1,15 +1,15 @@
 """Show iterates as layers: the estimate, the Landweber stages and a blind run's kernel."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 from napari import Viewer
 from napari.layers import Image
-from qtpy.QtCore import QTimer
 
 from napari_delad.events import Result
 from napari_delad.gui import layers
+from napari_delad.gui.controls import timer
+from napari_delad.gui.slot import Slot
 from napari_delad.image import Array
 from napari_delad.io.recipes import recipe_to_toml
 
@@ -23,29 +23,40 @@ class ResultLayers:
     def __init__(self, viewer: Viewer) -> None:
         self._viewer = viewer
         self.source: Image | None = None
-        self.estimate = layers.Slot(viewer, "result")
-        self.stages = [layers.Slot(viewer, "stage") for _ in range(STAGES)]
+        self.estimate = Slot(viewer, "result")
+        self.stages = [Slot(viewer, "stage") for _ in range(STAGES)]
         self.shown: Result | None = None
-        self._selected = False
-        self._then: Callable[[], None] = lambda: None
-        self._timer = QTimer()
-        self._timer.setSingleShot(True)
-        self._timer.timeout.connect(self._catch_up)
+        self._selected = self._hidden_too = False
+        self._timer = timer(self._catch_up)
 
     def begin(self, source: Image) -> None:
         # Stage layers are disowned and later refitted, since napari is slow to delete a layer.
         for layer in filter(None, (stage.layer for stage in self.stages)):
-            layer.visible &= source is self.source
+            if layer.visible and source is not self.source:
+                layer.visible = False
             layer.metadata.pop(layers.SOURCE, None)
         self.source, self.shown, self._selected = source, None, False
-        self.estimate = layers.Slot(self._viewer, "result")
+        self.estimate = Slot(self._viewer, "result")
 
-    def show(self, result: Result, then: Callable[[], None] = lambda: None) -> None:
-        """Show the estimate now and its stages soon after, and `then` call back."""
-        self.shown, self._then = result, then
+    def show(self, result: Result) -> None:
+        """Show the estimate, and those of its stages that are in sight."""
+        self.shown = result
         self._put(self.estimate, result.image, "deconvolved")
-        if not self._timer.isActive():
-            self._timer.start(BREATH_MS)
+        for number, slot in enumerate(self.stages[: len(result.stages)]):
+            if slot.layer is not None and slot.layer.visible:
+                self._put_stage(number)
+
+    def catch_up(self, hidden_too: bool = True) -> None:
+        """Soon, select the estimate and add its stages; `hidden_too` renews those out of sight.
+
+        Each is slow enough to be felt, so a short run leaves them until it has ended.
+        """
+        self._hidden_too = hidden_too
+        self._timer.start(BREATH_MS)
+
+    @property
+    def behind(self) -> bool:
+        return bool(self._timer.isActive())
 
     def label(self) -> None:
         """Attach the recipe of the iterate on show."""
@@ -55,20 +66,21 @@ class ResultLayers:
     def settle(self) -> None:
         """After a run: attach the recipe, and make room for the sharper peaks."""
         self.label()
+        self.catch_up()
         if self.estimate.layer is not None and self.shown is not None:
             self._widen_contrast(self.estimate.layer, self.shown.image)
 
     def keep(self) -> None:
         """Copy the iterate on show to a layer of its own."""
         if self.shown is not None:
-            layer = self._put(layers.Slot(self._viewer, "result"), self.shown.image.copy(), "kept")
+            layer = self._put(Slot(self._viewer, "result"), self.shown.image.copy(), "kept")
             self._describe(layer, self.shown)
 
     def show_psf(self, psf: Array) -> None:
         assert self.source is not None
         scale, units = self.source.scale[-2:], self.source.units[-2:]
         name = f"{self.source.name} PSF"
-        slot = layers.Slot(self._viewer, "psf")
+        slot = Slot(self._viewer, "psf")
         slot.show(psf, name, rgb=False, scale=scale, units=units, colormap="inferno", visible=False)
 
     def close(self) -> None:
@@ -76,22 +88,27 @@ class ResultLayers:
         self.source = self.shown = None
 
     def _catch_up(self) -> None:
-        """Select the estimate and show its stages, one slow thing at a time."""
-        if not self._selected and self.estimate.layer is not None:
+        if self.shown is None or self.estimate.layer is None:
+            return
+        if not self._selected:
             self._viewer.layers.selection.active, self._selected = self.estimate.layer, True
             self._timer.start(BREATH_MS)
             return
-        stages = () if self.shown is None else self.shown.stages
-        for number, (slot, stage) in enumerate(zip(self.stages, stages, strict=False), 1):
-            new = slot.layer is None or layers.SOURCE not in slot.layer.metadata
-            layer = self._put(slot, stage, f"x({number})", visible=False, refit=new)
-            layer.metadata[layers.SOURCE] = str(self.source and self.source.unique_id)
-            if new:
-                self._timer.start(BREATH_MS)
+        for number, (slot, stage) in enumerate(zip(self.stages, self.shown.stages, strict=False)):
+            layer = slot.layer
+            if layer is None or _disowned(layer) or (self._hidden_too and layer.data is not stage):
+                self._put_stage(number)
+                self._timer.start(BREATH_MS)  # one slow thing at a time
                 return
-        self._then()
 
-    def _put(self, slot: layers.Slot, image: Array, suffix: str, **options: bool) -> Image:
+    def _put_stage(self, number: int) -> None:
+        assert self.shown is not None and self.source is not None
+        slot, stage = self.stages[number], self.shown.stages[number]
+        refit = slot.layer is not None and _disowned(slot.layer)
+        layer = self._put(slot, stage, f"x({number + 1})", visible=False, refit=refit)
+        layer.metadata[layers.SOURCE] = str(self.source.unique_id)
+
+    def _put(self, slot: Slot, image: Array, suffix: str, **options: bool) -> Image:
         source = self.source
         assert source is not None
         like = self.estimate.layer or source
@@ -118,6 +135,12 @@ class ResultLayers:
         if sample.size:
             low, high = np.percentile(sample, [0.1, 99.9])
             limits = (min(low, layer.contrast_limits[0]), max(high, layer.contrast_limits[1]))
+            if limits == tuple(layer.contrast_limits):
+                return
             for other in (layer, *(stage.layer for stage in self.stages)):
                 if other is not None:
                     other.contrast_limits = limits
+
+
+def _disowned(stage: Image) -> bool:
+    return layers.SOURCE not in stage.metadata

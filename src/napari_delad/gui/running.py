@@ -1,22 +1,25 @@
 """The worker's side of a run: pausing, keeping iterates, and pacing the reports."""
 
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass, field
 from threading import Event
 from time import perf_counter
 from typing import TYPE_CHECKING, NamedTuple
 
-from napari_delad.events import Step
+from napari_delad.events import Result, Step
 from napari_delad.gui.bench import Order
+from napari_delad.gui.pace import Clock, Pace
 from napari_delad.image import Array
 from napari_delad.pipeline.history import Entry, History
 
 if TYPE_CHECKING:
     from napari_delad.pipeline.job import Job
 
-COPYING_SHARE = 0.1  # of the run's time may go into snapshots
-# Drawing takes a core from the solver, so reports come quickly at first and then less often.
-SHORTEST_GAP, GAP_SHARE, LONGEST_GAP = 0.08, 0.3, 0.7
+# The shares of a run's time that watching it may take. Drawing counts although it has a thread of
+# its own, since it holds the interpreter's lock and, without a GPU, the solver's cores.
+LOSS_SHARE, SNAPSHOT_SHARE, PICTURE_SHARE, PROGRESS_SHARE = 0.015, 0.025, 0.05, 0.015
+SHORTEST_GAP_S, LONGEST_SILENCE_S = 0.08, 1.0
+FIRST_PICTURE_S = 0.02
+"""What the first picture counts as. It adds the layer, so it says nothing of the later ones."""
 
 
 class Report(NamedTuple):
@@ -24,57 +27,68 @@ class Report(NamedTuple):
     phase: str
     progress: float
     losses: list[tuple[str, int, float]]
-    newest: Entry | None
+    picture: Result | None
     kernel: Array | None
 
 
-@dataclass
 class Run:
-    order: Order
-    history: History = field(default_factory=History)
-    going: Event = field(default_factory=Event)
-    """Cleared to pause."""
-    drawn: Event = field(default_factory=Event)
-    """Set by the GUI when it has dealt with the last report, so that none pile up."""
-    job: "Job | None" = None
-    steps_done: int = 0
+    def __init__(self, order: Order, clock: Clock = perf_counter) -> None:
+        self._order, self._clock = order, clock
+        self.history = History()
+        self.going = Event()
+        """Cleared to pause."""
+        self.going.set()
+        self.job: Job | None = None
+        self._steps_done, self._pictured = 0, False
+        self._undrawn: Report | None = None
+        self._losses = Pace(LOSS_SHARE, clock=clock)
+        self._snapshots = Pace(SNAPSHOT_SHARE, clock=clock)
+        self._pictures = Pace(PICTURE_SHARE, SHORTEST_GAP_S, clock=clock)
+        self._progress = Pace(PROGRESS_SHARE, 2 * SHORTEST_GAP_S, LONGEST_SILENCE_S, clock)
 
     def start(self) -> Generator[Report | None, None, None]:
         # Imported in the worker, so that opening a dock does not wait for torch.
         from napari_delad.pipeline.job import Job
         from napari_delad.pipeline.scene import Scene
 
-        recipe = self.order.recipe()
-        self.job = Job(Scene(self.order.data, recipe), recipe)
-        yield from self._follow(self.job.steps())
+        recipe = self._order.recipe()
+        self.job = Job(Scene(self._order.data, recipe), recipe)
+        yield from self.follow(self.job.steps())
 
     def carry_on(self, count: int) -> Generator[Report | None, None, None]:
         assert self.job is not None
-        yield from self._follow(self.job.more(count))
+        yield from self.follow(self.job.more(count))
 
-    def _follow(self, steps: Iterator[Step]) -> Generator[Report | None, None, None]:
-        began = next_copy = next_report = perf_counter()
+    def drawn(self, seconds: float) -> None:
+        """The GUI took this long over the last report. Until it says so, none other is due."""
+        if self._undrawn is not None and self._undrawn.picture is not None:
+            self._pictures.spent(seconds if self._pictured else FIRST_PICTURE_S)
+            self._pictured = True
+        self._progress.spent(seconds)
+        self._undrawn = None
+
+    def follow(self, steps: Iterator[Step]) -> Generator[Report | None, None, None]:
         losses: list[tuple[str, int, float]] = []
-        newest, layers_shown = None, 0
+        unseen: Result | None = None
+        phase = ""
         for step in steps:
             yield None
-            self.steps_done += 1
-            if step.loss is not None:
-                losses.append((step.phase, self.steps_done, step.loss()))
-            now, held = perf_counter(), step.progress == 1 or not self.going.is_set()
-            if step.snapshot is not None and (held or now >= next_copy):
-                self.history.add(newest := Entry(self.steps_done, step.snapshot()))
-                next_copy = now + (perf_counter() - now) / COPYING_SHARE
-            if held or (self.drawn.is_set() and now >= next_report):
+            self._steps_done += 1
+            held = step.progress == 1 or not self.going.is_set()
+            if step.loss is not None and (held or step.phase != phase or self._losses.due):
+                with self._losses.spending():
+                    losses.append((phase := step.phase, self._steps_done, step.loss()))
+            if step.snapshot is not None and (held or self._snapshots.due):
+                with self._snapshots.spending():
+                    unseen = step.snapshot()
+                self.history.add(Entry(self._steps_done, unseen))
+            picture = unseen if held or self._pictures.due else None
+            if held or (self._undrawn is None and (picture is not None or self._progress.due)):
                 kernel = None if step.kernel is None else step.kernel()
-                self.drawn.clear()
-                yield Report(self.steps_done, step.phase, step.progress, losses, newest, kernel)
-                if newest is not None and len(newest.result.stages) >= layers_shown:
-                    # Adding layers is slow, and slower still beside a busy worker.
-                    layers_shown = 1 + len(newest.result.stages)
-                    while not self.drawn.wait(0.02):
-                        yield None
-                gap = min(max(GAP_SHARE * (now - began), SHORTEST_GAP), LONGEST_GAP)
-                losses, newest, next_report = [], None, now + gap
+                report = Report(
+                    self._steps_done, step.phase, step.progress, losses, picture, kernel
+                )
+                self._undrawn, losses, unseen = report, [], unseen if picture is None else None
+                yield report
             while step.progress < 1 and not self.going.wait(0.05):
                 yield None

@@ -1,13 +1,10 @@
 """The sample images as napari layers, each with its scale and optics."""
 
-from typing import Any
-
 from napari_delad.gui import layers
+from napari_delad.gui.layers import LayerData
 from napari_delad.samples import FOLDER, Sample, load_sample
 from napari_delad.settings.presets import PRESETS
 from napari_delad.settings.recipe import Recipe
-
-LayerData = tuple[Any, dict[str, Any], str]
 
 
 def plankton() -> list[LayerData]:

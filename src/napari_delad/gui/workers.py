@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Generator
 from threading import Event
+from time import monotonic
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from napari.qt.threading import create_worker
@@ -12,6 +13,7 @@ from napari_delad.errors import InputError
 T = TypeVar("T")
 Work = Callable[[], Generator[T | None, None, None]]
 """Yields replies, and None wherever it may be interrupted."""
+HEARTBEAT_S = 0.25
 
 
 class _Failure(NamedTuple):
@@ -34,13 +36,16 @@ def _guarded(
     replies: Generator[T | None, None, None], superseded: Event, dropped: Event
 ) -> Generator[T | _Failure | None, None, None]:
     """napari swallows a RuntimeError, which is how torch reports that memory ran out."""
-    answered = False
+    answered, next_beat = False, monotonic() + HEARTBEAT_S
     try:
         for reply in replies:
             if dropped.is_set():
                 return
             answered |= reply is not None
-            yield reply
+            # Each yield wakes the GUI, but only at a yield can napari end a worker as it quits.
+            if reply is not None or monotonic() > next_beat:
+                yield reply
+                next_beat = monotonic() + HEARTBEAT_S
             if answered and superseded.is_set():
                 return
     except Exception as error:
