@@ -36,6 +36,15 @@ def test_a_recipe_from_a_windows_editor_loads_and_finds_files_beside_it(tmp_path
     assert load_recipe(tmp_path / "r.toml") == expected
 
 
+def test_a_windows_path_works_or_is_named_as_one(tmp_path):
+    text = "version = 1\n[psf]\npsf_file = 'beads\\a.tif'\n[ground]\nflat_file = 'Q:\\flat.tif'"
+    (tmp_path / "r.toml").write_text(text)
+    recipe = load_recipe(tmp_path / "r.toml")
+    assert recipe.psf.psf_file == str(tmp_path / "beads" / "a.tif")
+    with pytest.raises(InputError, match="no file" if os.name == "nt" else "Windows path"):
+        read_image(recipe.ground.flat_file)
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -45,6 +54,10 @@ def test_a_recipe_from_a_windows_editor_loads_and_finds_files_beside_it(tmp_path
         (b"version = 1\nstrenght = 2", "strenght"),
         (b'version = 1\n[psf]\npsf_pixels = "AAAA"', "damaged"),
         ("version = 1".encode("utf-16"), "UTF-8"),
+        ("version = 1".encode("utf-16-le"), "UTF-8"),
+        ("version = 1 # µm".encode("cp1252"), "UTF-8"),
+        (b'version = 1\n[psf]\npsf_file = "C:\\Users\\psf.tif"', "backslash"),
+        (b'version = 1\n[psf]\npsf_file = "new\\beads.tif"', "backslash"),
     ],
 )
 def test_a_bad_recipe_names_its_fault(tmp_path, content, cause):

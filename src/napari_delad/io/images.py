@@ -1,7 +1,7 @@
 """Read and write image files. The suffix picks a format's module, which is imported on demand."""
 
 from importlib import import_module
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from types import ModuleType
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from napari_delad.errors import InputError
-from napari_delad.image import Array, as_array, check_size
+from napari_delad.image import MOST_IMAGE_PIXELS, Array, as_array, check_size
+from napari_delad.io import MOST_STORED_PIXELS
 from napari_delad.io.files import written_whole
 from napari_delad.io.header import Header
 from napari_delad.io.lazy import LazyPixels, reading
@@ -129,7 +130,9 @@ def _module(name: str) -> ModuleType:
 def _reader(path: Path) -> ModuleType:
     suffix = _suffix(path)
     if not path.exists():
-        raise InputError(f"There is no file {path}.")
+        foreign = PureWindowsPath(path).drive and not path.drive
+        hint = " That is a Windows path. Give the file's place on this computer." if foreign else ""
+        raise InputError(f"There is no file {path}.{hint}")
     if suffix not in READERS:
         raise InputError(f"{path} is not of a known format. These are: {', '.join(READERS)}.")
     try:
@@ -143,8 +146,8 @@ def _reader(path: Path) -> ModuleType:
 
 
 def _found(path: str | Path) -> list[Series]:
-    reader = _reader(Path(path))
     with reading(path):
+        reader = _reader(Path(path))
         # Absolute, because the pixels may be read later, and by another process.
         found: list[Series] = reader.open_series(Path(path).absolute())
         if not found:
@@ -160,8 +163,10 @@ def _chosen(path: str | Path, series: int) -> Series:
 
 
 def _lazy(series: Series, path: str | Path) -> ImageFile[LazyPixels]:
-    check_stored_size(series.shape, path)
-    return ImageFile(series.tidy_levels(Path(path).absolute())[0], series.tidy_header())
+    pixels = series.tidy_levels(Path(path).absolute())[0]
+    most = MOST_STORED_PIXELS if pixels.reads_in_part else MOST_IMAGE_PIXELS
+    check_size(series.shape, f"file {path}", most)
+    return ImageFile(pixels, series.tidy_header())
 
 
 def _in_planes(pixels: LazyPixels, header: Header) -> Any:

@@ -1,7 +1,10 @@
 """Recipes as versioned TOML."""
 
+import re
 import tomllib
-from pathlib import Path
+from contextlib import suppress
+from pathlib import Path, PureWindowsPath
+from typing import Any
 
 import tomli_w
 
@@ -11,6 +14,13 @@ from napari_delad.settings.recipe import Recipe
 
 VERSION = 1
 LARGEST_FILE = 2**30
+BACKSLASHES = "A backslash between double quotes is an escape: write a path with / instead."
+
+
+def chosen_settings(recipe: Recipe) -> dict[str, Any]:
+    """Those that differ from the defaults."""
+    defaults = Recipe().flat()
+    return {name: value for name, value in recipe.flat().items() if value != defaults[name]}
 
 
 def recipe_to_toml(recipe: Recipe) -> str:
@@ -21,7 +31,8 @@ def recipe_from_toml(text: str) -> Recipe:
     try:
         values = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"The recipe is not valid TOML: {error}.") from error
+        hint = f" {BACKSLASHES}" if re.search(r'=\s*"[^"\\\n]*\\[^\\]', text) else ""
+        raise InputError(f"The recipe is not valid TOML: {error}.{hint}") from error
     version = values.pop("version", None)
     if not isinstance(version, int):
         raise InputError(f"This is not a recipe: its first line should be `version = {VERSION}`.")
@@ -41,15 +52,27 @@ def save_recipe(recipe: Recipe, path: str | Path, overwrite: bool = False) -> No
 def load_recipe(path: str | Path) -> Recipe:
     """Read a recipe. Files that it names are looked for beside it."""
     path = Path(path)
+    not_utf8 = InputError(f"The recipe {path} is not UTF-8 text. Save it as UTF-8.")
     try:
         if path.stat().st_size > LARGEST_FILE:
             raise InputError(f"{path} is past the limit of 1 GiB for a recipe.")
-        recipe = recipe_from_toml(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise InputError(f"The recipe {path} could not be read: {error.strerror}.") from error
     except UnicodeDecodeError as error:
-        raise InputError(f"The recipe {path} is not UTF-8 text. Save it as UTF-8.") from error
+        raise not_utf8 from error
+    if "\0" in text:
+        raise not_utf8
+    recipe, folder = recipe_from_toml(text), path.absolute().parent
     files = {"psf_file": recipe.psf.psf_file, "flat_file": recipe.ground.flat_file}
-    return recipe.changed(
-        **{name: str(path.absolute().parent / file) for name, file in files.items() if file}
-    )
+    return recipe.changed(**{name: _located(file, folder) for name, file in files.items() if file})
+
+
+def _located(file: str, folder: Path) -> str:
+    with suppress(OSError):
+        if (folder / file).exists():
+            return str(folder / file)
+    if re.search("[\b\t\n\f\r]", file):
+        raise InputError(f"The recipe names the file {file!r}. {BACKSLASHES}")
+    as_on_windows = PureWindowsPath(file)
+    return file if as_on_windows.drive else str(folder / as_on_windows.as_posix())

@@ -6,15 +6,14 @@ import subprocess
 from typing import Any
 
 from napari_delad.image import StoredArray
+from napari_delad.io.recipes import chosen_settings
 from napari_delad.settings.recipe import Recipe
 
 
 def _chosen(recipe: Recipe) -> dict[str, Any]:
-    defaults = Recipe().flat()
     return {
         name: value.to_text() if isinstance(value, StoredArray) else value
-        for name, value in recipe.flat().items()
-        if value != defaults[name]
+        for name, value in chosen_settings(recipe).items()
     }
 
 

@@ -1,0 +1,63 @@
+"""What users stored with a release opens whole in every later one.
+
+The files under `stored` were written by the release that names their folder, from simulated
+pixels. They are never written again.
+"""
+
+import tomllib
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import zarr
+
+from napari_delad import load_recipe
+from napari_delad.image import StoredArray
+from napari_delad.io.header import Header
+from napari_delad.io.images import open_image, read_image
+
+STORED = Path(__file__).parent / "stored" / "0.1.0"
+PSF = np.outer([1, 2, 1], [1, 2, 1]) / 16
+
+
+def settings_in(text):
+    table = tomllib.loads(text)
+    assert table.pop("version") == 1
+    sections = [table.pop(name) for name in list(table) if isinstance(table[name], dict)]
+    return {
+        name: tuple(value) if isinstance(value, list) else value
+        for section in (table, *sections)
+        for name, value in section.items()
+    }
+
+
+def test_a_recipe_keeps_every_setting():
+    expected = settings_in((STORED / "recipe.toml").read_text("utf-8")) | {
+        "psf_file": str(STORED / "beads/psf.tif"),
+        "flat_file": str(STORED / "flat.tif"),
+        "psf_pixels": StoredArray(PSF),
+        "flat_pixels": StoredArray(np.ones((2, 2))),
+    }
+    loaded = load_recipe(STORED / "recipe.toml").flat()
+    assert {name: loaded[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize("suffix", [".ome.tif", ".ome.zarr"])
+def test_a_result_keeps_its_pixels_header_and_recipe(suffix):
+    pixels, header = read_image(STORED / f"result{suffix}")
+    np.testing.assert_array_equal(pixels, np.load(STORED / "result.npy"), strict=True)
+    assert replace(header, recipe=None) == Header(
+        "ZCYX", 0.0645, 0.2, 1.4, 1.518, ("DAPI é", "GFP"), (450, 520.5), True, origin=(1, -2, 3.5)
+    )
+    text = zarr.open_group(STORED / "result.ome.zarr", mode="r").attrs["napari-delad"]["recipe"]
+    expected, loaded = settings_in(text) | {"psf_pixels": StoredArray(PSF)}, header.recipe.flat()
+    assert {name: loaded[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize("suffix", [".ome.tif", ".ome.zarr"])
+def test_a_saved_layer_keeps_its_type_and_axis_order(suffix):
+    pixels, header = open_image(STORED / f"colour{suffix}")
+    expected = np.arange(120, dtype=np.float16).reshape(2, 4, 5, 3)
+    np.testing.assert_array_equal(np.asarray(pixels), expected, strict=True)
+    assert header == Header("TYXS", oblong_pixel_um=(0.2, 0.1), time_step_s=1.5)
