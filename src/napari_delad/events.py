@@ -12,7 +12,7 @@ class Result:
     """A restored image, and how it was made."""
 
     image: Array
-    """float32, with the input's shape, position and grey levels."""
+    """float32, with the input's shape, position and grey levels; lazy if written to a file."""
     psf: Array
     """The PSF that was used or found, centred and summing to 1; one for each channel, stacked, if
     their wavelengths were given."""
@@ -35,3 +35,5 @@ class Step:
     snapshot: Callable[[], Result] | None = None
     kernel: Callable[[], Array] | None = None
     """The PSF so far, while it is being estimated."""
+    filled: bool = False
+    """Whether a tile, or one of several frames, has just been finished and stored."""

@@ -3,6 +3,7 @@
 import base64
 import io
 import zlib
+from collections.abc import Sequence
 from math import prod
 from typing import Any, Self
 
@@ -13,6 +14,10 @@ from napari_delad.errors import InputError
 
 Array = NDArray[Any]
 
+Box = tuple[slice, ...]
+"""A part of an array, on its last axes."""
+
+MOST_STORED_PIXELS = 2**38
 MOST_IMAGE_PIXELS = 2**31
 MOST_FRAME_PIXELS = 2**27
 LONGEST_PSF_SIDE = 4096
@@ -42,15 +47,45 @@ def as_array(data: ArrayLike, what: str = "image") -> Array:
     check_size(getattr(data, "shape", ()), what)
     try:
         array = np.asarray(data)
+    except InputError:
+        raise
     except ValueError as error:
         raise InputError(f"The {what} is not a rectangular array of numbers.") from error
+    _check_contents(array, what)
+    return array
+
+
+def is_lazy(data: object) -> bool:
+    """Whether `data` is like a dask or zarr array, which reads only the part that is asked for."""
+    typed = isinstance(getattr(data, "dtype", None), np.dtype)
+    array_like = hasattr(data, "__array__") and hasattr(data, "__getitem__")
+    return typed and array_like and not isinstance(data, np.ndarray | np.generic)
+
+
+def as_source(data: Any) -> Any:
+    """Like `as_array`, but a lazy array stays unread."""
+    if not is_lazy(data):
+        return as_array(data)
+    check_size(data.shape, "image", MOST_STORED_PIXELS)
+    _check_contents(data, "image")
+    return data
+
+
+def _check_contents(array: Any, what: str) -> None:
     if array.dtype.kind not in "buif":
         raise InputError(f"The {what} holds {array.dtype} data. It must hold real numbers.")
-    if array.ndim < 2 or array.size == 0:
+    if len(array.shape) < 2 or 0 in array.shape:
         raise InputError(
             f"The {what} has shape {array.shape}. It needs rows and columns, and at least a pixel."
         )
-    return array
+
+
+def whole_box(shape: Sequence[int]) -> Box:
+    return tuple(slice(0, n) for n in shape)
+
+
+def box_shape(box: Box) -> tuple[int, ...]:
+    return tuple(part.stop - part.start for part in box)
 
 
 def filled(frame: Array) -> Array:
@@ -69,9 +104,10 @@ def filled(frame: Array) -> Array:
 
 def binned(plane: Array, factor: int) -> Array:
     """The means of blocks of `factor` pixels a side; a remainder is dropped."""
-    rows, columns = (n // factor for n in plane.shape)
-    tall = plane[: rows * factor, : columns * factor].reshape(rows, factor, -1).mean(1)
-    return np.asarray(sum(tall[:, offset::factor] for offset in range(factor)) / factor)
+    rows, columns = (n // factor for n in plane.shape[-2:])
+    cropped = plane[..., : rows * factor, : columns * factor]
+    tall = cropped.reshape(*plane.shape[:-2], rows, factor, columns * factor).mean(-2)
+    return np.asarray(sum(tall[..., offset::factor] for offset in range(factor)) / factor)
 
 
 def guess_axes(shape: tuple[int, ...], psf_ndim: int) -> str:

@@ -1,46 +1,69 @@
 """Take a background out of a frame."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
 import numpy as np
 
-from napari_delad.background.wavelet import wavelet_background
 from napari_delad.errors import InputError
-from napari_delad.image import Array
-from napari_delad.settings.methods import BackgroundSettings
-from napari_delad.settings.recipe import Objects
+from napari_delad.image import Array, Box
 
 DIMMEST_LIGHT = 0.02  # of the usual level; dividing by less would only show noise
 
 
-def without_background(frame: Array, dark: bool, settings: BackgroundSettings) -> Array:
-    objects: Objects = "dark" if dark else "bright"
-    if frame.ndim == 2:
-        return without(frame, wavelet_background(frame, objects, settings), dark)
-    return without(frame, np.stack([wavelet_background(p, objects, settings) for p in frame]), dark)
+@dataclass(frozen=True)
+class Correction:
+    """What is done to a frame, fixed on all of it so that any part can be corrected alone."""
+
+    ground: Callable[[Box], Array]
+    level: float
+    """Where the ground is put."""
+    divides: bool
+
+    def applied(self, grey: Array, box: Box) -> Array:
+        ground = self.ground(box)
+        if not self.divides:
+            return np.asarray(grey - ground + np.float32(self.level))
+        gain = np.maximum(ground, np.float32(DIMMEST_LIGHT * self.level))
+        np.divide(np.float32(self.level), gain, out=gain)
+        return np.asarray(np.multiply(grey, gain, out=gain if gain.shape == grey.shape else None))
 
 
-def without(frame: Array, ground: Array, dark: bool) -> Array:
-    """Put bright objects on a ground of zero, and dark objects on an evenly lit one."""
-    if not dark:
-        return np.asarray(frame - ground)
-    if frame.min() >= 0 and usual_level(ground) > 0:
-        # Dark objects absorb a share of the light that reaches them, so the ground divides.
-        return flat_fielded(frame, ground)
-    return np.asarray(frame - ground + usual_level(ground))
+def evening(ground: Callable[[Box], Array], level: float, dark: bool, low: float) -> Correction:
+    """Put bright objects on a ground of zero, and dark objects on an evenly lit one.
+
+    Dark objects absorb a share of the light that reaches them, so the ground divides, unless the
+    frame's `low` end shows that something was subtracted from it.
+    """
+    return Correction(ground, level if dark else 0, dark and low >= 0 and level > 0)
 
 
-def flat_fielded(frame: Array, flat: Array) -> Array:
+def flat_fielding(flat: Array, shape: tuple[int, ...]) -> Correction:
     """Divide by an image of the empty field, keeping its usual grey level."""
-    if flat.shape != frame.shape[-flat.ndim :]:
+    if flat.shape != shape[-flat.ndim :]:
         raise InputError(
-            f"The flat field has shape {flat.shape}, but the image's frames have {frame.shape}. "
+            f"The flat field has shape {flat.shape}, but the image's frames have {shape}. "
             "Take it with the same camera settings."
         )
     level = usual_level(flat)
     if not level > 0:
         raise InputError("The flat field is mostly zero or negative. Use the lit, empty field.")
-    gain = np.maximum(flat, np.float32(DIMMEST_LIGHT * level))
-    np.divide(np.float32(level), gain, out=gain)
-    return np.asarray(np.multiply(frame, gain, out=gain if gain.shape == frame.shape else None))
+    return Correction(partial(_part, flat), level, divides=True)
+
+
+def without(frame: Array, ground: Array, dark: bool) -> Array:
+    return evening(partial(_part, ground), usual_level(ground), dark, frame.min()).applied(
+        frame, ()
+    )
+
+
+def flat_fielded(frame: Array, flat: Array) -> Array:
+    return flat_fielding(flat, frame.shape).applied(frame, ())
+
+
+def _part(array: Array, box: Box) -> Array:
+    return array[box[-array.ndim :]]
 
 
 def usual_level(frame: Array) -> float:

@@ -1,45 +1,70 @@
 """The iterative wavelet estimate: cut the objects out, keep the lowest db6 band, and repeat."""
 
+from math import prod
+
 import numpy as np
 import pywt
 from scipy.ndimage import uniform_filter
 
 from napari_delad.background.trend import objects_are_dark, polynomial_trend, robust_spread
-from napari_delad.image import Array, binned, filled
+from napari_delad.image import Array, Box, binned, filled, whole_box
 from napari_delad.settings.methods import BackgroundSettings
 from napari_delad.settings.recipe import Objects
 
 WAVELET = "db6"
 WORKING_SIDE = 256
+MOST_BINS = 2**24
 HAZE_WIDTH = 5
 
 
 def wavelet_background(plane: Array, objects: Objects, settings: BackgroundSettings) -> Array:
     plane = filled(plane.astype(np.float32, copy=False))
     dark = objects_are_dark(plane) if objects == "auto" else objects == "dark"
-    if settings.background == "wavelet-paper":
-        low, high = plane.min(), plane.max()
-        origin, span = (high, low - high) if dark else (min(low, 0), high - min(low, 0))
-        return np.asarray(origin + span * _as_published((plane - origin) / (span or 1), settings))
+    factor = binning(plane.shape, settings)
+    ground = binned_background(binned(plane, factor), factor, dark, settings)
+    return enlarged(ground, factor, whole_box(plane.shape))
 
-    # The lowest band is so smooth that binning changes nothing but the time taken.
-    levels = max(1, min(settings.wavelet_levels, int(np.log2(max(plane.shape))) - 2))
-    halvings = int(np.clip(np.log2(min(plane.shape) / WORKING_SIDE), 0, max(levels - 3, 0)))
-    coarse = binned(plane, 2**halvings)
+
+def binning(shape: tuple[int, ...], settings: BackgroundSettings) -> int:
+    """The lowest band is so smooth that this much binning changes nothing but the time taken."""
+    sides = shape[-2:]
+    usual = np.clip(np.log2(min(sides) / WORKING_SIDE), 0, max(_levels(sides, settings) - 3, 0))
+    halvings = 0 if settings.background == "wavelet-paper" else int(usual)
+    while prod(shape) >> 2 * halvings > MOST_BINS and min(sides) >> halvings >= 16:
+        halvings += 1
+    return 1 << halvings
+
+
+def binned_background(
+    coarse: Array, factor: int, dark: bool, settings: BackgroundSettings
+) -> Array:
+    """The ground under a plane that has been binned by `factor`, binned alike."""
+    levels = _levels((factor * max(coarse.shape),), settings) - factor.bit_length() + 1
+    if settings.background == "wavelet-paper":
+        low, high = coarse.min(), coarse.max()
+        origin, span = (high, low - high) if dark else (min(low, 0), high - min(low, 0))
+        levels = settings.wavelet_levels - factor.bit_length() + 1
+        ground = _as_published((coarse - origin) / (span or 1), levels, settings.wavelet_rounds)
+        return np.asarray(origin + span * ground, np.float32)
+
     ground = trend = polynomial_trend(coarse)
     for _ in range(settings.wavelet_rounds):
         # Smoothing lets faint, wide haze stand out from the noise, so that it is cut out too.
         excess = uniform_filter(ground - coarse if dark else coarse - ground, HAZE_WIDTH)
         cleared = np.where(excess > robust_spread(excess[::2, ::2]), ground, coarse)
-        ground = trend + lowest_band(cleared - trend, levels - halvings)
-    return _enlarged(ground.astype(np.float32), plane.shape, 2**halvings)
+        ground = trend + lowest_band(cleared - trend, levels)
+    return ground.astype(np.float32)
 
 
-def _as_published(plane: Array, settings: BackgroundSettings) -> Array:
+def _levels(sides: tuple[int, ...], settings: BackgroundSettings) -> int:
+    return max(1, min(settings.wavelet_levels, int(np.log2(max(sides))) - 2))
+
+
+def _as_published(plane: Array, levels: int, rounds: int) -> Array:
     """The paper's recipe, for bright objects and data on 0..1."""
-    levels = max(1, min(settings.wavelet_levels, pywt.dwt_max_level(min(plane.shape), WAVELET)))
+    levels = max(1, min(levels, pywt.dwt_max_level(min(plane.shape), WAVELET)))
     ground = np.where(plane > plane.mean(), 0, plane)
-    for _ in range(settings.wavelet_rounds):
+    for _ in range(rounds):
         ground = np.minimum(lowest_band(ground, levels), np.sqrt(plane) / 2)
     return ground
 
@@ -56,15 +81,19 @@ def lowest_band(plane: Array, levels: int) -> Array:
     return plane
 
 
-def _enlarged(plane: Array, shape: tuple[int, ...], factor: int) -> Array:
+def enlarged(coarse: Array, factor: int, box: Box) -> Array:
     """Interpolate linearly between the centres of the bins, and carry on past the outer ones."""
     if factor == 1:
-        return plane
-    for length in reversed(shape):
-        plane = np.ascontiguousarray(plane.T)
-        position = (np.arange(length, dtype=np.float32) + 0.5) / factor - 0.5
-        below = np.clip(np.floor(position), 0, len(plane) - 2)
-        rise = np.diff(plane, axis=0)[below.astype(int)]
-        rise *= (position - below)[:, None]
-        plane = np.add(rise, plane[below.astype(int)], out=rise)
-    return plane
+        return coarse[box]
+    positions = [(np.arange(part.start, part.stop) + 0.5) / factor - 0.5 for part in box[-2:]]
+    lower = [
+        np.clip(np.floor(at), 0, n - 2).astype(int)
+        for at, n in zip(positions, coarse.shape[-2:], strict=True)
+    ]
+    part = coarse[(*box[:-2], *(slice(below[0], below[-1] + 2) for below in lower))]
+    for at, below in zip(reversed(positions), reversed(lower), strict=True):
+        part = np.ascontiguousarray(part.swapaxes(-1, -2))
+        rise = np.diff(part, axis=-2).take(below - below[0], -2)
+        rise *= (at - below).astype(np.float32)[:, None]
+        part = np.add(rise, part.take(below - below[0], -2), out=rise)
+    return part

@@ -19,11 +19,7 @@ class Blur:
     """
 
     def __init__(self, psf: Tensor, shape: Sequence[int], tight: bool = False) -> None:
-        margins = [k - 1 + SLACK for k in psf.shape]
-        if tight and psf.ndim == 3:
-            margins = _tight_margins(psf)
-        sizes = zip(shape, margins, strict=True)
-        self.grid = tuple(_fast_length(n + margin) for n, margin in sizes)
+        self.grid = padded_shape(shape, padding(psf, tight))
         self.window = tuple(
             slice((g - n) // 2, (g - n) // 2 + n) for g, n in zip(self.grid, shape, strict=True)
         )
@@ -75,6 +71,15 @@ class Blur:
             bridge = torch.lerp(rows[part.stop - 1], rows[part.start], fade)
             rows[part.stop :], rows[: part.start] = bridge[:after], bridge[after:]
         return x
+
+
+def padding(psf: Tensor, tight: bool) -> list[int]:
+    """The least by which the grid exceeds the frame on each axis."""
+    return _tight_margins(psf) if tight and psf.ndim == 3 else [k - 1 + SLACK for k in psf.shape]
+
+
+def padded_shape(shape: Sequence[int], extra: Sequence[int]) -> tuple[int, ...]:
+    return tuple(_fast_length(n + more) for n, more in zip(shape, extra, strict=True))
 
 
 def _fast_length(least: int) -> int:

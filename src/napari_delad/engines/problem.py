@@ -32,6 +32,8 @@ class Problem:
     """A volume's z step over its pixel size; 1 if that is unknown."""
     camera: Callable[[], Camera]
     """Measured on first use, once for the whole channel."""
+    dark_level: Callable[[], Tensor]
+    """The level without light under `observed`, from the whole frame if this is a tile."""
 
     def weights(self) -> Tensor:
         """1 where the grid is observed, and 0 elsewhere."""

@@ -3,17 +3,24 @@
 import os
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import ArrayLike
 
+from napari_delad.errors import InputError
 from napari_delad.events import Result, Step
 from napari_delad.image import StoredArray
-from napari_delad.io.images import read_image
+from napari_delad.io.files import written_whole
+from napari_delad.io.header import Header
+from napari_delad.io.images import open_image
 from napari_delad.io.recipes import load_recipe
 from napari_delad.pipeline.job import Job
 from napari_delad.pipeline.metadata import with_header
 from napari_delad.pipeline.scene import Scene
+from napari_delad.pipeline.stores import DiskStore
 from napari_delad.psf.clean import as_psf
 from napari_delad.settings.presets import with_preset
 from napari_delad.settings.recipe import Recipe
@@ -28,6 +35,7 @@ def deconvolve(
     *,
     recipe: RecipeSource | None = None,
     preset: str | None = None,
+    out: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> Result:
     """Restore `image`, an array or a file.
@@ -36,9 +44,13 @@ def deconvolve(
     else estimated from the image. `settings` are those in docs/settings.md, such as `method`,
     `strength` and `axes`. They override the `preset`, which overrides the `recipe`.
 
+    With `out`, the name of a new OME-Zarr, the result is written there and is lazy, so that a dask
+    or zarr array or a file may be larger than memory.
+
     Raises `InputError` if an input or a setting cannot be used.
     """
-    last = deque(iterate(image, psf, recipe=recipe, preset=preset, **settings), maxlen=1).pop()
+    steps = iterate(image, psf, recipe=recipe, preset=preset, out=out, **settings)
+    last = deque(steps, maxlen=1).pop()
     assert last.snapshot is not None
     return last.snapshot()
 
@@ -49,14 +61,34 @@ def iterate(
     *,
     recipe: RecipeSource | None = None,
     preset: str | None = None,
+    out: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> Iterator[Step]:
     """Yield the steps of `deconvolve`. The snapshot of the last one is its result."""
     chosen, notes = combined(recipe, preset, settings | _psf_settings(psf)), list[str]()
+    header = Header()
     if isinstance(image, str | os.PathLike):
-        image, header = read_image(os.fspath(image))
+        image, header = open_image(os.fspath(image))
         chosen, notes = with_header(chosen, header, set(settings))
-    return Job(Scene(image, chosen), chosen, notes).steps()
+    if out is None:
+        return Job(Scene(image, chosen), chosen, notes).steps()
+    if Path(out).suffix.lower() != ".zarr":
+        raise InputError(f"out = {os.fspath(out)!r} must end in .zarr.")
+    return _written(Scene(image, chosen), chosen, notes, header, Path(out))
+
+
+def _written(
+    scene: Scene, recipe: Recipe, notes: list[str], header: Header, out: Path
+) -> Iterator[Step]:
+    with written_whole(out, overwrite=False) as scratch:
+        store = DiskStore(scratch, header)
+        for step in Job(scene, recipe, notes, store).steps():
+            if step.progress < 1:
+                yield step
+        assert step.snapshot is not None
+        result = step.snapshot()
+        store.close()
+    yield replace(step, snapshot=partial(replace, result, image=open_image(out).pixels))
 
 
 def combined(recipe: RecipeSource | None, preset: str | None, settings: dict[str, Any]) -> Recipe:

@@ -39,7 +39,7 @@ class FoundPsf:
 
 
 def find_psf(
-    scene: Scene, recipe: Recipe, device: torch.device, glimpse: Callable[[Array], Result]
+    scene: Scene, recipe: Recipe, device: torch.device, glimpse: Callable[[Array], Result] | None
 ) -> Generator[Step, None, FoundPsf]:
     """Yield the steps of any search, and return its outcome. `glimpse` restores with a PSF."""
     fitted: dict[str, float] = {}
@@ -55,10 +55,10 @@ def find_psf(
         return FoundPsf(psf, settings=fitted, notes=notes)
 
     channel = scene.liveliest
-    frame = channel.liveliest
-    if frame.blank:
+    if channel.blank:
         return _no_blur()
-    scaled = channel.scaled(frame.grey)
+    frame = channel.liveliest
+    scaled = channel.scale.scaled(frame.grey)
     low, high = np.percentile(scaled.flat[:: 1 + scaled.size // SCALE_SAMPLES], [0.05, 99.95])
     span = float(high - low) or 1.0
     noise = channel.statistics(None, recipe.noise).noise / span
@@ -71,8 +71,8 @@ def find_psf(
         return step.kernel.cpu().numpy()
 
     for step in estimate_kernel(observed, valid, noise, recipe.hs, start):
-        show = step.level_done and scene.stack.count == 1
-        snapshot = partial(glimpse, kernel(step)) if show else None
+        show = step.level_done and scene.stack.count == 1 and channel.references[0].raw.held
+        snapshot = partial(glimpse, kernel(step)) if show and glimpse else None
         loss = partial(float, step.loss)
         yield Step("Blind HS", step.progress, loss, snapshot, partial(kernel, step))
     if not step.blur_found:
@@ -83,10 +83,15 @@ def find_psf(
 
 def known_psf(scene: Scene, recipe: Recipe) -> Array | None:
     """The given or simulated PSF, if there is one; stacked if the channels' wavelengths differ."""
-    settings, shape = recipe.psf, scene.stack.frame_shape
-    if settings.psf_model == "given":
+    if recipe.psf.psf_model == "given":
         return scene.given_psf
-    planes = shape[0] if len(shape) == 3 else None
+    planes = scene.stack.frame_shape[0] if scene.stack.volumes else None
+    key = (recipe.psf, recipe.method == "hs", planes, len(scene.channels))
+    return scene.kept.get("simulated PSF", key, lambda: _simulated(scene, recipe, planes))
+
+
+def _simulated(scene: Scene, recipe: Recipe, planes: int | None) -> Array:
+    settings = recipe.psf
     wavelengths = settings.channel_wavelengths_nm
     if not wavelengths or settings.psf_model in FITTED_SETTING or recipe.method == "hs":
         return build_psf(settings, planes)
@@ -95,7 +100,8 @@ def known_psf(scene: Scene, recipe: Recipe) -> Array | None:
             f"There are {len(wavelengths)} channel wavelengths, but the image, with axes "
             f"{scene.stack.axes}, has {len(scene.channels)} channels."
         )
-    psfs = [build_psf(recipe.changed(wavelength_nm=nm).psf, planes) for nm in wavelengths]
+    each = {nm: build_psf(recipe.changed(wavelength_nm=nm).psf, planes) for nm in set(wavelengths)}
+    psfs = [each[nm] for nm in wavelengths]
     widest = np.max([psf.shape for psf in psfs], axis=0)
     return np.stack([np.pad(psf, ((widest - psf.shape) // 2)[:, None]) for psf in psfs])
 

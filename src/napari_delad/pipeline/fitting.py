@@ -7,6 +7,7 @@ import numpy as np
 from napari_delad.errors import InputError
 from napari_delad.events import Step
 from napari_delad.image import Array, binned
+from napari_delad.pipeline.relay import outcome, relayed
 from napari_delad.pipeline.scene import Scene
 from napari_delad.psf.build import build_psf
 from napari_delad.psf.fit import HaloScore, SpectrumScore, best_width
@@ -22,7 +23,7 @@ SHARP = {"edof": 5.0, "gaussian": 0.8, "defocus": 1.3}
 def fit_width(scene: Scene, recipe: Recipe) -> Generator[Step, None, float | None]:
     """Return the width to three figures, or None if the image shows no blur."""
     model, channel = recipe.psf.psf_model, scene.liveliest
-    if channel.liveliest.blank:
+    if channel.blank:
         return None
     plane = channel.liveliest.grey
     if min(plane.shape) < SMALLEST_SIDE:
@@ -35,14 +36,14 @@ def fit_width(scene: Scene, recipe: Recipe) -> Generator[Step, None, float | Non
         return build_psf(recipe.psf.model_copy(update={FITTED_SETTING[model]: width}))
 
     if model == "edof":
-        black = channel.zero if channel.dark else np.inf
+        black = channel.scale.of(0) if channel.dark else np.inf
         factor = max(1, min(round(plane.size**0.5 / WORKING_SIDE), min(plane.shape) // 128))
-        coarse = channel.scaled(binned(plane, factor))
+        coarse = channel.scale.scaled(binned(plane, factor))
         widest = min(min(coarse.shape) / 4, 500 / factor)
         search = best_width(HaloScore(coarse, psf_of, black), 2, widest, 1.35)
         width = factor * (yield from _reported(search))
         if factor > 1 and width < 7 * factor:
-            score = HaloScore(channel.scaled(_busiest_part(plane)), psf_of, black)
+            score = HaloScore(channel.scale.scaled(_busiest_part(plane)), psf_of, black)
             width = yield from _reported(best_width(score, 2, 10 * factor, 1.35))
     else:
         periodogram = channel.periodogram
@@ -62,22 +63,14 @@ def missing_width(scene: Scene, recipe: Recipe) -> dict[str, float]:
     name = FITTED_SETTING.get(recipe.psf.psf_model)
     if name is None or getattr(recipe.psf, name) is not None:
         return {}
-    search = fit_width(scene, recipe)
-    try:
-        while True:
-            next(search)
-    except StopIteration as end:
-        if end.value is None:
-            raise InputError("No blur of this kind was found in the image.") from None
-        return {name: end.value}
+    width = outcome(fit_width(scene, recipe))
+    if width is None:
+        raise InputError("No blur of this kind was found in the image.")
+    return {name: width}
 
 
 def _reported(search: Generator[float, None, float]) -> Generator[Step, None, float]:
-    while True:
-        try:
-            yield Step("Fitting the PSF", next(search))
-        except StopIteration as end:
-            return float(end.value)
+    return relayed(search, lambda progress: Step("Fitting the PSF", progress))
 
 
 def _busiest_part(plane: Array) -> Array:

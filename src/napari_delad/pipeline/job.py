@@ -1,146 +1,154 @@
-"""One run: find the PSF, then restore each frame, as a single stream of steps."""
+"""One run: calibrate, then restore each tile of each frame, as a single stream of steps."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
+from math import prod
 
-import numpy as np
-import torch
-
-from napari_delad.engines import delad, fast, rl
-from napari_delad.engines.blur import Blur
-from napari_delad.engines.camera import photon_limited
-from napari_delad.engines.device import choose_device
-from napari_delad.engines.problem import Iterate, Problem
+from napari_delad.engines.catalogue import ENGINES
 from napari_delad.events import Result, Step
-from napari_delad.image import Array, StoredArray
-from napari_delad.pipeline.channel import Channel, Frame
-from napari_delad.pipeline.estimation import FoundPsf, find_psf
+from napari_delad.image import Array, Box, StoredArray, box_shape
+from napari_delad.pipeline.calibration import Calibration, calibrate
+from napari_delad.pipeline.frame import Frame
+from napari_delad.pipeline.pool import Pool
+from napari_delad.pipeline.relay import relayed
+from napari_delad.pipeline.restorer import Measures, Piece, Restorer
 from napari_delad.pipeline.scene import Scene
-from napari_delad.pipeline.stack import Index
-from napari_delad.settings.methods import DeladSettings
+from napari_delad.pipeline.stores import MemoryStore, Store, check_fits_in_memory
+from napari_delad.pipeline.survey import HELD_PIXELS, Survey
+from napari_delad.pipeline.tiles import Tile
 from napari_delad.settings.recipe import Recipe
 
-ENGINES = {"delad": delad.restore, "fast": fast.restore, "hs": fast.restore, "rl": rl.restore}
-OPEN_ENDED = ("delad", "rl")
-ESTIMATION_SHARE = 0.6  # of the progress bar
+ESTIMATION_SHARE = 0.6  # of the progress bar, for one frame that is held whole
 ALMOST_DONE = 0.999  # only the last step of a run has a progress of 1
 GLIMPSE_ITERATIONS = 4
+Task = tuple[Restorer, Frame, Tile]
 
 
 class Job:
-    def __init__(self, scene: Scene, recipe: Recipe, notes: Sequence[str] = ()) -> None:
-        self.scene, self.device = scene, choose_device(recipe.device)
-        self.recipe = recipe.changed(axes=scene.stack.axes)
-        if recipe.method == "auto" and scene.given_psf is None and recipe.psf.psf_model == "given":
-            self.recipe = self.recipe.changed(method="hs")
-        self._notes = [*notes, *scene.notes]
-        self._stacked: list[Array] = []
-        """For several frames: the whole result, and then each stage."""
-        self._open_ended: Iterator[Step] | None = None
+    def __init__(
+        self, scene: Scene, recipe: Recipe, notes: Sequence[str] = (), store: Store | None = None
+    ) -> None:
+        self.scene, self.recipe, self.store = scene, recipe, store or MemoryStore()
+        if self.store.live:
+            check_fits_in_memory(scene.stack.shape)
+        self.notes = [*notes, *scene.notes]
+        self._pixels = scene.stack.count * prod(scene.stack.frame_shape)
+        self._done, self._start = 0, 0.0
+        self._open_ended: Iterator[Piece] | None = None
 
-    def steps(self) -> Iterator[Step]:
-        """Yield every step. The snapshot of the last is the result."""
-        start = 0.0
-        search = find_psf(self.scene, self.recipe, self.device, self._glimpse)
-        while True:
-            try:
-                step = next(search)
-            except StopIteration as end:
-                found: FoundPsf = end.value
-                break
-            start = ESTIMATION_SHARE
-            yield replace(step, progress=start * step.progress)
-        self.recipe = self.recipe.changed(**found.settings)
-        self._notes += found.notes
-        if self.recipe.method == "auto":
-            self.recipe = self.recipe.changed(method=self._best_method(found.psf))
-        yield from self._restore(found, start)
+    def steps(
+        self, calibration: Calibration | None = None, pool: Pool | None = None
+    ) -> Iterator[Step]:
+        """Yield every step. The snapshot of the last is the result.
+
+        A `calibration` from other images replaces this one's own, and a `pool` takes the tiles.
+        """
+        if calibration is None:
+            search = calibrate(self.scene, self.recipe, self._glimpse)
+            calibration = yield from relayed(search, self._estimating)
+        self.recipe, self._psf = calibration.recipe, calibration.psf
+        self.notes += [note for note in calibration.notes if note not in self.notes]
+        self.store.begin(self.scene.stack, self.recipe)
+        tasks = self._tasks(calibration)
+        for step in self._here(tasks) if pool is None else self._pooled(tasks, pool):
+            yield step
+            if step.progress == 1:
+                return
+        yield Step("Done", 1, snapshot=partial(self._result, self.recipe, finished=True))
 
     @property
     def can_continue(self) -> bool:
         return self._open_ended is not None
 
     def more(self, count: int) -> Iterator[Step]:
-        """Carry a finished run on one frame further."""
+        """Carry a finished run on one whole frame further."""
         assert self._open_ended is not None
-        for done, step in enumerate(islice(self._open_ended, count), 1):
-            yield replace(step, progress=done / count)
+        for done, piece in enumerate(islice(self._open_ended, count), 1):
+            yield Step(piece.step.phase, done / count, piece.step.loss, partial(self._alone, piece))
 
-    def _best_method(self, psf: Array) -> str:
-        channel, recipe = self.scene.liveliest, self.recipe
-        volume = len(self.scene.stack.frame_shape) == 3
-        fluorescence = volume or recipe.psf.psf_model in ("gibson-lanni", "confocal")
-        if fluorescence and not (
-            channel.dark or recipe.sparsity or recipe.delad != DeladSettings()
-        ):
-            camera = channel.camera(self.scene.psf_of(channel, psf), recipe.rl.camera_offset)
-            if photon_limited(camera):
-                self._notes.append("Richardson-Lucy was chosen, as the image shows photon noise.")
-                return "rl"
-        if not volume or recipe.delad != DeladSettings():
-            return "delad"
-        self._notes.append("The fast solver was chosen for this volume.")
-        return "fast"
+    def _estimating(self, step: Step) -> Step:
+        self._start = ESTIMATION_SHARE * min(HELD_PIXELS / self._pixels, 1) / self.scene.stack.count
+        return replace(step, progress=self._start * step.progress)
 
-    def _restore(self, found: FoundPsf, start: float) -> Iterator[Step]:
-        stack, psf = self.scene.stack, found.psf
-        share, done = (1 - start) / stack.count, 0
-        for channel in self.scene.channels if found.blurred else ():
-            own = self.scene.psf_of(channel, psf)
-            kernel = torch.from_numpy(own).to(self.device)
-            blur = Blur(kernel, stack.frame_shape, tight=self.recipe.method == "rl")
-            problem_of = channel.problems(own, blur, self.recipe, found.doubt)
+    def _tasks(self, calibration: Calibration) -> Iterator[Task]:
+        scene, stack = self.scene, self.scene.stack
+        for channel, measures in zip(scene.channels, calibration.measures, strict=True):
+            if measures is not None:
+                channel.dark = measures.scale.dark
+            channel.forget()
+        for channel, measures in zip(scene.channels, calibration.measures, strict=True):
+            restorer = Restorer(self.recipe, scene.psf_of(channel, self._psf), measures, scene.kept)
+            tiles = restorer.tiles(stack.frame_shape)
+            if len(tiles) > 1 and measures is not None:
+                self._note(f"To fit the memory, the work was done in {len(tiles)} tiles.")
             for index in channel.frames:
-                frame, before = channel.frame(index), start + share * done
-                done += 1
-                if frame.blank:
+                for tile in tiles:
+                    if self.store.has(stack.place(index, tile.core)):
+                        self._done += prod(box_shape(tile.core))
+                    else:
+                        yield restorer, channel.frame(index), tile
+
+    def _here(self, tasks: Iterator[Task]) -> Iterator[Step]:
+        for restorer, frame, tile in tasks:
+            for _ in frame.raw.look_over():
+                yield Step("Looking over the image", self._progress())
+            self._check(frame.survey)
+            pieces, end = restorer.pieces(frame, tile), self._done + prod(box_shape(tile.core))
+            for piece in pieces:
+                step, size = piece.step, prod(box_shape(piece.core))
+                if size == self._pixels and self.store.live:
+                    restored = step.progress == 1 and step.stop_here
+                    if restored and ENGINES[self.recipe.method].open_ended:
+                        self._open_ended = pieces
+                    progress = 1 - (1 - self._start) * (1 - step.progress)
+                    yield Step(step.phase, progress, step.loss, partial(self._alone, piece))
                     continue
-                self._note_damage(frame)
-                steps = self._solve(problem_of(frame), channel, index, psf)
-                for step in steps:
-                    if stack.count == 1 and step.progress == 1:
-                        self._open_ended = steps if self.recipe.method in OPEN_ENDED else None
-                        yield step
-                        return
-                    yield replace(step, progress=min(before + share * step.progress, ALMOST_DONE))
-                    if step.progress == 1:
-                        break
-        images = self._stacked or [self.scene.image.astype(np.float32)]
-        result = Result(images[0], psf, tuple(images[1:]), self.recipe, tuple(self._notes))
-        yield Step("Done", 1, snapshot=lambda: result)
+                place = frame.stack.place(frame.index, piece.core)
+                if filled := step.progress == 1:
+                    self.store.put(place, piece.pixels(), piece.stages)
+                    self._done += size
+                snapshot = partial(self._unfinished, None if filled else piece, place)
+                progress = self._progress(0 if filled else size * step.progress)
+                yield Step(step.phase, progress, step.loss, snapshot, filled=filled)
+                if self._done == end:
+                    break
 
-    def _solve(
-        self, problem: Problem, channel: Channel, index: Index, psf: Array
-    ) -> Iterator[Step]:
-        stack = self.scene.stack
+    def _pooled(self, tasks: Iterator[Task], pool: Pool) -> Iterator[Step]:
+        def prepared(restorer: Restorer, frame: Frame, tile: Tile) -> Task:
+            if not frame.raw.held:
+                restorer.prepare(frame)  # or each worker would read all of it again
+            return restorer, frame, tile
 
-        def images(iterate: Iterate) -> list[Array]:
-            scenes = [iterate.estimate(), *iterate.stages()]
-            greys = [channel.unscaled(x[problem.blur.window], problem) for x in scenes]
-            frames = [stack.coloured(grey, index) for grey in greys]
-            if stack.count == 1:
-                return [stack.unarranged(frame) for frame in frames]
-            while len(self._stacked) < len(frames):
-                self._stacked.append(self.scene.image.astype(np.float32))
-            for whole, frame in zip(self._stacked, frames, strict=False):
-                stack.arranged(whole)[index] = frame
-            return self._stacked
+        for finished in pool.as_finished(_finish, (prepared(*task) for task in tasks)):
+            if finished is not None:
+                survey, parts = finished[1].result()
+                self._check(survey)
+                for place, size, pixels in parts:
+                    self.store.put(place, pixels, list)
+                    self._done += size
+            yield Step("On the workers", self._progress(), filled=finished is not None)
 
-        def snapshot(iterate: Iterate) -> Result:
-            (image, *stages), recipe, notes = images(iterate), self.recipe, self._notes
-            if stack.count > 1:
-                image, stages = image.copy(), [stage.copy() for stage in stages]
-                notes = [*notes, f"Unfinished: the frames after {index} are as they came in."]
-            else:
-                recipe = recipe.changed(**iterate.stop_here)
-            return Result(image, psf, tuple(stages), recipe, tuple(notes))
+    def _progress(self, more: float = 0) -> float:
+        share = (self._done + more) / self._pixels
+        return min(self._start + (1 - self._start) * share, ALMOST_DONE)
 
-        for iterate in ENGINES[self.recipe.method](problem, self.recipe):
-            if stack.count > 1 and iterate.progress == 1:
-                images(iterate)
-            yield Step(iterate.phase, iterate.progress, iterate.loss, partial(snapshot, iterate))
+    def _alone(self, piece: Piece) -> Result:
+        """The iterate of a run that has one tile, with the recipe that ends on it."""
+        self.store.put((), piece.pixels(), piece.stages)
+        return self._result(self.recipe.changed(**piece.step.stop_here), finished=True)
+
+    def _unfinished(self, piece: Piece | None, place: Box) -> Result:
+        if piece is not None and self.store.live:
+            self.store.put(place, piece.pixels(), piece.stages)
+        result = self._result(self.recipe, finished=False)
+        note = f"Unfinished: {self._done / self._pixels:.0%} of the image is done."
+        return replace(result, notes=(*result.notes, note))
+
+    def _result(self, recipe: Recipe, finished: bool) -> Result:
+        image, *stages = self.store.images(finished)
+        return Result(image, self._psf, tuple(stages), recipe, tuple(self.notes))
 
     def _glimpse(self, kernel: Array) -> Result:
         """A quick restoration with a PSF that is still being estimated."""
@@ -150,15 +158,30 @@ class Job:
             psf_model="given",
             psf_pixels=StoredArray(kernel),
             psf_spacing_um=None,
+            axes=self.scene.stack.axes,
         )
-        *_, last = Job(self.scene, recipe)._restore(FoundPsf(kernel), 0)
+        channel = self.scene.channels[0]
+        measures = Measures(channel.scale, channel.statistics(kernel, recipe.noise), None)
+        *_, last = Job(self.scene, recipe).steps(Calibration(recipe, kernel, (measures,)))
         assert last.snapshot is not None
         return last.snapshot()
 
-    def _note_damage(self, frame: Frame) -> None:
-        for pixels, note in (
-            (frame.missing, "NaN and infinite pixels were treated as unobserved."),
-            (frame.saturated, "Saturated pixels were treated as at least that bright."),
-        ):
-            if pixels is not None and note not in self._notes:
-                self._notes.append(note)
+    def _check(self, survey: Survey) -> None:
+        self.store.check(survey)
+        if survey.damaged and not survey.blank:
+            self._note("NaN and infinite pixels were treated as unobserved.")
+        if survey.saturated:
+            self._note("Saturated pixels were treated as at least that bright.")
+
+    def _note(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
+
+
+def _finish(
+    restorer: Restorer, frame: Frame, tile: Tile
+) -> tuple[Survey, list[tuple[Box, int, Array]]]:
+    """What a worker does."""
+    parts = restorer.finished(frame, tile)
+    place = partial(frame.stack.place, frame.index)
+    return frame.survey, [(place(core), prod(box_shape(core)), pixels) for core, pixels in parts]

@@ -11,7 +11,7 @@ from skimage.metrics import structural_similarity
 from napari_delad.engines.blur import Blur
 from napari_delad.engines.noise import Periodogram
 from napari_delad.errors import InputError
-from napari_delad.image import Array, filled
+from napari_delad.image import MOST_FRAME_PIXELS, Array, check_size, filled, whole_box
 from napari_delad.pipeline.scene import Scene
 from napari_delad.pipeline.stack import Index, Stack
 
@@ -58,14 +58,15 @@ def judge(
 ) -> Judgement:
     """Judge one frame of `restored`, a result for the scene's image."""
     stack, channel = scene.stack, scene.channel_of(index)
-    frame, psf = channel.frame(index), scene.psf_of(channel, psf)
+    check_size(stack.frame_shape, "frame to be judged", MOST_FRAME_PIXELS)
+    frame, psf = channel.frame(index).read(whole_box(stack.frame_shape)), scene.psf_of(channel, psf)
 
     def same_frame(image: Array, what: str) -> Array:
         if image.shape != stack.shape:
             raise InputError(
                 f"The {what} has shape {image.shape}, but the input has {stack.shape}."
             )
-        return filled(Stack(image, stack.axes, len(stack.frame_shape) == 3).grey(index))
+        return filled(Stack(image, stack.axes, stack.volumes).grey(index))
 
     before, after = frame.grey, same_frame(restored, "result")
     blur = Blur(torch.tensor(psf), after.shape)
@@ -78,7 +79,7 @@ def judge(
     reaches = [min(k // 2, n // 4) for k, n in zip(psf.shape, after.shape, strict=True)]
     inner = residual[tuple(slice(r, n - r) for r, n in zip(reaches, after.shape, strict=True))]
     statistics = channel.statistics(psf, None)
-    noise = statistics.noise * abs(channel.span)
+    noise = statistics.noise * abs(channel.scale.span)
     size = float(np.sqrt(np.mean(inner**2))) / noise
     patterned = float(ndimage.uniform_filter(inner, 5).std()) * 5 ** (inner.ndim / 2) / noise
     gain = _noise_gain(before, after)

@@ -1,13 +1,18 @@
-"""An image, checked and measured: all that comes before the PSF is known."""
+"""An image, checked and arranged: all that comes before the PSF is known."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from napari_delad.engines.kept import Kept
 from napari_delad.errors import InputError
-from napari_delad.image import Array, as_array, guess_axes
+from napari_delad.image import Array, StoredArray, as_source, guess_axes
 from napari_delad.io.images import read_image
 from napari_delad.pipeline.channel import Channel
 from napari_delad.pipeline.flat import read_flat
+from napari_delad.pipeline.frame import Lighting
 from napari_delad.pipeline.stack import Index, Stack
 from napari_delad.psf.clean import as_psf, clean_psf, resample_psf
 from napari_delad.settings.psf import MODEL_SETTINGS, PsfSettings
@@ -26,13 +31,22 @@ SCENE_SETTINGS = (
 
 
 class Scene:
-    def __init__(self, image: ArrayLike, recipe: Recipe) -> None:
-        self.image, self._recipe = as_array(image), recipe
+    def __init__(
+        self,
+        image: ArrayLike,
+        recipe: Recipe,
+        neighbours: Sequence[Any] = (),
+        kept: Kept | None = None,
+    ) -> None:
+        """`neighbours` are images like this one, from which a rolling background may be taken."""
+        self.image, self._recipe, self.kept = as_source(image), recipe, kept or Kept()
         self.notes: list[str] = []
         self.given_psf = self._read_psf(recipe.psf)
-        self.stack = self._arrange(recipe)
-        flat = read_flat(recipe.ground)
-        self.channels = [Channel(self.stack, own, recipe, flat) for own in self.stack.channels()]
+        self.stack = stack = self._arrange(recipe)
+        flat = self.kept.get("flat", recipe.ground, lambda: read_flat(recipe.ground))
+        others = [Stack(other, stack.axes, stack.volumes) for other in neighbours]
+        lighting = Lighting(recipe.ground, flat, others)
+        self.channels = [Channel(stack, own, recipe, lighting) for own in stack.channels()]
 
     def serves(self, recipe: Recipe) -> bool:
         """Whether `recipe` can be run on this scene without measuring the image again."""
@@ -49,24 +63,21 @@ class Scene:
     @property
     def liveliest(self) -> Channel:
         """The channel that stands out most from its noise, on which a PSF is estimated."""
-        lit = [channel for channel in self.channels if not channel.liveliest.blank]
+        lit = [channel for channel in self.channels if not channel.blank]
         if len(lit) < 2:
             return (lit or self.channels)[0]
         return min(lit, key=lambda channel: channel.statistics(None, None).noise)
 
     def _read_psf(self, settings: PsfSettings) -> Array | None:
-        if settings.psf_model != "given":
+        source = settings.psf_pixels or settings.psf_file
+        if settings.psf_model != "given" or source is None:
             return None
-        if settings.psf_pixels is not None:
-            raw = as_psf(settings.psf_pixels.values)
-        elif settings.psf_file is not None:
-            raw = as_psf(read_image(settings.psf_file).pixels)
-        else:
-            return None
-        grey = self.image[..., 0] if self.image.shape[:-1] == raw.shape else self.image
-        if raw.size > 1 and np.array_equal(raw.astype(np.float32), grey.astype(np.float32)):
-            raise InputError("The PSF is the image itself. Choose the image of a single point.")
-        psf, notes = clean_psf(raw)
+        raw = self.kept.get("raw PSF", source, lambda: _pixels_of(source))
+        if raw.size > 1 and raw.shape in (self.image.shape, self.image.shape[:-1]):
+            grey = np.asarray(self.image, np.float32).reshape(*raw.shape, -1)[..., 0]
+            if np.array_equal(raw.astype(np.float32), grey):
+                raise InputError("The PSF is the image itself. Choose the image of a single point.")
+        psf, notes = self.kept.get("clean PSF", source, lambda: clean_psf(raw))
         self.notes += notes
         if settings.psf_spacing_um is None:
             return psf
@@ -115,6 +126,10 @@ class Scene:
             if len(shape) > 2:
                 self.notes.append(f"The axes were taken to be {axes}.")
         return Stack(self.image, axes, volumes)
+
+
+def _pixels_of(source: StoredArray | str) -> Array:
+    return as_psf(read_image(source).pixels if isinstance(source, str) else source.values)
 
 
 def _what_matters(recipe: Recipe) -> tuple[object, ...]:

@@ -1,10 +1,12 @@
 """Split an image into the grey frames that the engines restore, and put them back."""
 
 from collections.abc import Iterator
+from math import prod
+from typing import Any
 
 import numpy as np
 
-from napari_delad.image import MOST_FRAME_PIXELS, Array, check_axes, check_size
+from napari_delad.image import Array, Box, check_axes
 
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
@@ -12,61 +14,80 @@ Index = tuple[int, ...]
 """A frame's position on the stacked axes, channels first."""
 Region = tuple[slice, slice]
 """Rows and columns."""
-WHOLE: Region = (slice(None), slice(None))
 
 
 class Stack:
-    """An image seen as channels of frames. A frame is a plane, or a volume if `volumes`."""
+    """An image seen as channels of frames. A frame is a plane, or a volume if `volumes`.
 
-    def __init__(self, image: Array, axes: str, volumes: bool) -> None:
+    The image may be lazy; only what is asked for is read.
+    """
+
+    def __init__(self, image: Any, axes: str, volumes: bool) -> None:
         check_axes(axes, image.shape)
-        spatial = "ZYX" if volumes else "YX"
-        self.shape, self.axes, self.colour = image.shape, axes, "S" in axes
-        rank = "CTZYXS"
-        self._order = sorted(range(image.ndim), key=lambda axis: rank.index(axes[axis]))
-        self._stacked = image.ndim - len(spatial) - self.colour
-        self._frames = self.arranged(image)
-        self.frame_shape = self._frames.shape[self._stacked :][: len(spatial)]
-        check_size(self.frame_shape, "volume" if volumes else "plane", MOST_FRAME_PIXELS)
-        self.count = int(np.prod(self._frames.shape[: self._stacked]))
+        self.image, self.shape, self.axes = image, tuple(image.shape), axes
+        self.colour, self.volumes = "S" in axes, volumes
+        self._order = sorted(range(len(axes)), key=lambda axis: "CTZYXS".index(axes[axis]))
+        sizes = tuple(self.shape[axis] for axis in self._order)[: len(axes) - self.colour]
+        self._counts, self.frame_shape = sizes[: -2 - volumes], sizes[-2 - volumes :]
+        self.count = prod(self._counts)
 
-    def arranged(self, image: Array) -> Array:
-        """A view of an array like the image, indexed by frame."""
-        return image.transpose(self._order)
+    def place(self, index: Index, box: Box = ()) -> Box:
+        """Where a box of a frame lies on the image's own axes."""
+        parts = [slice(at, at + 1) for at in index]
+        parts += [slice(None)] * (len(self.frame_shape) - len(box))
+        parts += [*box, slice(None)]
+        return tuple(parts[self._order.index(axis)] for axis in range(len(self.shape)))
 
     def unarranged(self, frame: Array) -> Array:
-        """The image's own layout for one frame, or a region of one."""
+        """The image's own layout for one frame, or a box of one."""
         return np.ascontiguousarray(
-            frame[(None,) * self._stacked].transpose(np.argsort(self._order))
+            frame[(None,) * len(self._counts)].transpose(np.argsort(self._order))
         )
 
     def channels(self) -> Iterator[list[Index]]:
         """Yield the frames of each channel, which share one scaling and one strength."""
         split = self.axes.count("C")
-        sizes = self._frames.shape[: self._stacked]
-        for channel in np.ndindex(sizes[:split]):
-            yield [channel + frame for frame in np.ndindex(sizes[split:])]
+        for channel in np.ndindex(self._counts[:split]):
+            yield [channel + frame for frame in np.ndindex(self._counts[split:])]
+
+    def neighbours(self, index: Index, count: int) -> list[Index]:
+        """The frames nearest in time."""
+        if "T" not in self.axes:
+            return []
+        axis = self.axes.count("C") + self.axes.count("T") - 1
+        times = around(index[axis], self._counts[axis], count)
+        return [(*index[:axis], time, *index[axis + 1 :]) for time in times]
 
     def index_of(self, position: tuple[int, ...]) -> Index:
         """The frame that holds a position given on the image's own axes."""
-        return tuple(position[axis] for axis in self._order[: self._stacked])
+        return tuple(position[axis] for axis in self._order[: len(self._counts)])
 
-    def pixels(self, index: Index, region: Region = WHOLE) -> Array:
-        frame: Array = self._frames[index]
-        return frame[(..., *region, slice(None)) if self.colour else (..., *region)]
+    def pixels(self, index: Index, box: Box = ()) -> Array:
+        block = np.asarray(self.image[self.place(index, box)]).transpose(self._order)
+        return np.asarray(block[(0,) * len(index)])
 
-    def grey(self, index: Index, region: Region = WHOLE) -> Array:
-        pixels = self.pixels(index, region)
-        return luma(pixels) if self.colour else pixels.astype(np.float32, copy=False)
+    def tones(self, index: Index, box: Box = ()) -> Array:
+        """Grey levels, in whatever type they are stored."""
+        pixels = self.pixels(index, box)
+        return luma(pixels) if self.colour else pixels
 
-    def coloured(self, grey: Array, index: Index, region: Region = WHOLE) -> Array:
+    def grey(self, index: Index, box: Box = ()) -> Array:
+        return self.tones(index, box).astype(np.float32, copy=False)
+
+    def coloured(self, grey: Array, index: Index, box: Box = ()) -> Array:
         """Give a restored luma the chroma and alpha of its source."""
         if not self.colour:
             return grey
-        pixels = self.pixels(index, region).astype(np.float32)
+        pixels = self.pixels(index, box).astype(np.float32)
         chroma = pixels[..., :3] - luma(pixels)[..., None]
         pixels[..., :3] = np.nan_to_num(chroma, copy=False, posinf=0, neginf=0) + grey[..., None]
         return pixels
+
+
+def around(position: int, length: int, count: int) -> list[int]:
+    """The `count` other positions in a series that lie nearest to one."""
+    first = max(min(position - count // 2, length - 1 - count), 0)
+    return [at for at in range(first, min(first + count + 1, length)) if at != position]
 
 
 def luma(pixels: Array) -> Array:

@@ -55,12 +55,13 @@ class DeladSettings(Settings):
 class BackgroundSettings(Settings):
     """The background."""
 
-    background: Literal["none", "wavelet", "wavelet-paper", "flat-field"] = Field(
+    background: Literal["none", "wavelet", "wavelet-paper", "flat-field", "rolling"] = Field(
         "none",
         title="Background",
         description="'wavelet' estimates uneven light from the image and removes it; "
         "'wavelet-paper' does so to the letter of the DELAD paper; 'flat-field' divides by an "
-        "image of the empty field.",
+        "image of the empty field; 'rolling' takes it from neighbouring frames or files, and so "
+        "removes dust and all else that stays put.",
     )
     wavelet_levels: int = Field(
         7,
@@ -75,6 +76,14 @@ class BackgroundSettings(Settings):
         le=50,
         title="Wavelet rounds",
         description="How often objects are cut out of the estimate before it is smoothed again.",
+    )
+    rolling_frames: int = Field(
+        12,
+        ge=2,
+        le=64,
+        title="Rolling frames",
+        description="How many neighbouring frames make a frame's background. An object must have "
+        "moved on in most of them.",
     )
     flat_file: str | None = Field(
         None, title="Flat-field file", description="An image file of the empty, lit field."

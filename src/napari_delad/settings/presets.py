@@ -11,12 +11,11 @@ class Preset(NamedTuple):
     settings: dict[str, Any]
 
 
+_EDOF = {"psf_model": "edof", "background": "wavelet", "objects": "dark", "sparsity": 1}
 PRESETS = {
     "standard": Preset("Standard", {}),
-    "edof": Preset(
-        "EDOF plankton",
-        {"psf_model": "edof", "background": "wavelet", "objects": "dark", "sparsity": 1},
-    ),
+    "edof": Preset("EDOF plankton", _EDOF),
+    "series": Preset("EDOF plankton series", _EDOF | {"background": "rolling", "method": "fast"}),
     "widefield": Preset("Widefield", {"psf_model": "gibson-lanni", "objects": "bright"}),
     "confocal": Preset("Confocal", {"psf_model": "confocal", "objects": "bright"}),
     "unknown": Preset("Unknown blur", {"method": "hs"}),

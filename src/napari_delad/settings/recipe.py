@@ -80,6 +80,14 @@ class Recipe(Settings):
         title="Device",
         description="Where to compute. 'auto' takes a CUDA or Apple GPU if there is one.",
     )
+    memory_gb: float | None = Field(
+        None,
+        ge=0.01,
+        le=1e5,
+        title="Memory (GB)",
+        description="The working memory of one process. A plane or volume that needs more is "
+        "restored in overlapping tiles. Left out, it is half of the machine's.",
+    )
     psf: PsfSettings = Field(default_factory=PsfSettings)
     ground: BackgroundSettings = Field(default_factory=BackgroundSettings)
     fast: FastSettings = Field(default_factory=FastSettings)

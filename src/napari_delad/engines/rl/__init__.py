@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from itertools import count
 
 from napari_delad.engines.problem import Iterate, Problem
-from napari_delad.engines.rl.ground import ground_under
 from napari_delad.engines.rl.plan import make_plan
 from napari_delad.engines.rl.solver import Solver
 from napari_delad.settings.recipe import Recipe
@@ -14,11 +13,7 @@ PHASE = "Richardson-Lucy"
 
 def restore(problem: Problem, recipe: Recipe) -> Iterator[Iterate]:
     plan = make_plan(problem, recipe)
-    if recipe.rl.camera_offset is None or problem.clipped_below:
-        ground = ground_under(problem.observed, problem.camera())
-    else:
-        ground = problem.observed.new_full((), problem.camera().offset)
-    solver = Solver(problem, plan, ground)
+    solver = Solver(problem, plan, problem.dark_level())
     for done in count(1):
         solver.step(done)
         progress, stop_here = min(done / plan.iterations, 1), {"rl_iterations": done}

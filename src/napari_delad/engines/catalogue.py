@@ -1,0 +1,27 @@
+"""The engines, with what the pipeline must know to run and tile each."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from napari_delad.engines import delad, fast, rl
+from napari_delad.engines.problem import Iterate, Problem
+from napari_delad.settings.recipe import Recipe
+
+
+class Engine(NamedTuple):
+    restore: Callable[[Problem, Recipe], Iterator[Iterate]]
+    copies: tuple[int, int]
+    """Peak memory for a plane and for a volume, in float32 copies of the blur's grid."""
+    open_ended: bool = False
+    """Whether it goes on yielding after its planned end."""
+    tight: bool = False
+    """Whether it works on the blur's tight grid."""
+
+
+_FAST = Engine(fast.restore, (44, 56))
+ENGINES = {
+    "delad": Engine(delad.restore, (96, 120), open_ended=True),
+    "fast": _FAST,
+    "hs": _FAST,
+    "rl": Engine(rl.restore, (18, 13), open_ended=True, tight=True),
+}

@@ -1,0 +1,70 @@
+"""Fix all that frames and tiles share: the PSF, the method, the scaling and the strength."""
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from functools import cache
+
+from napari_delad.engines.camera import Camera, photon_limited
+from napari_delad.engines.device import choose_device
+from napari_delad.events import Result, Step
+from napari_delad.image import Array
+from napari_delad.pipeline.channel import Channel
+from napari_delad.pipeline.estimation import find_psf
+from napari_delad.pipeline.restorer import Measures
+from napari_delad.pipeline.scene import Scene
+from napari_delad.settings.methods import DeladSettings
+from napari_delad.settings.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Calibration:
+    recipe: Recipe
+    """With the axes, the method and any fitted width filled in."""
+    psf: Array
+    measures: tuple[Measures | None, ...]
+    """For each channel; None if no blur was found."""
+    notes: tuple[str, ...] = ()
+
+
+def calibrate(
+    scene: Scene, recipe: Recipe, glimpse: Callable[[Array], Result] | None = None
+) -> Generator[Step, None, Calibration]:
+    """Yield the steps of any search, and return the outcome. `glimpse` restores with a PSF."""
+    recipe = recipe.changed(axes=scene.stack.axes)
+    if recipe.method == "auto" and scene.given_psf is None and recipe.psf.psf_model == "given":
+        recipe = recipe.changed(method="hs")
+    for channel in scene.channels:
+        for _ in channel.look_over():
+            yield Step("Looking over the image", 0)
+    found = yield from find_psf(scene, recipe, choose_device(recipe.device), glimpse)
+    recipe, notes = recipe.changed(**found.settings), found.notes
+
+    @cache
+    def camera(channel: Channel) -> Camera:
+        return channel.camera(scene.psf_of(channel, found.psf), recipe.rl.camera_offset)
+
+    if recipe.method == "auto":
+        method, why = _best_method(scene, recipe, camera)
+        recipe, notes = recipe.changed(method=method), notes + why
+
+    def measured(channel: Channel) -> Measures:
+        statistics = channel.statistics(scene.psf_of(channel, found.psf), recipe.noise, found.doubt)
+        return Measures(
+            channel.scale, statistics, camera(channel) if recipe.method == "rl" else None
+        )
+
+    measures = tuple(measured(channel) if found.blurred else None for channel in scene.channels)
+    return Calibration(recipe, found.psf, measures, notes)
+
+
+def _best_method(
+    scene: Scene, recipe: Recipe, camera: Callable[[Channel], Camera]
+) -> tuple[str, tuple[str, ...]]:
+    channel, wants_delad = scene.liveliest, recipe.delad != DeladSettings()
+    fluorescence = scene.stack.volumes or recipe.psf.psf_model in ("gibson-lanni", "confocal")
+    plain = not (channel.dark or recipe.sparsity or wants_delad)
+    if fluorescence and plain and photon_limited(camera(channel)):
+        return "rl", ("Richardson-Lucy was chosen, as the image shows photon noise.",)
+    if wants_delad or not scene.stack.volumes:
+        return "delad", ()
+    return "fast", ("The fast solver was chosen for this volume.",)

@@ -1,0 +1,135 @@
+"""Where finished frames and tiles go: into memory, or into an OME-Zarr that fills in."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from napari_delad.errors import InputError
+from napari_delad.image import Array, Box, check_size
+from napari_delad.io.header import Header
+from napari_delad.io.levels import Rounding
+from napari_delad.pipeline.stack import Stack
+from napari_delad.pipeline.survey import Survey
+from napari_delad.settings.recipe import Recipe
+
+JOURNAL = ".finished"
+
+
+class Store(Protocol):
+    live: bool
+    """Whether it can also hold a part that is still being worked on."""
+
+    def begin(self, stack: Stack, recipe: Recipe) -> None: ...
+
+    def check(self, survey: Survey) -> None:
+        """Refuse a frame that could not be stored faithfully."""
+
+    def has(self, place: Box) -> bool:
+        """Whether an earlier, interrupted run has finished this part."""
+
+    def put(self, place: Box, pixels: Array, stages: Callable[[], list[Array]]) -> None: ...
+
+    def images(self, finished: bool) -> list[Any]:
+        """The result, and then any stages."""
+
+
+class MemoryStore:
+    """Parts that are not yet restored are as they came in."""
+
+    live = True
+
+    def __init__(self, stages: bool = True, dtype: str = "float32") -> None:
+        self._stages, self.rounding = stages, Rounding(dtype)
+        self._images: list[Array] = []
+
+    def begin(self, stack: Stack, recipe: Recipe) -> None:
+        self._source = stack.image
+
+    def check(self, survey: Survey) -> None:
+        self.rounding.check(survey.low, survey.high, self._source.dtype)
+
+    def has(self, place: Box) -> bool:
+        return False
+
+    def put(self, place: Box, pixels: Array, stages: Callable[[], list[Array]]) -> None:
+        parts = [self.rounding(pixels), *(stages() if self._stages else ())]
+        if pixels.shape == self._source.shape:
+            self._images = parts
+            return
+        while len(self._images) < len(parts):
+            self._images.append(np.asarray(self._source).astype(self.rounding.dtype))
+        for image, part in zip(self._images, parts, strict=False):
+            image[place] = part
+
+    def images(self, finished: bool) -> list[Any]:
+        return self._images if finished else [image.copy() for image in self._images]
+
+
+class DiskStore:
+    """A journal of finished parts lies in it until the end, so that a run can go on with it."""
+
+    live = False
+
+    def __init__(self, path: Path, header: Header, dtype: str = "float32") -> None:
+        self.path, self._header, self.rounding = path, header, Rounding(dtype)
+        self._finished: set[str] = set()
+
+    def begin(self, stack: Stack, recipe: Recipe) -> None:
+        # Imported here so that a run in memory does not wait for zarr.
+        from napari_delad.io.canvas import Canvas
+
+        self._header, self._source = result_header(self._header, recipe), stack.image
+        if (self.path / JOURNAL).exists():
+            self.canvas = Canvas.reopen(self.path)
+            self._finished = set((self.path / JOURNAL).read_text("ascii").splitlines())
+        else:
+            self.canvas = Canvas(self.path, stack.shape, self.rounding.dtype, self._header)
+        self._record("")
+
+    def check(self, survey: Survey) -> None:
+        self.rounding.check(survey.low, survey.high, self._source.dtype)
+
+    def has(self, place: Box) -> bool:
+        return _line(place) in self._finished
+
+    def put(self, place: Box, pixels: Array, stages: Callable[[], list[Array]]) -> None:
+        self.canvas[place] = self.rounding(pixels)
+        self._record(_line(place))
+
+    def images(self, finished: bool) -> list[Any]:
+        if finished:
+            self.canvas.describe(self._header)
+        return [self.canvas.levels[0]]
+
+    def _record(self, line: str) -> None:
+        try:
+            with (self.path / JOURNAL).open("a", encoding="ascii") as journal:
+                journal.write(f"{line}\n")
+        except OSError as error:
+            raise InputError(f"{self.path} could not be written: {error.strerror}.") from error
+
+    def close(self) -> None:
+        """Drop the journal, once nothing can call for going on."""
+        (self.path / JOURNAL).unlink()
+
+
+def check_fits_in_memory(shape: tuple[int, ...]) -> None:
+    try:
+        check_size(shape, "image")
+    except InputError as error:
+        raise InputError(
+            f"{error} Or have the result written as it is made, with `delad run` or `out=`."
+        ) from None
+
+
+def result_header(header: Header, recipe: Recipe) -> Header:
+    voxel = {"pixel_um": recipe.psf.pixel_um, "z_step_um": recipe.psf.z_step_um}
+    return replace(header, axes=recipe.axes, recipe=recipe, **voxel)
+
+
+def _line(place: Box) -> str:
+    """It ends in a full stop, so that a line cut short by a kill matches no part."""
+    return " ".join(f"{part.start}:{part.stop}" for part in place) + "."
