@@ -34,6 +34,7 @@ def test_admm_reaches_the_least_squares_solution(floor, monkeypatch):
         0,
         1,
         None,
+        None,
     )
     *_, last = fast.restore(problem, Recipe().changed(exponent=2, iterations=1500))
 

@@ -92,7 +92,7 @@ class Channel:
 
     @cached_property
     def _lit(self) -> list[RawFrame]:
-        """From each of a few equal spans of the channel, a frame near its middle that is not blank."""
+        """From each of a few equal spans of the channel, a lit frame near its middle."""
         picks, count = [], len(self.frames)
         for span in np.array_split(range(count), min(REFERENCE_FRAMES, count)):
             frames = (self._raw(self.frames[at]) for at in np.roll(span, -(len(span) // 2)))

@@ -88,7 +88,7 @@ class Restorer:
         least = self._cost(smallest_tile(shape, self._margins)) + reserved
         if least > budget:
             raise InputError(
-                f"With a PSF of shape {self._psf.shape}, this image needs {least / 1e9 + 0.005:.2f} "
+                f"With a PSF of shape {self._psf.shape}, this needs {least / 1e9 + 0.005:.2f} "
                 f"GB even in tiles, and the budget is {budget / 1e9:.2f} GB. Raise memory_gb, or "
                 "crop the PSF."
             )

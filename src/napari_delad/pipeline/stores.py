@@ -10,7 +10,7 @@ import numpy as np
 from napari_delad.errors import InputError
 from napari_delad.image import Array, Box, check_size
 from napari_delad.io.header import Header
-from napari_delad.io.levels import Rounding
+from napari_delad.io.rounding import Rounding
 from napari_delad.pipeline.stack import Stack
 from napari_delad.pipeline.survey import Survey
 from napari_delad.settings.recipe import Recipe

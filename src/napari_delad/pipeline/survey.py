@@ -43,7 +43,7 @@ class Block(NamedTuple):
 
 
 class RawFrame:
-    """A frame as it came in. Nothing is read until needed, and pickling leaves the pixels behind."""
+    """A frame as it came in. Nothing is read until needed, and pickling leaves pixels behind."""
 
     def __init__(self, stack: Stack, index: Index) -> None:
         self.stack, self.index, self.shape = stack, index, stack.frame_shape
