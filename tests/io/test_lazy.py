@@ -48,7 +48,7 @@ FILES = {
     "bits.tif": (GREY > 30000, tiff()),
     "ours.tif": (STACK.astype(np.float16), ours("TTXYC")),
     "ours.zarr": (STACK, ours("ZCYXS")),
-    "folded.zarr": (STACK, ours("TYTXT")),
+    "folded.zarr": (STACK[:2, :, :3, :, :2], ours("TYTXT")),
     "plain.zarr": (GREY, lambda path, x: zarr.create_array(path, data=x, chunks=(2, 1, 16, 16))),
     "plain.npy": (STACK, np.save),
     "fortran.npy": (np.asfortranarray(GREY.astype(">f4")), np.save),
@@ -211,6 +211,11 @@ def test_only_a_large_file_is_viewed_lazily(tmp_path, monkeypatch):
     (level,) = read_pyramids(tmp_path / "a.tif")[0].levels
     assert level.chunksize == (1, 1, 37, 50)
     np.testing.assert_array_equal(level[1:].max(0), GREY[1:].max(0))
+
+
+def test_a_viewed_chunk_holds_whole_stored_chunks(tmp_path):
+    zarr.create_array(tmp_path / "a.zarr", shape=(99, 999, 999), dtype="u1", chunks=(64, 100, 256))
+    assert read_pyramids(tmp_path / "a.zarr")[0].levels[0].chunksize == (64, 200, 256)
 
 
 def test_a_tiff_or_png_needs_neither_dask_nor_zarr(tmp_path):

@@ -157,6 +157,26 @@ def test_png_keeps_sixteen_bits(tmp_path, samples):
     assert read.header == Header("YXS"[: pixels.ndim])
 
 
+def test_grey_with_alpha_becomes_rgba(tmp_path):
+    (tmp_path / "a.png").write_bytes(imagecodecs.png_encode(np.stack([PLANE, PLANE // 2], -1)))
+    expected = np.stack([PLANE, PLANE, PLANE, PLANE // 2], -1)
+    np.testing.assert_array_equal(read_image(tmp_path / "a.png").pixels, expected)
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+def test_a_jpeg_is_read_with_a_trailer_but_not_cut_short(tmp_path, mode):
+    path = tmp_path / "a.jpg"
+    Image.fromarray(STACK[:3, 0].T.astype(np.uint8)).convert(mode).save(path)
+    with Image.open(path) as picture:
+        expected, whole = np.array(picture), path.read_bytes()
+    for trailer in (b"", b"camera notes"):
+        path.write_bytes(whole + trailer)
+        np.testing.assert_allclose(read_image(path).pixels, expected, atol=2)
+    path.write_bytes(whole[:-50])
+    with pytest.raises(InputError, match=r"a\.jpg"):
+        read_image(path)
+
+
 def test_a_palette_gives_colours_not_indices(tmp_path):
     Image.new("RGB", (9, 8), (255, 0, 0)).convert("P").save(tmp_path / "a.bmp")
     assert read_image(tmp_path / "a.bmp").pixels[0, 0].tolist() == [255, 0, 0]

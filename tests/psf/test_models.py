@@ -114,3 +114,14 @@ def test_sampling_is_judged(pixel, verdict):
 def test_slips_are_named(shape, optics, cause):
     with pytest.raises(InputError, match=cause):
         gibson_lanni(shape, 0.1, **optics)
+
+
+@pytest.mark.parametrize(("shape", "spacing"), [(9, 0.1), ((9.5, 9), 0.1), ((9, 9), "fine")])
+def test_a_grid_that_is_none_is_refused(shape, spacing):
+    with pytest.raises(InputError, match="cannot be made"):
+        gibson_lanni(shape, spacing, na=1.4)
+
+
+def test_a_volume_without_planes_is_refused():
+    with pytest.raises(InputError, match="at least one plane"):
+        simulate_psf("gibson-lanni", 0, na=1.4, pixel_um=0.1, z_step_um=0.2)

@@ -153,7 +153,7 @@ def _create(path: Path, record: Record, header: Header) -> None:
     attributes = attributes_of(header, record, count, {})
     group = zarr.create_group(path, zarr_format=3, attributes=attributes)
     for halvings in range(count):
-        sizes = dict(zip(record.groups, record.stored_shape(halvings), strict=True))
+        sizes = record.stored_sizes(halvings)
         group.create_array(
             str(halvings),
             shape=tuple(sizes.values()),
@@ -169,8 +169,7 @@ def _level_count(record: Record) -> int:
 
 
 def _chunk(record: Record) -> dict[str, int]:
-    sizes = dict(zip(record.groups, record.stored_shape(), strict=True))
-    return VOLUME_CHUNK if sizes.get("Z", 1) > 1 else PLANE_CHUNK
+    return VOLUME_CHUNK if record.stored_sizes().get("Z", 1) > 1 else PLANE_CHUNK
 
 
 def _for_each(work: Callable[[Box], Outcome], parts: Iterable[Box]) -> list[Outcome]:

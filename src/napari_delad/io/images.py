@@ -1,6 +1,7 @@
 """Read and write image files. The suffix picks a format's module, which is imported on demand."""
 
 from importlib import import_module
+from math import ceil, prod, sqrt
 from pathlib import Path, PureWindowsPath
 from types import ModuleType
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -76,16 +77,12 @@ def read_pyramids(path: str | Path) -> list[Pyramid]:
     lazy = _suffix(path) == ".zarr" or (large and all(each.reads_in_part for each in finest))
     if not lazy:
         check_size((sum(each.size for each in finest),), f"file {path}")
-    return [
-        Pyramid(
-            name,
-            [_in_planes(level, header) if lazy else np.asarray(level) for level in levels],
-            header,
-        )
-        for name, levels, header in zip(
-            _names(found), pyramids, map(Series.tidy_header, found), strict=True
-        )
-    ]
+    viewed = []
+    for name, series, levels in zip(_names(found), found, pyramids, strict=True):
+        header = series.tidy_header()
+        arrays = [_in_planes(level, header) if lazy else np.asarray(level) for level in levels]
+        viewed.append(Pyramid(name, arrays, header))
+    return viewed
 
 
 def series_names(path: str | Path) -> list[str]:
@@ -174,7 +171,9 @@ def _in_planes(pixels: LazyPixels, header: Header) -> Any:
     import dask.array
 
     axes = header.axes or "YX".rjust(pixels.ndim)
-    chunks = tuple(VIEWED_SIDE if axis in "YXS" else 1 for axis in axes)
+    grains = list(zip(axes, pixels.chunks, strict=True))
+    side = VIEWED_SIDE / sqrt(prod(n for axis, n in grains if axis not in "YXS"))
+    chunks = tuple(n * ceil(side / n) if axis in "YXS" else n for axis, n in grains)
     sample = np.empty((0,) * pixels.ndim, pixels.dtype)
     return dask.array.from_array(pixels, chunks, name=False, fancy=False, asarray=True, meta=sample)
 

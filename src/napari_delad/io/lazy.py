@@ -77,6 +77,13 @@ class LazyPixels:
         return prod(self.shape)
 
     @property
+    def chunks(self) -> Shape:
+        """The box that the file decodes at once, however little of it is asked for."""
+        stored = zip(self.layout.groups, getattr(self.stored, "chunks", ()), strict=False)
+        sides = {group[-1]: side for group, side in stored if group}
+        return tuple(min(sides.get(axis, 1), len(self.picks[axis])) for axis in self.shown)
+
+    @property
     def reads_in_part(self) -> bool:
         """False if every read decodes the whole image, which is then best read once."""
         return not isinstance(self.stored, Decoded)

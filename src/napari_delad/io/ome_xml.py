@@ -98,7 +98,7 @@ def write_ome(header: Header, record: Record, pixel_type: str) -> bytes:
 
 
 def _add_pixels(image: Element, header: Header, record: Record, pixel_type: str) -> None:
-    sizes = dict(zip(record.groups, record.stored_shape(), strict=True))
+    sizes = record.stored_sizes()
     samples = sizes.pop("S", 1)
     pixels = _add(
         image,

@@ -112,7 +112,7 @@ def attributes_of(
     header: Header, record: Record, levels: int, ranges: Mapping[int, Sequence[float]]
 ) -> dict[str, Any]:
     """`ranges` has the lowest and highest value of each channel, where they are known."""
-    sizes = dict(zip(record.groups, record.stored_shape(), strict=True))
+    sizes = record.stored_sizes()
     pyramid = _pyramid(header, "".join(sizes), levels)
     ome: dict[str, Any] = {"version": "0.5", "multiscales": [pyramid]}
     if header.channel_names and len(header.channel_names) == sizes.get("C", 1):

@@ -43,6 +43,8 @@ def open_series(path: Path) -> list[Series]:
         if picture.format == "PNG" and picture.mode == mode and (bits := _png_bits(path)) >= 8:
             # Pillow would cut 16-bit colour to 8 bits, and it copies what it has decoded.
             dtype, decode = np.dtype(f"uint{bits}"), partial(_by_libpng, path, shape)
+        elif picture.format == "JPEG" and picture.mode == mode:
+            decode = partial(_by_libjpeg, path, mode)
         header, record = Header(axes="YXS"[: len(shape)]), read_record(picture.info.get(RECORD))
         if record is not None and record.fits(shape):  # an editor keeps the text when it resizes
             sides = map(positive, picture.info.get(PIXEL_SIZE, "").split())
@@ -59,7 +61,16 @@ def _png_bits(path: Path) -> int:
 def _by_libpng(path: Path, shape: tuple[int, ...]) -> Array:
     """A transparent colour comes as one more sample, which is left out."""
     samples = np.atleast_3d(imagecodecs.png_decode(path.read_bytes()))
+    if shape[2:] == (4,) and samples.shape[2] == 2:  # grey with alpha
+        return samples[..., [0, 0, 0, 1]]
     return samples[..., 0] if len(shape) == 2 else samples[..., : shape[2]]
+
+
+def _by_libjpeg(path: Path, mode: str) -> Array:
+    """libjpeg fills in what is missing, so Pillow judges a file that lacks the end marker."""
+    data = path.read_bytes()
+    whole = data.endswith(b"\xff\xd9")
+    return np.asarray(imagecodecs.jpeg8_decode(data)) if whole else _by_pillow(path, mode)
 
 
 def _by_pillow(path: Path, mode: str) -> Array:

@@ -48,9 +48,12 @@ class Record(BaseModel, frozen=True):
     def order(self) -> list[int]:
         return [index for group in self.groups.values() for index in group]
 
-    def stored_shape(self, halvings: int = 0) -> tuple[int, ...]:
+    def stored_sizes(self, halvings: int = 0) -> dict[str, int]:
         shape = self._level_shape(halvings)
-        return tuple(prod(shape[index] for index in group) for group in self.groups.values())
+        return {axis: prod(shape[index] for index in group) for axis, group in self.groups.items()}
+
+    def stored_shape(self) -> tuple[int, ...]:
+        return tuple(self.stored_sizes().values())
 
     def fits(self, shape: tuple[int, ...]) -> bool:
         """False once another program has cropped or split the image and copied the record."""

@@ -59,10 +59,8 @@ def _check_whole(tiff: tifffile.TiffFile) -> None:
     file, layout = tiff.filehandle, tiff.tiff
     file.seek(tiff.pages.next_page_offset or 0)
     (next_page,) = struct.unpack(layout.offsetformat, file.read(layout.offsetsize))
-    last = tiff.pages[-1]
-    ends = map(sum, zip(last.dataoffsets, last.databytecounts, strict=True))
     salvaged = (tiff.is_imagej or tiff.is_ome) and tiff.series[0].kind == "generic"
-    if next_page or max(ends, default=0) > file.size or salvaged:
+    if next_page or salvaged:
         raise ValueError("it is cut short")
 
 
@@ -125,6 +123,7 @@ def write(pixels: Any, path: Path, header: Header) -> None:
             if record.dtype.endswith("int64") and max(block.max(), -block.min()) >= 2**53:
                 raise InputError("OME-TIFF cannot hold integers past 2^53. Write a .zarr instead.")
             file.write(block.data)
+            del block  # or two are held while the next is read
 
 
 def _groups(axes: str) -> Groups:

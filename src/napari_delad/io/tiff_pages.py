@@ -50,6 +50,8 @@ class Pages:
         self.path, self.number, self.dtype = path, number, series.dtype
         self.shape: Shape = (len(series), *series.keyframe.shaped)
         self._pages = _listed(series)
+        first = self._pages[0]
+        self.chunks = (1, *first.segment) if first.raw_dtype is None else ()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_pages": []}

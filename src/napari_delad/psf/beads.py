@@ -11,8 +11,8 @@ from scipy.interpolate import make_interp_spline
 
 from napari_delad.errors import InputError
 from napari_delad.image import MOST_FRAME_PIXELS, Array, as_array, check_size
-from napari_delad.psf.measure import fwhm
-from napari_delad.psf.spots import FAINT, HALO_FWHMS, Spot, find_spots, levelled, robust_sigma
+from napari_delad.psf.measure import fwhm, robust_sigma
+from napari_delad.psf.spots import FAINT, HALO_FWHMS, Spot, find_spots, levelled
 
 SMALLEST_SIDE = 9
 APART_FWHMS = 3

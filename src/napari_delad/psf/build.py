@@ -23,16 +23,19 @@ def gibson_lanni(shape: Sequence[int], spacing_um: float | Sequence[float], **op
     `spacing_um` gives the voxel's size on each axis. `optics` are `na`, `wavelength_nm`,
     `n_immersion`, `n_sample` and the other PSF settings in docs/settings.md.
     """
-    spacing = np.atleast_1d(np.asarray(spacing_um, float))
-    if len(shape) not in (2, 3) or min(shape) < 1 or len(spacing) not in (1, len(shape)):
+    sides, spacing = np.ravel(shape), np.ravel(spacing_um)
+    numbers = sides.dtype.kind in "iu" and spacing.dtype.kind in "iuf"
+    if not (
+        numbers and len(sides) in (2, 3) and min(sides) > 0 and len(spacing) in (1, len(sides))
+    ):
         raise InputError(
-            f"A PSF of shape {tuple(shape)} and spacing {spacing_um} cannot be made. Give two or "
-            "three positive sizes, and a spacing for each."
+            f"A PSF of shape {shape} and spacing {spacing_um} cannot be made. Give two or "
+            "three positive whole sizes, and a spacing for each."
         )
     if not np.all(np.isfinite(spacing) & (spacing > 0)):
         raise InputError(f"The spacing must be positive, not {spacing_um}.")
     settings = PsfSettings.checked({"psf_model": "gibson-lanni", **optics})
-    return _on_grid(settings, tuple(shape), np.broadcast_to(spacing, len(shape)))
+    return _on_grid(settings, tuple(sides.tolist()), np.full(len(sides), spacing, float))
 
 
 def simulate_psf(model: str, planes: int | None = None, **settings: Any) -> Array:
@@ -40,6 +43,8 @@ def simulate_psf(model: str, planes: int | None = None, **settings: Any) -> Arra
 
     It is 2D unless `planes`, the depth of the volume it is for, is given.
     """
+    if planes is not None and planes < 1:
+        raise InputError(f"A volume has at least one plane, not {planes}.")
     return build_psf(PsfSettings.checked({"psf_model": model, **settings}), planes)
 
 

@@ -8,8 +8,8 @@ from scipy import ndimage
 
 from napari_delad.errors import InputError
 from napari_delad.image import Array, as_array, check_psf_size
+from napari_delad.psf.measure import robust_sigma
 
-MAD_TO_SIGMA = 1.4826
 SMALLEST_BEAD_IMAGE = 9
 
 
@@ -20,8 +20,9 @@ def as_psf(data: ArrayLike) -> Array:
     check_psf_size(psf.shape)
     while psf.ndim > 2 and len(psf) == 1:
         psf = psf[0]
-    if psf.ndim == 3 and psf.shape[2] in (3, 4) and np.all(psf[..., 1:3] == psf[..., :1]):
-        psf = psf[..., 0] if min(psf.shape[:2]) > 4 else psf
+    colour = psf.ndim == 3 and psf.shape[2] in (3, 4) and min(psf.shape[:2]) > 4
+    if colour and np.all(psf[..., 1:3] == psf[..., :1]):
+        psf = psf[..., 0]
     if psf.ndim > 3:
         raise InputError(f"The PSF has shape {psf.shape}. It must be one 2D or 3D grey image.")
     if not np.isfinite(psf).all():
@@ -92,8 +93,7 @@ def _without_offset(psf: Array) -> Array | None:
     if min(psf.shape[-2:]) < SMALLEST_BEAD_IMAGE:
         return None
     rim = np.concatenate([psf[..., [0, -1]].ravel(), psf[..., [0, -1], :].ravel()])
-    level = np.median(rim)
-    noise = MAD_TO_SIGMA * np.median(np.abs(rim - level))
+    level, noise = np.median(rim), robust_sigma(rim)
     raised = level > 4 * noise and level * psf.size > 0.2 * psf.sum()
     sunk = noise > 0 and np.mean(rim < 0) > 0.2
     level_throughout = np.median(psf) - level <= noise + 0.02 * abs(level)

@@ -5,6 +5,12 @@ import numpy as np
 from napari_delad.image import Array
 from napari_delad.settings.psf import MODEL_SETTINGS, PsfSettings
 
+MAD_TO_SIGMA = 1.4826
+
+
+def robust_sigma(values: Array) -> float:
+    return float(MAD_TO_SIGMA * np.median(np.abs(values - np.median(values))))
+
 
 def fwhm(psf: Array) -> tuple[float, ...]:
     """The full width at half maximum along each axis through the peak, in pixels."""

@@ -6,8 +6,7 @@ import numpy as np
 from scipy import ndimage
 
 from napari_delad.image import Array, filled
-from napari_delad.psf.clean import MAD_TO_SIGMA
-from napari_delad.psf.measure import fwhm
+from napari_delad.psf.measure import fwhm, robust_sigma
 
 SIGMAS_ABOVE_NOISE = 8
 WIDEST_CORE_PX = 64
@@ -28,10 +27,6 @@ class Spot(NamedTuple):
     depth: float
     """The axial FWHM in planes."""
     core: tuple[slice, ...]
-
-
-def robust_sigma(values: Array) -> float:
-    return float(MAD_TO_SIGMA * np.median(np.abs(values - np.median(values))))
 
 
 def levelled(stack: Array) -> tuple[Array, float]:
