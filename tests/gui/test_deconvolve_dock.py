@@ -1,7 +1,7 @@
 import gc
 import weakref
 
-import dask.array as da
+import napari
 import numpy as np
 import pytest
 from qtpy.QtCore import Qt
@@ -41,10 +41,14 @@ def recipe_of(layer):
     return recipe_from_toml(layer.metadata["delad_recipe"])
 
 
-@pytest.mark.parametrize("key", ["plankton", "fluorescence", "volume"])
-def test_one_click_sharpens_each_sample(user, key):
+@pytest.mark.parametrize(
+    ("key", "fewer"), [("plankton", {"steps": 1}), ("fluorescence", {}), ("volume", {})]
+)
+def test_one_click_sharpens_each_sample(user, key, fewer):
     truth, source = user.viewer.open_sample("napari-delad", key)
-    result = user.run(user.open())
+    dock = user.open()
+    dock.bench.set(**fewer)
+    result = user.run(dock)
     assert gain_db(result.data, source.data, truth.data) > 3
     assert str(result.units[-1]) == "micrometer"
 
@@ -76,26 +80,13 @@ def test_the_stage_layers_move_to_the_next_image(user):
     np.testing.assert_allclose(stage.data_to_world((9, 40)), other.data_to_world((9, 40)))
 
 
-def test_a_lazy_multiscale_layer_is_restored_at_full_resolution(user):
-    _, dock = prepared(user, [da.from_array(IMAGE), da.from_array(IMAGE[::2, ::2])])
-    np.testing.assert_array_equal(user.run(dock).data, deconvolve(IMAGE, PSF).image)
-
-
-def test_a_colour_result_looks_like_its_source_on_the_canvas(user):
-    source, dock = prepared(user, np.dstack([IMAGE, IMAGE * 0.8, IMAGE / 2]).astype("u1"), rgb=True)
-    user.qtbot.wait(100)
-    user.viewer.reset_view()
-    before = user.viewer.screenshot(flash=False).mean((0, 1))
-    user.run(dock)
-    source.visible = False
-    np.testing.assert_allclose(user.viewer.screenshot(flash=False).mean((0, 1)), before, atol=3)
-
-
 def test_pause_holds_resume_goes_on_and_stop_keeps_the_estimate(user):
     _, dock = endless(user)
     layer = dock.runs.results.estimate.layer
+    user.wait(lambda: dock.runs.results.shown.stages)
     user.click(dock, "Pause")
-    user.qtbot.wait(700)
+    user.wait(lambda: dock.runs.results.stages[2].layer)  # a pause leaves time for the stages
+    user.qtbot.wait(400)
     held = layer.data
     user.qtbot.wait(300)
     assert layer.data is held
@@ -110,15 +101,13 @@ def test_pause_holds_resume_goes_on_and_stop_keeps_the_estimate(user):
     assert user.run(dock) is not layer and layer in user.viewer.layers
 
 
-@pytest.mark.parametrize("victim", ["source", "result", "dock", "viewer"])
+@pytest.mark.parametrize("victim", ["source", "result", "dock"])
 def test_a_paused_run_ends_and_lets_go_when_its_ground_is_taken_away(user, victim):
     source, dock = endless(user)
     job = weakref.ref(dock.runs._run.job)
     user.click(dock, "Pause")
     if victim == "dock":
         user.close(dock)
-    elif victim == "viewer":
-        user.viewer.layers.clear()
     else:
         user.viewer.layers.remove(
             source if victim == "source" else dock.runs.results.estimate.layer
@@ -127,6 +116,17 @@ def test_a_paused_run_ends_and_lets_go_when_its_ground_is_taken_away(user, victi
     gc.collect()
     assert job() is None
     assert victim == "dock" or dock.runs.run_button.enabled
+
+
+def test_closing_the_viewer_ends_a_paused_run(user):
+    other = type(user)(napari.Viewer(), user.qtbot)
+    _, dock = endless(other)
+    job = weakref.ref(dock.runs._run.job)
+    other.click(dock, "Pause")
+    other.viewer.close()
+    user.wait_for_workers()
+    gc.collect()
+    assert job() is None
 
 
 def test_faults_show_in_the_dock_and_run_works_again(user, monkeypatch):

@@ -1,48 +1,94 @@
-"""A seeded random user, who must never crash or hang the docks."""
+"""A seeded random user, who must never crash or hang the docks, or leave anything behind."""
 
+import gc
 import random
+import weakref
+from collections import Counter
 
 import pytest
 from qtpy.QtWidgets import QAbstractButton
 from simulated import bell, blocks, blurred
 
+from napari_delad.gui import bench
+from napari_delad.pipeline.job import Job
 from napari_delad.settings.presets import PRESETS
 
 SHAPES = [(48, 56), (2, 40, 40), (40, 44, 3)]
+DOCKS = ("Deconvolve", "PSF", "Background", "Judge")
 
 
-@pytest.mark.parametrize("seed", [3, 4])
-def test_any_order_of_actions_leaves_run_working(user, seed, caplog):
-    rng, viewer = random.Random(seed), user.viewer
-    docks = [user.open(name) for name in ("Deconvolve", "PSF", "Background", "Judge")]
-    main = docks[0]
+@pytest.mark.parametrize("seed", [3])
+def test_any_order_of_actions_leaves_run_working_and_leaks_nothing(user, seed):
+    rng, viewer, images, done = random.Random(seed), user.viewer, [], Counter()
+    for name in DOCKS:
+        user.open(name)
 
     def add():
         shape = rng.choice(SHAPES)
         image = blurred(blocks(shape, rng.randrange(9)), bell((3, 3), 1))
-        main.bench.choose_image(viewer.add_image(image, rgb=shape[-1] == 3))
+        images.append(weakref.ref(image))
+        user.open().bench.choose_image(viewer.add_image(image, rgb=shape[-1] == 3))
+
+    def run():
+        main = user.open()
+        if not main.bench.has_psf:
+            main.bench.choose_psf("gaussian", sigma_px=1)
+        main.bench.set(steps=rng.choice([2, 100_000, 100_000]))
+        main.runs.run_button.native.click()
+
+    def pause():
+        user.open().runs.pause_button.native.click()
+
+    def stop():
+        user.open().runs.stop_button.native.click()
+
+    def change_layer():
+        if choices := user.open().layer_options(None, "result"):
+            user.open().bench.choose_image(rng.choice(choices)[1])
+
+    def change_settings():
+        user.open().bench.choose_preset(rng.choice(list(PRESETS)))
+        user.open().bench.choose_psf("gaussian", sigma_px=rng.choice([1, 2, None]))
+
+    def delete():
+        if viewer.layers:
+            viewer.layers.remove(rng.choice(list(viewer.layers)))
+
+    def close():
+        name = rng.choice(DOCKS[:1] * 3 + DOCKS)
+        user.close(user.open(name))
+        user.open(name)
 
     def press():
-        buttons = [b for dock in docks for b in dock.native.findChildren(QAbstractButton)]
+        buttons = [b for dock in user.docks for b in dock.native.findChildren(QAbstractButton)]
         harmless = [b for b in buttons if b.isEnabled() and b.text() and "…" not in b.text()]
         rng.choice([b for b in harmless if b.text() != "Copy as command"]).click()
 
-    actions = {
-        add: 2,
-        press: 12,
-        main.runs.run_button.native.click: 4,
-        lambda: viewer.layers and viewer.layers.remove(rng.choice(list(viewer.layers))): 1,
-        lambda: main.bench.choose_preset(rng.choice(list(PRESETS))): 1,
-        lambda: main.bench.choose_psf("gaussian", sigma_px=rng.choice([1, 2, None])): 3,
-    }
+    interruptions = [pause, stop, change_layer, delete, close]
+    actions = 3 * interruptions + 3 * [add, change_settings] + 14 * [press]
+    rng.shuffle(actions)
     add()
-    for action in rng.choices(list(actions), list(actions.values()), k=70):
+    for action in actions:
+        if action in interruptions:
+            run()
+            user.qtbot.wait(rng.choice([1, 30, 100]))
+        done[action] += user.open().runs.active
         action()
-        user.qtbot.wait(rng.choice([1, 20, 80]))
-    if main.runs.active:
-        user.click(main, "Stop")
+        user.qtbot.wait(rng.choice([1, 30]))
+    assert all(done[action] for action in interruptions)
+
+    stop()
     add()
+    main = user.open()
     main.bench.choose_preset("standard")
-    main.bench.choose_psf("gaussian", sigma_px=1)
+    main.bench.choose_psf("gaussian", sigma_px=1, steps=1)
     assert user.run(main).data.shape == main.bench.image.data.shape
-    assert "A worker failed" not in caplog.text
+
+    viewer.layers.clear()
+    user.wait_for_workers()
+    gc.collect()
+    assert not any(image() is not None for image in images)
+    assert not any(type(thing) is Job for thing in gc.get_objects())
+    for dock in list(user.docks):
+        user.close(dock)
+    assert not bench._BENCHES

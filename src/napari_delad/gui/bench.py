@@ -114,7 +114,7 @@ class Bench(Sheet):
             return ""
         psf = self.psf_layer
         volume = psf.ndim == 3 if psf is not None else self.values["z_step_um"] is not None
-        return guess_axes(layers.full_data(self.image).shape, 2 + (volume and self.image.ndim > 2))
+        return layers.guessed_axes(self.image, volume)
 
     def order(self, needs_image: bool = True) -> Order:
         """Check the settings as they now stand."""
@@ -124,6 +124,9 @@ class Bench(Sheet):
         if psf is not None and psf is self.image:
             raise InputError("The PSF is the image itself. Choose the image of a single point.")
         values = dict(self.values)
+        image = None if self.image is None else layers.full_data(self.image)
+        if image is not None and guess_axes(image.shape, 2).endswith("S") != ("S" in self.axes):
+            values["axes"] = self.axes  # from its shape alone, it would be taken for colour or not
         if psf is not None:
             steps = layers.spacing_um(psf)
             voxel = [values["z_step_um"], values["pixel_um"], values["pixel_um"]][-psf.ndim :]
@@ -146,7 +149,7 @@ class Bench(Sheet):
                 arrays["flat_pixels"] = StoredArray(as_array(flat_data, "flat field"))
             return recipe.changed(**arrays)
 
-        return Order(None if self.image is None else layers.full_data(self.image), complete)
+        return Order(image, complete)
 
     def _consider(self, layer: Image) -> None:
         """Take a newly opened image as the one to restore, unless it looks like an accessory."""

@@ -149,6 +149,8 @@ class JudgeDock(Dock):
     def _add_residual(self) -> None:
         assert self.judgement is not None
         residual = self.judgement.residual
+        if residual.ndim < len(self._residual_place["scale"]):
+            residual = residual[..., None]  # colour that the layer shows as an axis
         reach = 4 * float(residual.std()) or 1
         self.residual.show(
             residual,

@@ -1,5 +1,6 @@
 """What the docks need to know about napari layers."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,7 @@ from napari import Viewer
 from napari.layers import Image
 
 from napari_delad.errors import InputError
-from napari_delad.image import Array
+from napari_delad.image import Array, guess_axes
 from napari_delad.io.header import Header
 from napari_delad.io.images import read_header
 
@@ -18,6 +19,8 @@ ROLE = "delad_role"  # "result", "stage", "psf", "derived", or "aid" for what on
 RECIPE, PSF, SOURCE = "delad_recipe", "delad_psf", "delad_source"
 HEADER, PRESET, SETTINGS = "delad_header", "delad_preset", "delad_settings"
 FILE = "delad_file"
+AXIS_WORDS = {letter.lower(): letter for letter in "TCZYX"}
+AXIS_WORDS |= {"time": "T", "channel": "C", "channels": "C", "ch": "C", "depth": "Z"}
 
 LayerData = tuple[Any, dict[str, Any], str]
 
@@ -40,7 +43,9 @@ def full_data(layer: Image) -> Any:
 def spacing_um(layer: Image) -> list[float | None]:
     """Each axis' step in µm, or None where the layer has no unit of length."""
     steps = [scale * unit for scale, unit in zip(layer.scale, layer.units, strict=True)]
-    return [float(f"{abs(s.to('um').m):.9g}") if s.check("[length]") else None for s in steps]
+    # To pint, "px" is the web's pixel, and so a length.
+    lengths = [s if s.check("[length]") and "pixel" not in str(s.units) else None for s in steps]
+    return [None if s is None else float(f"{abs(s.to('um').m):.9g}") for s in lengths]
 
 
 def file_of(layer: Image) -> str | None:
@@ -55,19 +60,40 @@ def header_of(layer: Image) -> Header:
         with suppress(InputError):  # another plugin's format
             header = read_header(layer.source.path)
     header = header or Header()
-    labels = "".join(str(label)[:1] for label in layer.axis_labels).upper()
     axes = header.axes if len(header.axes or "") == layer.ndim + layer.rgb else None
-    if labels.endswith("YX") and set(labels) <= set("TCZYX"):
-        axes = labels + "S" * layer.rgb
-    elif layer.ndim == 2:
-        axes = "YX" + "S" * layer.rgb
-    steps = spacing_um(layer)
-    z_step = steps[axes.index("Z")] if axes and "Z" in axes else None
-    if axes is None and layer.ndim > 2:
-        z_step = steps[-3]
-    square = steps[-1] is not None and np.isclose(steps[-1], steps[-2] or 0, rtol=0.01)
-    pixel = steps[-1] if square else header.pixel_um
-    return replace(header, axes=axes, pixel_um=pixel, z_step_um=z_step or header.z_step_um)
+    if (stated := stated_axes(layer.axis_labels, layer.units)) is not None:
+        axes = stated + "S" * layer.rgb
+    steps = dict(
+        zip(axes or "ZYX".rjust(layer.ndim)[-layer.ndim :], spacing_um(layer), strict=False)
+    )
+    height, width = steps.get("Y"), steps.get("X")
+    square = height and width and np.isclose(height, width, rtol=0.01)
+    pixel, z_step = width if square else header.pixel_um, steps.get("Z") or header.z_step_um
+    return replace(header, axes=axes, pixel_um=pixel, z_step_um=z_step)
+
+
+def stated_axes(labels: Sequence[object], units: Sequence[Any]) -> str | None:
+    """A layer's axes apart from colour, if its labels or a unit of time give them away."""
+    if len(labels) == 2:
+        return "YX"
+    # Rows and columns are taken as stored, so that a PSF layer is never turned against its image.
+    named = "".join(AXIS_WORDS.get(str(label).lower(), "?") for label in labels).replace("XY", "YX")
+    if named.replace("T", "").replace("C", "") in ("YX", "ZYX"):
+        return named
+    timed = "".join("T" if (1 * unit).check("[time]") else "?" for unit in units[:-2])
+    if timed.endswith("T?") and (1 * units[-3]).check("[length]"):
+        timed = timed[:-1] + "Z"
+    return timed.replace("?", "C") + "YX" if "T" in timed else None
+
+
+def guessed_axes(layer: Image, volume: bool) -> str:
+    """Like `guess_axes`, but it is the layer that knows whether it is colour."""
+    shape = full_data(layer).shape[: layer.ndim]
+    volume &= len(shape) > 2
+    axes = guess_axes(shape, 2 + volume)
+    if axes.endswith("S"):
+        axes = axes[:-1] + "C"
+    return axes + "S" * layer.rgb
 
 
 def position(viewer: Viewer, layer: Image) -> tuple[int, ...]:

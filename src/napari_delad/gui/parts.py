@@ -52,7 +52,10 @@ def is_large(data: Any) -> bool:
 def small_data(layer: Image, use: str) -> Any:
     """The layer's data, for a use that needs all of it at once."""
     if is_large(data := layers.full_data(layer)):
-        raise InputError(f"{layer.name} is too large to load as {use}. Crop it first.")
+        raise InputError(
+            f"{layer.name} has shape {data.shape}, past the limit of {MOST_LOADED_PIXELS:,} pixels "
+            f"for loading it as {use}. Crop it first."
+        )
     return data
 
 

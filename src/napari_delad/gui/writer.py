@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from napari_delad.gui.layers import HEADER, RECIPE
+from napari_delad.gui.layers import HEADER, RECIPE, stated_axes
 from napari_delad.image import guess_axes
 from napari_delad.io.header import Header
 from napari_delad.io.images import write_image
@@ -30,9 +30,8 @@ def _axes(header: Header, shape: tuple[int, ...], attributes: dict[str, Any]) ->
             return axes
     shown = shape[: len(attributes["scale"])]
     colour = "S" * (len(shape) - len(shown))
-    labels = [label.upper() for label in attributes["axis_labels"]]
-    if {"Y", "X"} <= set(labels) <= set("TCZYX"):
-        return "".join(labels) + colour
+    if (stated := stated_axes(attributes["axis_labels"], attributes["units"])) is not None:
+        return stated + colour
     if len(shown) > 2 and micrometres(1, str(attributes["units"][-3])):
         spatial = "ZYX"
     else:  # three or four planes are more often channels than a volume

@@ -1,0 +1,47 @@
+"""What watching a run costs, on a clock that only the test moves."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from napari_delad import Recipe
+from napari_delad.events import Result, Step
+from napari_delad.gui.running import Run
+
+STEPS, STEP_S = 800, 0.05
+
+
+@pytest.mark.parametrize(("loss", "snapshot", "picture"), [(0.01, 0.02, 0.08), (0.05, 0.1, 0.3)])
+def test_watching_takes_a_bounded_share_whatever_it_costs(loss, snapshot, picture):
+    spent = Counter()
+
+    def costing(name, seconds, value=None):
+        spent[name] += seconds
+        return value
+
+    def steps():
+        result = Result(np.zeros((2, 2)), np.ones((1, 1)), (), Recipe())
+        for done in range(1, STEPS + 1):
+            costing("solver", STEP_S)
+            yield Step(
+                "Solving",
+                done / STEPS,
+                lambda: costing("loss", loss, 1.0),
+                lambda: costing("snapshot", snapshot, result),
+            )
+
+    run, pictured = Run(None, clock=spent.total), []
+    for report in filter(None, run.follow(steps())):
+        seconds = 0.01 if report.picture is None else picture
+        run.drawn(costing("drawing", seconds, seconds))
+        pictured += [report.step] * (report.picture is not None)
+    assert spent.total() < 1.15 * spent["solver"]
+    assert (pictured[0], pictured[-1]) == (1, STEPS) and len(pictured) > 4
+
+
+def test_reports_do_not_pile_up_behind_a_busy_gui():
+    steps = (Step("Solving", done / 1000) for done in range(1, 1001))
+    seconds = iter(range(10**6))
+    reports = filter(None, Run(None, clock=lambda: next(seconds)).follow(steps))
+    assert [report.step for report in reports] == [1, 1000]
