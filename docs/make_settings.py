@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
+from napari_delad.settings.batch import BatchSettings
 from napari_delad.settings.presets import PRESETS
-from napari_delad.settings.recipe import FIELDS, SECTIONS, Recipe
+from napari_delad.settings.recipe import SECTIONS, Recipe
 
 INTRODUCTION = """# Settings
 
@@ -13,6 +14,7 @@ INTRODUCTION = """# Settings
 Each setting is a keyword of `deconvolve`, a flag of `delad run` (`radius_px` is `--radius-px`) and
 a key of a recipe file, in the section shown beside its heading.
 """
+BATCHES = "These are flags of `delad run` and fields of `BatchSettings`, but no part of a recipe."
 BOUNDS = {"gt": "above", "ge": "from", "le": "to"}
 
 
@@ -29,11 +31,13 @@ def allowed(field) -> str:
 
 def page() -> str:
     lines = [INTRODUCTION]
-    for section, model in {"": Recipe, **SECTIONS}.items():
+    for section, model in [("", Recipe), *SECTIONS.items(), ("", BatchSettings)]:
         lines += [f"## {model.__doc__.rstrip('.')}" + f" `[{section}]`" * bool(section), ""]
+        lines += [BATCHES, ""] * (model is BatchSettings)
         lines += ["| setting | default | values | meaning |", "|---|---|---|---|"]
-        for name in filter(FIELDS.__contains__, model.model_fields):
-            field = FIELDS[name]
+        for name, field in model.model_fields.items():
+            if name in SECTIONS:
+                continue
             default = "" if field.default is None else f"`{field.default}`"
             meaning = f"**{field.title}.** {field.description}".replace("|", "\\|")
             lines.append(f"| `{name}` | {default} | {allowed(field)} | {meaning} |")

@@ -1,9 +1,12 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import tifffile
 from simulated import bell, blocks, blurred
 
-from napari_delad import deconvolve
+from napari_delad import deconvolve, simulate_psf
 from napari_delad.cli import main
 from napari_delad.io.images import read_image
 
@@ -15,7 +18,7 @@ RUN = ["run", "--psf", "psf.tif", "--method", "fast"]
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name, pixels in {"psf.tif": PSF, "a.tif": IMAGE, "=b é.tif": 2 * IMAGE}.items():
+    for name, pixels in {"psf.tif": PSF, "a.tif": IMAGE}.items():
         tifffile.imwrite(name, pixels)
 
 
@@ -26,22 +29,42 @@ def test_one_file_is_restored_and_carries_its_recipe():
     np.testing.assert_array_equal(pixels, deconvolve(IMAGE, recipe=header.recipe).image)
 
 
-def test_a_damaged_file_is_reported_and_the_rest_are_done(tmp_path, capsys):
-    (tmp_path / "cut.tif").write_bytes((tmp_path / "a.tif").read_bytes()[:500])
-    assert main([*RUN, "a.tif", "cut.tif", "=b é.tif", "-o", "out"]) == 1
-    assert "cut.tif" in capsys.readouterr().err
-    assert {path.name for path in (tmp_path / "out").glob("*.tif")} == {"a.ome.tif", "=b é.ome.tif"}
-
-
-@pytest.mark.parametrize(
-    "output", [["a.tif", "--overwrite"], ["psf.tif", "--overwrite"], ["=b é.tif"]]
-)
-def test_no_file_is_lost(tmp_path, output):
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    assert main([*RUN, "a.tif", "-o", *output]) != 0
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
-
-
 def test_a_bad_setting_is_named(capsys):
     assert main([*RUN, "a.tif", "-o", "out.tif", "--wavelength-nm", "0.52"]) == 2
     assert "micrometres" in capsys.readouterr().err
+
+
+def test_a_simulated_psf_is_written_with_its_voxel_size(capsys):
+    optics = {"na": 1.2, "n_immersion": 1.333, "pixel_um": 0.1, "z_step_um": 0.3}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in optics.items()]
+    assert main(["psf", "-o", "made.tif", "--planes", "5", *flags]) == 0
+    pixels, header = read_image("made.tif")
+    np.testing.assert_array_equal(pixels, simulate_psf("gibson-lanni", 5, **optics))
+    assert (header.axes, header.pixel_um, header.z_step_um) == ("ZYX", 0.1, 0.3)
+    assert main(["psf", "-o", "made.tif", *flags]) == 2
+    capsys.readouterr()
+    assert main(["info", "made.tif", "none.tif"]) == 1
+    said = capsys.readouterr()
+    assert "ZYX" in said.out and "0.3" in said.out and "none.tif" in said.err
+
+
+def test_a_psf_comes_from_beads_or_from_the_image():
+    beads = np.full((80, 80), 100.0)
+    beads[[20, 25, 60], [20, 58, 35]] = 50_000
+    tifffile.imwrite("beads.tif", blurred(beads, bell((15, 15), 1.5)))
+    tifffile.imwrite("soft.tif", blurred(blocks((128, 128)), bell((15, 15), 1.5)))
+    assert main(["psf", "-o", "1.tif", "--beads", "beads.tif"]) == 0
+    assert main(["psf", "-o", "2.tif", "--image", "soft.tif", "--psf-model", "gaussian"]) == 0
+    for name in ("1.tif", "2.tif"):
+        assert read_image(name).pixels.max() == pytest.approx(bell((15, 15), 1.5).max(), rel=0.2)
+    assert main(["psf", "-o", "beads.tif", "--beads", "beads.tif", "--overwrite"]) == 2
+
+
+def test_a_run_loads_no_qt():
+    script = (
+        "import sys; from napari_delad.cli import main; main(sys.argv[1:]); print(*sys.modules)"
+    )
+    loaded = subprocess.check_output(
+        [sys.executable, "-c", script, *RUN, "a.tif", "-o", "b.tif"], text=True
+    )
+    assert "torch" in loaded.split() and not {"qtpy", "napari", "distributed"} & set(loaded.split())

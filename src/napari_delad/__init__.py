@@ -7,13 +7,16 @@ from napari_delad.errors import InputError
 
 if TYPE_CHECKING:
     from napari_delad.background import estimate_background
+    from napari_delad.batch.run import run_batch
     from napari_delad.events import Result, Step
     from napari_delad.io.recipes import load_recipe, save_recipe
     from napari_delad.pipeline.api import deconvolve, iterate
     from napari_delad.psf.build import gibson_lanni, simulate_psf
+    from napari_delad.settings.batch import BatchSettings
     from napari_delad.settings.recipe import Recipe
 
 __all__ = [
+    "BatchSettings",
     "InputError",
     "Recipe",
     "Result",
@@ -23,12 +26,14 @@ __all__ = [
     "gibson_lanni",
     "iterate",
     "load_recipe",
+    "run_batch",
     "save_recipe",
     "simulate_psf",
 ]
 
 # Imported on first use, so that importing the package does not wait for torch.
 _HOMES = {
+    "BatchSettings": "settings.batch",
     "Recipe": "settings.recipe",
     "Result": "events",
     "Step": "events",
@@ -37,6 +42,7 @@ _HOMES = {
     "gibson_lanni": "psf.build",
     "iterate": "pipeline.api",
     "load_recipe": "io.recipes",
+    "run_batch": "batch.run",
     "save_recipe": "io.recipes",
     "simulate_psf": "psf.build",
 }

@@ -2,15 +2,20 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
 
 from napari_delad.errors import InputError
 from napari_delad.io.snippets import flag
 from napari_delad.settings.base import Settings
+from napari_delad.settings.batch import BatchSettings
 from napari_delad.settings.presets import PRESETS
-from napari_delad.settings.recipe import FIELDS, SECTIONS, Recipe
+from napari_delad.settings.recipe import SECTIONS, Recipe
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -21,40 +26,66 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"delad: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print("delad: interrupted.", file=sys.stderr)
+        print("delad: interrupted. The same command goes on from here.", file=sys.stderr)
         return 130
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("delad", description="Deconvolve microscopy images.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    commands.add_parser("demo", help="open napari on a plankton sample").set_defaults(command=_demo)
 
-    run = commands.add_parser("run", help="restore image files, without napari", allow_abbrev=False)
-    run.set_defaults(command=_run)
-    run.add_argument("inputs", nargs="+", type=Path, metavar="INPUT", help="image files")
-    run.add_argument(
-        "-o",
-        "--output",
-        type=Path,
-        required=True,
-        help="a .tif or .zarr file for one input, and a folder for several",
-    )
+    def command(name: str, action: Callable[..., int], summary: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        added.set_defaults(command=action)
+        return added
+
+    command("demo", _demo, "open napari on a plankton sample")
+
+    run = command("run", _run, "restore image files, without napari")
+    run.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders or quoted patterns")
+    _add_output(run, "a .tif, .zarr or .png file for one input, and a folder for several")
     run.add_argument("--psf", type=Path, metavar="FILE", help="an image file of the PSF")
-    run.add_argument("--recipe", type=Path, metavar="FILE.toml", help="saved settings")
-    run.add_argument("--preset", choices=PRESETS, help="overrides the recipe; flags override both")
-    run.add_argument("--overwrite", action="store_true", help="replace earlier outputs")
-    models: list[type[Settings]] = [Recipe, *SECTIONS.values()]
-    for model in models:
-        group = run.add_argument_group(str(model.__doc__).rstrip("."))
-        for name in model.model_fields:
-            if name in FIELDS:
-                group.add_argument(flag(name), default=argparse.SUPPRESS, **_as_flag(name))
+    _add_settings(run, BatchSettings, Recipe, *SECTIONS.values())
+
+    psf = command("psf", _psf, "simulate a PSF, distil one from beads, or find an image's")
+    _add_output(psf, "a .tif or .zarr file")
+    source = psf.add_mutually_exclusive_group()
+    source.add_argument(
+        "--image", type=Path, metavar="FILE", help="the PSF that a run on this file would use"
+    )
+    source.add_argument(
+        "--beads", type=Path, metavar="FILE", help="distil it from this image of beads"
+    )
+    source.add_argument(
+        "--planes", type=int, metavar="N", help="simulate it in 3D, for a stack of N planes"
+    )
+    psf.add_argument("--overwrite", action="store_true", help="replace an earlier output")
+    _add_settings(psf, SECTIONS["psf"], SECTIONS["hs"])
+
+    info = command("info", _info, "show what is read from image files")
+    info.add_argument("files", nargs="+", type=Path, metavar="FILE")
     return parser
 
 
-def _as_flag(name: str) -> dict[str, Any]:
-    field = FIELDS[name]
+def _add_output(parser: argparse.ArgumentParser, meaning: str) -> None:
+    parser.add_argument("-o", "--output", type=Path, required=True, help=meaning)
+    parser.add_argument("--recipe", type=Path, metavar="FILE.toml", help="saved settings")
+    parser.add_argument(
+        "--preset", choices=PRESETS, help="overrides the recipe; flags override both"
+    )
+
+
+def _add_settings(parser: argparse.ArgumentParser, *models: type[Settings]) -> None:
+    for model in models:
+        group = parser.add_argument_group(str(model.__doc__).rstrip("."))
+        for name, field in model.model_fields.items():
+            if name not in SECTIONS:
+                group.add_argument(flag(name), default=argparse.SUPPRESS, **_as_flag(field))
+
+
+def _as_flag(field: FieldInfo) -> dict[str, Any]:
+    if field.annotation is bool:
+        return {"action": "store_true", "help": field.description}
     default = "" if field.default is None else f" Default: {field.default}."
     described: dict[str, Any] = {"help": f"{field.description}{default}".replace("%", "%%")}
     if get_origin(field.annotation) is Literal:
@@ -72,33 +103,96 @@ def _demo() -> int:
     return 0
 
 
+def _recipe(recipe: Path | None, preset: str | None, settings: dict[str, Any]) -> Recipe:
+    from napari_delad.pipeline.api import combined
+
+    for name in {"psf_file", "flat_file"} & settings.keys():
+        settings[name] = str(Path(settings[name]).absolute())
+    return combined(recipe, preset, settings)
+
+
 def _run(
-    inputs: list[Path],
+    inputs: list[str],
     output: Path,
     psf: Path | None,
     recipe: Path | None,
     preset: str | None,
-    overwrite: bool,
     **settings: Any,
 ) -> int:
     from tqdm import tqdm
 
-    from napari_delad.pipeline.batch import plan_outputs, restore_file
+    from napari_delad.batch.run import run_batch
+    from napari_delad.batch.table import TABLE_NAME
 
+    names = BatchSettings.model_fields.keys() & settings.keys()
+    options = BatchSettings.checked({name: settings.pop(name) for name in names})
     if psf is not None:
         settings["psf_file"] = psf
-    for name in {"psf_file", "flat_file"} & settings.keys():
-        settings[name] = str(Path(settings[name]).absolute())
-    tasks, failed = plan_outputs(inputs, output, recipe, preset, settings), 0
-    style = "{percentage:3.0f}% {bar} {elapsed} gone, {remaining} left"
-    with tqdm(total=len(tasks), bar_format=style, disable=None, leave=False) as bar:
-        for done, task in enumerate(tasks):
-            try:
-                for progress, notes in restore_file(task, overwrite):
-                    bar.update(done + progress - bar.n)
-                    if progress == 1:
-                        bar.write(" ".join([f"{task.source} -> {task.target}", *notes]))
-            except InputError as error:
-                failed += 1
-                bar.write(f"delad: {task.source}: {error}", sys.stderr)
-    return int(failed > 0)
+    batch = run_batch(inputs, output, _recipe(recipe, preset, settings), options, set(settings))
+    tally, last_message = Counter[str](), ""
+    style = "{desc} {percentage:3.0f}% {bar} {elapsed} gone{postfix}"
+    with (
+        tqdm(total=1, bar_format=style, disable=None, leave=False, miniters=0) as bar,
+        closing(batch),
+    ):
+        for phase, progress, seconds_left, outcome in batch:
+            left = "" if seconds_left is None else f"{tqdm.format_interval(seconds_left)} left"
+            bar.set_description_str(phase, refresh=False)
+            bar.set_postfix_str(left, refresh=False)
+            bar.update(progress - bar.n)
+            if outcome is None:
+                continue
+            tally[outcome.status] += 1
+            if outcome.status == "failed":
+                bar.write(f"delad: {outcome.source}: {outcome.message}", sys.stderr)
+            elif outcome.status == "done":
+                # A log has no bar, so its lines carry the progress.
+                where = f" [{phase}, {left}]" if bar.disable and progress < 1 and left else ""
+                news = f" {outcome.message}" * (outcome.message != last_message)
+                bar.write(f"{outcome.source} -> {outcome.target}{where}{news}")
+                sys.stdout.flush()
+                last_message = outcome.message
+    if tally.total() > 1 or tally["kept"]:
+        table = f" See {output / TABLE_NAME}." * (output / TABLE_NAME).exists()
+        print(
+            f"{tally['done']} done, {tally['kept']} done before, {tally['failed']} failed.{table}"
+        )
+    return int(tally["failed"] > 0)
+
+
+def _psf(
+    output: Path,
+    recipe: Path | None,
+    preset: str | None,
+    image: Path | None,
+    beads: Path | None,
+    planes: int | None,
+    overwrite: bool,
+    **settings: Any,
+) -> int:
+    from napari_delad.batch import psf_files
+
+    chosen = _recipe(recipe, preset, settings)
+    psf_files.check_output(output, [image, beads], chosen)
+    if beads is not None:
+        made = psf_files.from_beads(beads, chosen)
+    elif image is not None:
+        made = psf_files.from_image(image, chosen, set(settings))
+    else:
+        made = psf_files.simulated(chosen, planes)
+    made.write(output, overwrite)
+    print(f"{output}: a PSF of {' x '.join(map(str, made.psf.shape))}.", *made.notes)
+    return 0
+
+
+def _info(files: list[Path]) -> int:
+    from napari_delad.io.summary import describe_file
+
+    failed = False
+    for path in files:
+        try:
+            print(describe_file(path))
+        except InputError as error:
+            failed = True
+            print(f"delad: {error}", file=sys.stderr)
+    return int(failed)

@@ -4,6 +4,7 @@ import base64
 import io
 import zlib
 from collections.abc import Sequence
+from functools import cached_property
 from math import prod
 from typing import Any, Self
 
@@ -145,6 +146,10 @@ class StoredArray:
             raise InputError("An array stored in the recipe is damaged. Save it again.") from error
 
     def to_text(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         buffer = io.BytesIO()
         np.save(buffer, self.values)
         return base64.b64encode(zlib.compress(buffer.getvalue())).decode()

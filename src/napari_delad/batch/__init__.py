@@ -1,0 +1,1 @@
+"""From files to files: many of them, large ones, and on many machines."""

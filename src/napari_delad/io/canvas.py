@@ -13,7 +13,7 @@ import zarr
 from numpy.typing import ArrayLike, DTypeLike
 from zarr.codecs import BloscCodec
 
-from napari_delad.errors import InputError
+from napari_delad.errors import InputError, WriteError
 from napari_delad.image import Array
 from napari_delad.io.blocks import blocks, cells, shared_grain
 from napari_delad.io.files import written_whole
@@ -31,10 +31,6 @@ VOLUME_CHUNK = {"Z": 4, "Y": 256, "X": 256}
 THREADS = min(os.cpu_count() or 1, 4)
 RANGES = "napari-delad/ranges"
 Outcome = TypeVar("Outcome")
-
-
-class WriteError(InputError):
-    """The system refused a write. Its `OSError` is the cause."""
 
 
 class Canvas:

@@ -1,33 +1,65 @@
 """Write a file or folder so that it appears whole or not at all."""
 
+import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from uuid import uuid4
+from zlib import crc32
 
-from napari_delad.errors import InputError
+from napari_delad.errors import InputError, WriteError
 
 
 @contextmanager
 def written_whole(path: Path, overwrite: bool) -> Iterator[Path]:
     """Yield a scratch path beside `path`, which takes its place if the block succeeds."""
-    scratch = path.with_name(f".{uuid4().hex}.part")
+    scratch = scratch_path(path, uuid4().hex)
     try:
         _check_free(path, overwrite)
         yield scratch
-        _check_free(path, overwrite)  # a long write leaves time for the name to be taken
-        if scratch.is_dir() and path.is_dir():
-            _replace_folder(scratch, path)
-        else:
-            scratch.replace(path)
+        put_in_place(scratch, path, overwrite)
     except OSError as error:
-        raise InputError(f"{path} could not be written: {error.strerror or error}.") from error
+        raise WriteError(f"{path} could not be written: {error.strerror or error}.") from error
     finally:
-        if scratch.is_dir():
-            shutil.rmtree(scratch, ignore_errors=True)
-        elif scratch.exists():
-            scratch.unlink()
+        _remove(scratch)
+
+
+def scratch_path(path: Path, tag: str) -> Path:
+    """A hidden name beside `path`, from which a later run can tell whose it was."""
+    return path.with_name(f".{crc32(os.fsencode(path.name)):08x}.{tag}.part")
+
+
+def put_in_place(scratch: Path, path: Path, overwrite: bool) -> None:
+    _check_free(path, overwrite)  # a long write leaves time for the name to be taken
+    if scratch.is_dir() and path.is_dir():
+        _replace_folder(scratch, path)
+    else:
+        scratch.replace(path)
+
+
+def remove_leftovers(spared_tags: Mapping[Path, str]) -> None:
+    """Remove what killed runs began for these paths, except under the tag given for each."""
+    spared = {scratch_path(path, tag) for path, tag in spared_tags.items()}
+    owners = {scratch.with_name(scratch.name[:9]) for scratch in spared}
+    for folder in {path.parent for path in spared_tags}:
+        for scratch in folder.glob(".*.part"):
+            if scratch.with_name(scratch.name[:9]) in owners and scratch not in spared:
+                _remove(scratch)
+
+
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise WriteError(f"The folder {path} could not be made: {error.strerror}.") from error
+
+
+def _remove(scratch: Path) -> None:
+    if scratch.is_dir():
+        shutil.rmtree(scratch, ignore_errors=True)
+    elif scratch.exists():
+        scratch.unlink()
 
 
 def _check_free(path: Path, overwrite: bool) -> None:

@@ -10,9 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from napari_delad.errors import InputError
-from napari_delad.image import MOST_IMAGE_PIXELS, Array, as_array, check_size
-from napari_delad.io import MOST_STORED_PIXELS
-from napari_delad.io.files import written_whole
+from napari_delad.image import MOST_IMAGE_PIXELS, MOST_STORED_PIXELS, Array, as_array, check_size
+from napari_delad.io.files import put_in_place, written_whole
 from napari_delad.io.header import Header
 from napari_delad.io.lazy import LazyPixels, reading
 from napari_delad.io.series import Series, check_pixels, check_stored_size
@@ -99,14 +98,24 @@ def write_image(
     """
     path = Path(path)
     check_output_name(path)
-    if overwrite and path.is_dir() and not any((path / name).exists() for name in ZARR_MARKERS):
-        raise InputError(f"{path} is a folder of other files. Choose another name.")
+    _check_replaceable(path)
     sliceable = isinstance(getattr(pixels, "dtype", None), np.dtype)
     source: Any = pixels if sliceable else as_array(pixels)
     check_stored_size(source.shape, path)
     check_pixels(source.shape, source.dtype, "image")
     with written_whole(path, overwrite) as scratch:
         _module(WRITERS[_suffix(path)]).write(source, scratch, header)
+
+
+def publish(canvas: Path, path: Path, overwrite: bool) -> None:
+    """Give a finished OME-Zarr its name."""
+    _check_replaceable(path)
+    put_in_place(canvas, path, overwrite)
+
+
+def _check_replaceable(path: Path) -> None:
+    if path.is_dir() and not any((path / name).exists() for name in ZARR_MARKERS):
+        raise InputError(f"{path} is a folder of other files. Choose another name.")
 
 
 def check_output_name(path: str | Path) -> None:

@@ -19,7 +19,7 @@ class Rounding:
             return pixels
         top, levels = np.iinfo(self.dtype).max, np.rint(pixels)
         if not (levels.min() >= 0 and levels.max() <= top):
-            self.clipped += np.count_nonzero(levels < 0) + np.count_nonzero(levels > top)
+            self.clipped += int(np.count_nonzero((levels < 0) | (levels > top)))
             np.nan_to_num(levels, copy=False).clip(0, top, out=levels)
         return levels.astype(self.dtype)
 

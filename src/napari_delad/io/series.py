@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from napari_delad.errors import InputError
-from napari_delad.image import check_size
-from napari_delad.io import MOST_STORED_PIXELS
+from napari_delad.image import MOST_STORED_PIXELS, check_size
 from napari_delad.io.header import Header
 from napari_delad.io.layout import Layout
 from napari_delad.io.lazy import LazyPixels, Stored

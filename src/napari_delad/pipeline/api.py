@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from napari_delad.errors import InputError
@@ -68,8 +69,7 @@ def iterate(
     chosen, notes = combined(recipe, preset, settings | _psf_settings(psf)), list[str]()
     header = Header()
     if isinstance(image, str | os.PathLike):
-        image, header = open_image(os.fspath(image))
-        chosen, notes = with_header(chosen, header, set(settings))
+        image, header, chosen, notes = opened(image, chosen, set(settings))
     if out is None:
         return Job(Scene(image, chosen), chosen, notes).steps()
     if Path(out).suffix.lower() != ".zarr":
@@ -77,11 +77,23 @@ def iterate(
     return _written(Scene(image, chosen), chosen, notes, header, Path(out))
 
 
+def opened(
+    path: str | os.PathLike[str], recipe: Recipe, typed: set[str]
+) -> tuple[Any, Header, Recipe, list[str]]:
+    """A file's pixels and header, and the recipe as the header fills it in, with notes on that."""
+    pixels, header = open_image(os.fspath(path))
+    return (
+        pixels if pixels.reads_in_part else np.asarray(pixels),
+        header,
+        *with_header(recipe, header, typed),
+    )
+
+
 def _written(
     scene: Scene, recipe: Recipe, notes: list[str], header: Header, out: Path
 ) -> Iterator[Step]:
     with written_whole(out, overwrite=False) as scratch:
-        store = DiskStore(scratch, header)
+        store = DiskStore(scratch, replace(header, stamp=None))
         for step in Job(scene, recipe, notes, store).steps():
             if step.progress < 1:
                 yield step

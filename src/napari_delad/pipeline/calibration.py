@@ -25,6 +25,12 @@ class Calibration:
     """For each channel; None if no blur was found."""
     notes: tuple[str, ...] = ()
 
+    def apply_to(self, scene: Scene) -> None:
+        """Spare the scene its own measuring, and free what that held."""
+        for channel, measures in zip(scene.channels, self.measures, strict=True):
+            channel.dark = measures is not None and measures.scale.dark
+            channel.forget()
+
 
 def calibrate(
     scene: Scene, recipe: Recipe, glimpse: Callable[[Array], Result] | None = None

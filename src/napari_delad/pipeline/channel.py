@@ -44,7 +44,7 @@ class Channel:
     def __init__(self, stack: Stack, frames: list[Index], recipe: Recipe, lighting: Lighting):
         self.stack, self.frames, self._lighting = stack, frames, lighting
         self._sparse, self._objects = recipe.sparsity > 0, recipe.objects
-        self._first = RawFrame(stack, frames[0])
+        self.first = RawFrame(stack, frames[0])
         self._references: list[Frame] = []
         self._latest: Frame | None = None
 
@@ -58,12 +58,12 @@ class Channel:
     def forget(self) -> None:
         """Let go of the reference frames, unless that is all there is to restore."""
         if len(self.frames) > 1:
-            self._references, self._first = [], RawFrame(self.stack, self.frames[0])
+            self._references, self.first = [], RawFrame(self.stack, self.frames[0])
             vars(self).pop("_lit", None)
 
     def look_over(self) -> Iterator[None]:
         """Survey a large first frame in steps, between which a run can be stopped."""
-        return self._first.look_over()
+        return self.first.look_over()
 
     @cached_property
     def dark(self) -> bool:
@@ -88,7 +88,7 @@ class Channel:
         self._references = [frame for own in lit for frame in own[:share]]
 
     def _raw(self, index: Index) -> RawFrame:
-        return self._first if index == self._first.index else RawFrame(self.stack, index)
+        return self.first if index == self.first.index else RawFrame(self.stack, index)
 
     @cached_property
     def _lit(self) -> list[RawFrame]:
@@ -97,7 +97,7 @@ class Channel:
         for span in np.array_split(range(count), min(REFERENCE_FRAMES, count)):
             frames = (self._raw(self.frames[at]) for at in np.roll(span, -(len(span) // 2)))
             picks.append(next((raw for raw in frames if not raw.survey.blank), None))
-        return [raw for raw in picks if raw is not None] or [self._first]
+        return [raw for raw in picks if raw is not None] or [self.first]
 
     @property
     def blank(self) -> bool:

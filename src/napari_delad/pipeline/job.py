@@ -39,11 +39,15 @@ class Job:
         self._open_ended: Iterator[Piece] | None = None
 
     def steps(
-        self, calibration: Calibration | None = None, pool: Pool | None = None
+        self,
+        calibration: Calibration | None = None,
+        pool: Pool | None = None,
+        budget: float | None = None,
     ) -> Iterator[Step]:
         """Yield every step. The snapshot of the last is the result.
 
         A `calibration` from other images replaces this one's own, and a `pool` takes the tiles.
+        `budget` is the memory in bytes, where the recipe leaves that open.
         """
         if calibration is None:
             search = calibrate(self.scene, self.recipe, self._glimpse)
@@ -51,7 +55,7 @@ class Job:
         self.recipe, self._psf = calibration.recipe, calibration.psf
         self.notes += [note for note in calibration.notes if note not in self.notes]
         self.store.begin(self.scene.stack, self.recipe)
-        tasks = self._tasks(calibration)
+        tasks = self._tasks(calibration, budget)
         for step in self._here(tasks) if pool is None else self._pooled(tasks, pool):
             yield step
             if step.progress == 1:
@@ -72,15 +76,12 @@ class Job:
         self._start = ESTIMATION_SHARE * min(HELD_PIXELS / self._pixels, 1) / self.scene.stack.count
         return replace(step, progress=self._start * step.progress)
 
-    def _tasks(self, calibration: Calibration) -> Iterator[Task]:
+    def _tasks(self, calibration: Calibration, budget: float | None) -> Iterator[Task]:
         scene, stack = self.scene, self.scene.stack
-        for channel, measures in zip(scene.channels, calibration.measures, strict=True):
-            if measures is not None:
-                channel.dark = measures.scale.dark
-            channel.forget()
+        calibration.apply_to(scene)
         for channel, measures in zip(scene.channels, calibration.measures, strict=True):
             restorer = Restorer(self.recipe, scene.psf_of(channel, self._psf), measures, scene.kept)
-            tiles = restorer.tiles(stack.frame_shape)
+            tiles = restorer.tiles(stack.frame_shape, budget)
             if len(tiles) > 1 and measures is not None:
                 self._note(f"To fit the memory, the work was done in {len(tiles)} tiles.")
             for index in channel.frames:

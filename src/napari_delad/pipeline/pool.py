@@ -15,6 +15,8 @@ class Pool:
     executor: Executor
     size: Callable[[], int]
     """How many workers there are now; a cluster may grow."""
+    budget: Callable[[], float | None]
+    """The bytes that a worker may use, if that is known."""
 
     def as_finished(
         self, work: Callable[..., T], tasks: Iterable[tuple[Any, ...]]

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
-A, B, T = TypeVar("A"), TypeVar("B"), TypeVar("T")
+A = TypeVar("A")
+B = TypeVar("B")
+T = TypeVar("T")
 
 
 def relayed(work: Generator[A, None, T], convert: Callable[[A], B]) -> Generator[B, None, T]:

@@ -78,13 +78,13 @@ class Restorer:
         """In bytes: what a tile may take, once the memory has run out."""
         self._levels: tuple[object, Levels] | None = None
 
-    def tiles(self, shape: Shape) -> list[Tile]:
+    def tiles(self, shape: Shape, budget: float | None) -> list[Tile]:
         """Cut a frame so that a tile fits the budget, beside what is held of the frame itself."""
         if self._measures is None:
             return [Tile(box, box) for box in blocks(shape, HELD_PIXELS)]
         asked, whole = self._recipe.memory_gb, whole_box(shape)
         reserved = 4 * FRAME_COPIES * min(prod(shape), HELD_PIXELS)
-        budget = default_budget() if asked is None else asked * 1e9
+        budget = asked * 1e9 if asked else budget or default_budget()
         least = self._cost(smallest_tile(shape, self._margins)) + reserved
         if least > budget:
             raise InputError(

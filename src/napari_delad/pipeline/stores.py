@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from napari_delad.errors import InputError
+from napari_delad.errors import InputError, WriteError
 from napari_delad.image import Array, Box, check_size
 from napari_delad.io.header import Header
 from napari_delad.io.rounding import Rounding
@@ -21,6 +21,7 @@ JOURNAL = ".finished"
 class Store(Protocol):
     live: bool
     """Whether it can also hold a part that is still being worked on."""
+    rounding: Rounding
 
     def begin(self, stack: Stack, recipe: Recipe) -> None: ...
 
@@ -109,7 +110,7 @@ class DiskStore:
             with (self.path / JOURNAL).open("a", encoding="ascii") as journal:
                 journal.write(f"{line}\n")
         except OSError as error:
-            raise InputError(f"{self.path} could not be written: {error.strerror}.") from error
+            raise WriteError(f"{self.path} could not be written: {error.strerror}.") from error
 
     def close(self) -> None:
         """Drop the journal, once nothing can call for going on."""
@@ -126,8 +127,8 @@ def check_fits_in_memory(shape: tuple[int, ...]) -> None:
 
 
 def result_header(header: Header, recipe: Recipe) -> Header:
-    voxel = {"pixel_um": recipe.psf.pixel_um, "z_step_um": recipe.psf.z_step_um}
-    return replace(header, axes=recipe.axes, recipe=recipe, **voxel)
+    pixel, step = recipe.psf.pixel_um, recipe.psf.z_step_um
+    return replace(header, axes=recipe.axes, recipe=recipe, pixel_um=pixel, z_step_um=step)
 
 
 def _line(place: Box) -> str:

@@ -1,0 +1,71 @@
+"""Reach a dask cluster, or start one on this machine. Scheduling and retries are dask's."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from napari_delad.engines.device import MACHINE_SHARE, default_budget
+from napari_delad.errors import InputError
+from napari_delad.pipeline.pool import Pool
+from napari_delad.settings.batch import BatchSettings
+
+CONNECT_S = 10
+
+
+@contextmanager
+def connected(options: BatchSettings) -> Iterator[Pool | None]:
+    if not options.workers and not options.scheduler:
+        yield None
+        return
+    # Imported here so that a run in this process does not wait for it.
+    from distributed import Client
+
+    with ExitStack() as stack:
+        address = options.scheduler or stack.enter_context(local_cluster(options.workers))
+        try:
+            client = stack.enter_context(Client(address, timeout=CONNECT_S, set_as_default=False))
+        except (OSError, ValueError) as error:
+            raise InputError(f"No dask scheduler answers at {address}: {error}") from error
+
+        def size() -> int:
+            return sum(client.nthreads().values())
+
+        def budget() -> float | None:
+            if options.workers:
+                return default_budget() / options.workers
+            workers = client.scheduler_info()["workers"].values()
+            limits = [w["memory_limit"] / w["nthreads"] for w in workers if w["memory_limit"]]
+            return float(MACHINE_SHARE * min(limits)) if limits else None
+
+        yield Pool(client.get_executor(pure=False), size, budget)
+
+
+@contextmanager
+def local_cluster(workers: int) -> Iterator[Any]:
+    import dask
+    from distributed import LocalCluster
+
+    # dask's own choice is one thread, and an allocator that hands every large array back at once.
+    threads = max((os.cpu_count() or 1) // max(workers, 1), 1)
+    names = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+    environment, before = dict.fromkeys(names, threads), dict(os.environ)
+    try:
+        with (
+            dask.config.set({"distributed.nanny.pre-spawn-environ": environment}),
+            LocalCluster(
+                n_workers=workers,
+                threads_per_worker=1,
+                host="127.0.0.1",
+                dashboard_address=None,
+                scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+                memory_limit=0,
+                silence_logs=logging.CRITICAL,
+            ) as cluster,
+        ):
+            yield cluster
+    finally:  # dask sets the workers' variables in this process too
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)

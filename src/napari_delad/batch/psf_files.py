@@ -1,0 +1,68 @@
+"""Make a PSF and write it to a file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from napari_delad.batch.guard import Guard
+from napari_delad.errors import InputError
+from napari_delad.image import Array
+from napari_delad.io.header import Header
+from napari_delad.io.images import check_output_name, read_image, write_image
+from napari_delad.settings.recipe import Recipe
+
+
+class MadePsf(NamedTuple):
+    psf: Array
+    recipe: Recipe
+    notes: Sequence[str] = ()
+    by_channel: bool = False
+
+    def write(self, path: Path, overwrite: bool) -> None:
+        axes = "C" * self.by_channel + "ZYX"[self.by_channel - self.psf.ndim :]
+        step = self.recipe.psf.z_step_um if "Z" in axes else None
+        write_image(self.psf, path, Header(axes, self.recipe.psf.pixel_um, step), overwrite)
+
+
+def check_output(output: Path, inputs: Sequence[Path | None], recipe: Recipe) -> None:
+    check_output_name(output)
+    Guard([Path(p).absolute() for p in (*inputs, recipe.psf.psf_file) if p]).check(output)
+
+
+def simulated(recipe: Recipe, planes: int | None) -> MadePsf:
+    from napari_delad.psf.build import build_psf
+
+    if planes is not None and planes < 1:
+        raise InputError(f"A stack cannot have {planes} planes.")
+    if recipe.psf.psf_model == "given" and recipe.psf.na is not None:
+        recipe = recipe.changed(psf_model="gibson-lanni")
+    if recipe.psf.psf_model == "given":
+        raise InputError("Give the optics, a --psf-model, an --image or --beads.")
+    return MadePsf(build_psf(recipe.psf, planes), recipe)
+
+
+def from_beads(path: Path, recipe: Recipe) -> MadePsf:
+    from napari_delad.psf.beads import distil_psf
+
+    pixels, header = read_image(path)
+    pixel, step = recipe.psf.pixel_um or header.pixel_um, recipe.psf.z_step_um or header.z_step_um
+    found = distil_psf(pixels)
+    widths = " x ".join(f"{width:.2f}" for width in found.fwhm_px)
+    note = f"{found.beads_used} of {found.beads_found} beads were used. FWHM: {widths} px."
+    return MadePsf(found.psf, recipe.changed(pixel_um=pixel, z_step_um=step), [note])
+
+
+def from_image(path: Path, recipe: Recipe, typed: set[str]) -> MadePsf:
+    """The PSF that a run would use: simulated from the file's optics, fitted, or found blind."""
+    from napari_delad.pipeline.api import opened
+    from napari_delad.pipeline.calibration import calibrate
+    from napari_delad.pipeline.relay import outcome
+    from napari_delad.pipeline.scene import Scene
+
+    pixels, _, recipe, notes = opened(path, recipe, typed)
+    scene = Scene(pixels, recipe)
+    found = outcome(calibrate(scene, recipe))
+    if found.measures[0] is None:
+        raise InputError(f"No blur was found in {path}.")
+    by_channel = found.psf.ndim > len(scene.stack.frame_shape)
+    return MadePsf(found.psf, found.recipe, [*notes, *scene.notes, *found.notes], by_channel)

@@ -1,0 +1,65 @@
+"""Tell, from an output alone, whether it was made from this input with this recipe."""
+
+import hashlib
+from importlib.metadata import version
+from pathlib import Path
+
+from napari_delad.errors import InputError
+from napari_delad.image import StoredArray
+from napari_delad.io.header import Header
+from napari_delad.io.images import read_header, read_image
+from napari_delad.settings.recipe import Recipe
+
+# These say where the work is done, not what comes of it.
+CIRCUMSTANCES = ("device", "memory_gb")
+FILE_SETTINGS = ("psf_file", "flat_file")
+
+
+def digest(*things: object) -> str:
+    return hashlib.sha256(ascii(things).encode()).hexdigest()[:12]
+
+
+def files_stamp(recipe: Recipe) -> str:
+    """For the release, and for the pixels of the files that the recipe uses."""
+    files = [
+        recipe.psf.psf_file if recipe.psf.psf_model == "given" else None,
+        recipe.ground.flat_file if recipe.ground.background == "flat-field" else None,
+    ]
+    pixels = [hashlib.sha256(read_image(f).pixels.tobytes()).hexdigest() for f in files if f]
+    return digest(version("napari-delad"), pixels)
+
+
+def recipe_stamp(recipe: Recipe, *others: object) -> str:
+    settings = {
+        name: value.to_text() if isinstance(value, StoredArray) else value
+        for name, value in recipe.flat().items()
+        if name not in CIRCUMSTANCES + FILE_SETTINGS
+    }
+    return digest(settings, *others)
+
+
+def input_stamp(path: Path, series: int) -> str:
+    files = [each for each in path.rglob("*") if each.is_file()] if path.is_dir() else [path]
+    states = [each.stat() for each in files]
+    newest = max((state.st_mtime_ns for state in states), default=0)
+    return digest(path.name, series, sum(state.st_size for state in states), newest)
+
+
+def header_of_output(target: Path) -> Header:
+    """Empty if there is no such output, or it cannot be read."""
+    try:
+        return read_header(target) if target.exists() else Header()
+    except InputError:
+        return Header()
+
+
+def differences(old: Recipe | None, new: Recipe) -> str:
+    """Name the settings that differ, bar those that a run fills in."""
+    before = {} if old is None else old.flat()
+    return ", ".join(
+        f"{name} was {before[name]} and is {value}"
+        for name, value in new.flat().items()
+        if before.get(name, value) != value
+        and value not in (None, "auto")
+        and name not in CIRCUMSTANCES
+    )

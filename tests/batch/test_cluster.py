@@ -1,0 +1,68 @@
+"""Real worker processes, on loopback."""
+
+import shutil
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import tifffile
+from simulated import bell, blocks, blurred
+
+from napari_delad import BatchSettings, Recipe, run_batch
+from napari_delad.batch import cluster
+from napari_delad.cli import main
+from napari_delad.io.images import read_image
+
+pytestmark = pytest.mark.usefixtures("folder")
+
+
+def same_images(first, second):
+    names = sorted(path.name for path in Path(first).iterdir())
+    assert names == sorted(path.name for path in Path(second).iterdir())
+    for name in filter(lambda name: ".ome." in name, names):
+        ours, theirs = (read_image(Path(folder, name)) for folder in (first, second))
+        np.testing.assert_allclose(ours.pixels, theirs.pixels, atol=0.01)
+        assert ours.header == theirs.header
+
+
+def test_a_local_cluster_stays_on_loopback_and_survives_a_killed_worker():
+    for number in range(20):
+        shutil.copy("in/f1.tif", f"in/g{number}.tif")
+    recipe = Recipe().changed(psf_file=str(Path("psf.tif").absolute()), method="fast")
+    list(run_batch(["in"], "alone", recipe))
+    others, statuses = set(psutil.Process().children(recursive=True)), []
+    with closing(run_batch(["in"], "out", recipe, BatchSettings(workers=2))) as batch:
+        for outcome in (progress.outcome for progress in batch if progress.outcome):
+            if not statuses:
+                started = set(psutil.Process().children(recursive=True)) - others
+                workers = [child for child in started if child.net_connections()]
+                sockets = [
+                    s for each in (psutil.Process(), *workers) for s in each.net_connections()
+                ]
+                assert len(workers) == 2 and {s.laddr.ip for s in sockets} == {"127.0.0.1"}
+                workers[0].kill()
+            statuses.append(outcome.status)
+    assert statuses == ["done"] * 24
+    same_images("alone", "out")
+
+
+def test_the_tiles_of_one_image_are_shared_out_by_a_given_scheduler():
+    tifffile.imwrite("wide.tif", blurred(blocks((2, 300, 500)), bell((7, 7), 1.2)))
+    run = ["run", "wide.tif", "--psf", "psf.tif", "--method", "fast", "--memory-gb", "0.012"]
+    for folder in ("alone", "out"):
+        Path(folder).mkdir()
+    assert main([*run, "-o", "alone"]) == 0
+    with cluster.local_cluster(2) as running:
+        assert main([*run, "-o", "out", "--scheduler", running.scheduler_address]) == 0
+        assert running.scheduler.n_tasks > 4
+    same_images("alone", "out")
+
+
+def test_a_scheduler_that_is_gone_is_named(monkeypatch, capsys):
+    monkeypatch.setattr(cluster, "CONNECT_S", 0.5)
+    with cluster.local_cluster(0) as running:
+        address = running.scheduler_address
+    assert main(["run", "in", "-o", "out", "--psf", "psf.tif", "--scheduler", address]) == 2
+    assert f"No dask scheduler answers at {address}" in capsys.readouterr().err
