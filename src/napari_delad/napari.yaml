@@ -14,6 +14,9 @@ contributions:
     - id: napari-delad.judge
       title: Judge
       python_name: napari_delad.gui.judge_dock:JudgeDock
+    - id: napari-delad.batch
+      title: Batch
+      python_name: napari_delad.gui.batch_dock:BatchDock
     - id: napari-delad.plankton
       title: Open the simulated plankton
       python_name: napari_delad.gui.samples:plankton
@@ -51,6 +54,8 @@ contributions:
       display_name: Background
     - command: napari-delad.judge
       display_name: Judge
+    - command: napari-delad.batch
+      display_name: Batch
   sample_data:
     - command: napari-delad.plankton
       key: plankton
@@ -64,3 +69,4 @@ contributions:
   menus:
     napari/layers/filter:
       - command: napari-delad.deconvolve
+      - command: napari-delad.batch

@@ -232,7 +232,7 @@ def test_every_setting_survives_the_form(user):
     assert dock.bench.order(needs_image=False).recipe() == recipe
 
 
-@pytest.mark.parametrize("name", ["Deconvolve", "PSF", "Background", "Judge"])
+@pytest.mark.parametrize("name", ["Deconvolve", "PSF", "Background", "Judge", "Batch"])
 def test_a_dock_fits_a_small_screen_and_explains_each_control(user, name):
     user.viewer.open_sample("napari-delad", "fluorescence")
     dock = user.open(name)

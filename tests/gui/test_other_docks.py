@@ -11,9 +11,10 @@ SCENE = blocks((128, 128))
 IMAGE = blurred(SCENE, PSF)
 
 
-def test_the_layers_menu_offers_the_dock(user):
+def test_the_layers_menu_offers_the_docks(user):
     menus = PluginManager.instance().get_manifest("napari-delad").contributions.menus
-    assert [item.command for item in menus["napari/layers/filter"]] == ["napari-delad.deconvolve"]
+    commands = [item.command for item in menus["napari/layers/filter"]]
+    assert commands == ["napari-delad.deconvolve", "napari-delad.batch"]
 
 
 def test_the_psf_dock_redraws_and_shares_its_settings(user):
@@ -64,6 +65,20 @@ def test_the_background_dock_gives_the_apis_estimate(user):
     layer = user.viewer.layers["uneven background"]
     np.testing.assert_allclose(layer.data, estimate_background(image, levels=4), rtol=1e-5)
     assert tuple(layer.scale) == (2, 2)
+
+
+def test_the_background_dock_takes_a_rolling_ground_from_the_neighbouring_frames(user):
+    ground = np.linspace(100, 200, 24) * np.ones((20, 1))
+    movie = np.stack([ground - 50 * np.eye(20, 24, shift) for shift in range(9)])
+    user.viewer.add_image(movie, name="movie")
+    dock = user.open("Background")
+    dock.bench.choose_preset("series")
+    user.type(dock, "rolling_frames", "6")
+    user.finish(dock.lane)
+    user.click(dock, "Add as layers")
+    layer = user.viewer.layers["movie background"]
+    np.testing.assert_allclose(layer.data, ground[None], rtol=1e-5)
+    assert layer.data_to_world((0, 0, 0)) == (4, 0, 0)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from napari import Viewer
+from napari.layers import Image
 
 from napari_delad.errors import InputError
 from napari_delad.gui import layers
@@ -12,14 +13,14 @@ from napari_delad.gui.bench import Order
 from napari_delad.gui.controls import Menu, button, row, timer, wrapped
 from napari_delad.gui.dock import Dock
 from napari_delad.gui.forms import Form
-from napari_delad.gui.parts import Part, part_on_show
+from napari_delad.gui.parts import Part, around, part_on_show, spans
 from napari_delad.gui.plots import Picture
 from napari_delad.gui.slot import Slot
 from napari_delad.gui.workers import Lane
 from napari_delad.image import Array, as_array, filled
 
 THUMBNAIL_SIDE, REST_MS = 256, 200
-SETTINGS = ("background", "objects", "wavelet_levels", "wavelet_rounds")
+SETTINGS = ("background", "objects", "wavelet_levels", "wavelet_rounds", "rolling_frames")
 
 
 class Split(NamedTuple):
@@ -33,7 +34,7 @@ class BackgroundDock(Dock):
     def __init__(self, napari_viewer: Viewer) -> None:
         super().__init__(napari_viewer)
         bench = self.bench
-        form = Form(bench, SETTINGS, lambda name: name in SETTINGS[:2] or not self._flat_field)
+        form = Form(bench, SETTINGS, self._applies)
         self.flat = Menu(
             "Flat field",
             "An image of the empty, lit field.",
@@ -63,9 +64,11 @@ class BackgroundDock(Dock):
             self.add_button,
         )
 
-    @property
-    def _flat_field(self) -> bool:
-        return bool(self.bench.values["background"] == "flat-field")
+    def _applies(self, name: str) -> bool:
+        kind = self.bench.values["background"]
+        if name.startswith("wavelet"):
+            return kind not in ("flat-field", "rolling")
+        return name != "rolling_frames" or kind == "rolling"
 
     def _choose_flat(self, layer: Any) -> None:
         self.bench.flat_layer = layer
@@ -76,22 +79,30 @@ class BackgroundDock(Dock):
 
     def _request(self, *_: object) -> None:
         bench, image = self.bench, self.bench.image
-        self._flat_row.visible = self._flat_field
+        self._flat_row.visible = bench.values["background"] == "flat-field"
         try:
             order = bench.order()
             assert image is not None
-            planes = layers.position(self.viewer, image)[:-2]
-            area = part_on_show(self.viewer, image, "", False).box[-2:]
+            part, at = self._planes(image)
         except InputError as error:
             self.lane.cancel()
             self._asked, self.split, self.add_button.enabled = (), None, False
             self.message.complain(str(error))
             return
-        part = Part((*(slice(n, n + 1) for n in planes), *area))
-        asked = (*(bench.values[name] for name in SETTINGS), bench.flat_layer, image, part)
+        asked = (*(bench.values[name] for name in SETTINGS), bench.flat_layer, image, part, at)
         if asked != self._asked:
             self._asked, self.add_button.enabled = asked, False
-            self.lane.request(lambda: _split(order, part))
+            self.lane.request(lambda: _split(order, part, at))
+
+    def _planes(self, image: Image) -> tuple[Part, tuple[int, ...]]:
+        """The plane on show with any neighbours in time that it needs, and its place among them."""
+        axes, count = self.bench.axes, spans(self.bench.values)["T"]
+        shown = layers.position(self.viewer, image)
+        box = [*(slice(n, n + 1) for n in shown[:-2])]
+        if 0 <= (time := axes.rfind("T")) < len(box):
+            box[time] = around(shown[time], count, layers.full_data(image).shape[time])
+        part = Part((*box, *part_on_show(self.viewer, image, axes, {"T": count}).box[-2:]))
+        return part, part.inside(shown)[:-2]
 
     def _draw(self, split: Split) -> None:
         self.split, self.add_button.enabled = split, True
@@ -115,19 +126,30 @@ class BackgroundDock(Dock):
                 Slot(self.viewer, "derived").show(data, f"{image.name} {name}", **arguments)
 
 
-def _split(order: Order, part: Part) -> Generator[Split, None, None]:
+def _split(order: Order, part: Part, at: tuple[int, ...]) -> Generator[Split, None, None]:
     # Imported in the worker, so that opening a dock does not wait for SciPy.
     from napari_delad.background.correct import flat_fielded, without
+    from napari_delad.background.rolling import rolling_background
     from napari_delad.background.trend import objects_are_dark
     from napari_delad.background.wavelet import wavelet_background
     from napari_delad.pipeline.flat import read_flat
     from napari_delad.pipeline.stack import luma
 
-    recipe, pixels = order.recipe(), as_array(part.of(order.data))[(0,) * (len(part.box) - 2)]
-    plane = filled(luma(pixels) if pixels.ndim == 3 else pixels.astype(np.float32))
+    recipe, pixels = order.recipe(), as_array(part.of(order.data))
+    greys = luma(pixels) if pixels.ndim > len(part.box) else pixels.astype(np.float32)
+    plane, start = filled(greys[at]), part.frame_start((*at, 0, 0), "T" * len(at) + "YX", False)
     dark = objects_are_dark(plane) if recipe.objects == "auto" else recipe.objects == "dark"
     if (flat := read_flat(recipe.ground)) is not None:
-        yield Split(flat, flat_fielded(plane, flat), dark, part.start)
+        yield Split(flat, flat_fielded(plane, flat), dark, start)
+        return
+    if recipe.ground.background == "rolling":
+        others = [greys[index] for index in np.ndindex(greys.shape[:-2]) if index != at]
+        if len(others) < 2:
+            raise InputError(
+                "A rolling background comes from neighbouring frames. Open a movie to see it here; "
+                "the Batch dock takes it from neighbouring files."
+            )
+        ground = rolling_background(others, [1] * len(others), dark)
     else:
         ground = wavelet_background(plane, "dark" if dark else "bright", recipe.ground)
-        yield Split(ground, without(plane, ground, dark), dark, part.start)
+    yield Split(ground, without(plane, ground, dark), dark, start)

@@ -116,22 +116,31 @@ class Bench(Sheet):
         volume = psf.ndim == 3 if psf is not None else self.values["z_step_um"] is not None
         return layers.guessed_axes(self.image, volume)
 
+    def chosen(self) -> dict[str, Any]:
+        """The settings that were typed or fitted, and so hold for other files too."""
+        kept = (name for name, origin in self.origins.items() if origin in ("typed", "fitted"))
+        return {name: self.values[name] for name in kept if self.values[name] is not None}
+
     def order(self, needs_image: bool = True) -> Order:
         """Check the settings as they now stand."""
         if self.image is None and needs_image:
             raise InputError("Open an image first, or try File > Open Sample > DELAD.")
-        psf, flat = self.psf_layer, self.flat_layer
-        if psf is not None and psf is self.image:
+        if self.psf_layer is not None and self.psf_layer is self.image:
             raise InputError("The PSF is the image itself. Choose the image of a single point.")
         values = dict(self.values)
         image = None if self.image is None else layers.full_data(self.image)
         if image is not None and guess_axes(image.shape, 2).endswith("S") != ("S" in self.axes):
             values["axes"] = self.axes  # from its shape alone, it would be taken for colour or not
+        return Order(image, self.recipe_with(values))
+
+    def recipe_with(self, values: dict[str, Any]) -> Callable[[], Recipe]:
+        """Check `values` now, and add the pixels of the chosen layers when called."""
+        psf, flat, now = self.psf_layer, self.flat_layer, self.values
         if psf is not None:
             steps = layers.spacing_um(psf)
-            voxel = [values["z_step_um"], values["pixel_um"], values["pixel_um"]][-psf.ndim :]
+            voxel = [now["z_step_um"], now["pixel_um"], now["pixel_um"]][-psf.ndim :]
             if None not in steps + voxel:
-                values["psf_spacing_um"] = tuple(steps)
+                values = values | {"psf_spacing_um": tuple(steps)}
         recipe = Recipe().changed(**values)
         if recipe.ground.background != "flat-field":
             flat = None
@@ -149,7 +158,7 @@ class Bench(Sheet):
                 arrays["flat_pixels"] = StoredArray(as_array(flat_data, "flat field"))
             return recipe.changed(**arrays)
 
-        return Order(image, complete)
+        return complete
 
     def _consider(self, layer: Image) -> None:
         """Take a newly opened image as the one to restore, unless it looks like an accessory."""

@@ -1,12 +1,14 @@
 """Small magicgui controls that the docks share."""
 
+import os
 from collections.abc import Callable, Sequence
 from html import escape
+from pathlib import Path
 from typing import Any
 
-from magicgui.widgets import ComboBox, Container, Label, ProgressBar, PushButton, Widget
+from magicgui.widgets import ComboBox, Container, Label, LineEdit, ProgressBar, PushButton, Widget
 from qtpy.QtCore import Qt, QTimer
-from qtpy.QtWidgets import QComboBox, QLabel, QSizePolicy
+from qtpy.QtWidgets import QComboBox, QFileDialog, QLabel, QSizePolicy
 
 SPACING, LABEL_WIDTH = 3, 108
 ERROR_COLOUR = "#e5534b"  # legible on both of napari's themes
@@ -71,6 +73,31 @@ def timer(action: Callable[[], object]) -> QTimer:
     return made
 
 
+class PathBox(LineEdit):
+    """A path that is typed, or picked with the button beside it."""
+
+    def __init__(self, label: str, tooltip: str, name: str) -> None:
+        super().__init__(label=label, tooltip=tooltip)
+        self.native.setObjectName(name)
+        self.native.setMinimumWidth(48)
+
+    def with_label(self) -> Container[Any]:
+        return labelled(self.label, self, self.browser())
+
+    def browser(self) -> PushButton:
+        return button("Folder…", "Choose a folder.", self._browse)
+
+    @property
+    def path(self) -> Path | None:
+        """File managers put quotes around a path that they copy."""
+        text = self.value.strip().strip('"')
+        return Path(os.path.abspath(os.path.expanduser(text))) if text else None  # noqa: PTH100, PTH111
+
+    def _browse(self) -> None:
+        if folder := QFileDialog.getExistingDirectory(self.native, self.label, self.value):
+            self.value = folder
+
+
 class Bar(ProgressBar):
     def __init__(self, tooltip: str) -> None:
         super().__init__(max=100, tooltip=tooltip)
@@ -96,6 +123,9 @@ class Message(Label):
 
     def say(self, text: str) -> None:
         self._show(text, "")
+
+    def add(self, line: str) -> None:
+        self.native.setText(f"{self.native.text()}\n{line}")
 
     def complain(self, text: str) -> None:
         self._show(text, f"color: {ERROR_COLOUR};")

@@ -12,7 +12,7 @@ from napari_delad.gui import layers
 from napari_delad.gui.compare import Compare
 from napari_delad.gui.controls import Menu, button, row, wrapped
 from napari_delad.gui.dock import Dock
-from napari_delad.gui.parts import part_on_show
+from napari_delad.gui.parts import part_on_show, spans
 from napari_delad.gui.plots import AFTER, BEFORE, Curves
 from napari_delad.gui.profile_line import ProfileLine
 from napari_delad.gui.slot import Slot
@@ -107,7 +107,7 @@ class JudgeDock(Dock):
                         f"The {what} has shape {other.shape}, but the input has {data.shape}."
                     )
             volume = psf.ndim > 2 and recipe.stacks == "volume"
-            part = part_on_show(self.viewer, source, recipe.axes, volume)
+            part = part_on_show(self.viewer, source, recipe.axes, spans(recipe.flat()))
             at = part.inside(layers.position(self.viewer, source))
 
             def measure() -> Generator["Judgement", None, None]:

@@ -1,5 +1,6 @@
 """Which part of a layer a dock looks at, so that a large lazy one is never loaded whole."""
 
+from collections.abc import Mapping
 from math import prod
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from napari.layers import Image, Shapes
 
 from napari_delad.errors import InputError
 from napari_delad.gui import layers
+from napari_delad.image import box_shape, is_lazy
 
 MOST_LOADED_PIXELS = 2**25
 MOST_PLANES = 64
@@ -45,8 +47,7 @@ class Part(NamedTuple):
 
 def is_large(data: Any) -> bool:
     """Whether `data` is not in memory, and too large to bring in unasked."""
-    loaded = isinstance(data, np.ndarray) and not isinstance(data, np.memmap)
-    return not loaded and prod(data.shape) > MOST_LOADED_PIXELS
+    return (is_lazy(data) or isinstance(data, np.memmap)) and prod(data.shape) > MOST_LOADED_PIXELS
 
 
 def small_data(layer: Image, use: str) -> Any:
@@ -59,29 +60,44 @@ def small_data(layer: Image, use: str) -> Any:
     return data
 
 
-def part_on_show(viewer: Viewer, layer: Image, axes: str, volume: bool) -> Part:
-    """All of a layer; of a large one, the frame on show, or else its region on show."""
+def spans(settings: Mapping[str, Any]) -> dict[str, int]:
+    """How many entries along each axis it takes to restore the plane on show."""
+    rolling = settings["background"] == "rolling"
+    return {
+        "C": MOST_LOADED_PIXELS,  # each channel's settings go by its place among the others
+        "Z": MOST_PLANES if settings["stacks"] == "volume" else 1,
+        "T": int(settings["rolling_frames"]) + 1 if rolling else 1,
+    }
+
+
+def part_on_show(viewer: Viewer, layer: Image, axes: str, spans: Mapping[str, int]) -> Part:
+    """All of a layer; of a large one, the `spans` around the plane or else the region on show."""
     data = layers.full_data(layer)
     box = [slice(0, n) for n in data.shape[: layer.ndim]]
     if not is_large(data):
         return Part(tuple(box))
     at = layers.position(viewer, layer)
     for number, axis in enumerate(axes.ljust(layer.ndim, "T")[: layer.ndim - 2]):
-        if axis != "C":  # each channel's settings go by its place among the others
-            size, planes = box[number].stop, MOST_PLANES if volume and axis == "Z" else 1
-            first = max(min(at[number] - planes // 2, size - planes), 0)
-            box[number] = slice(first, min(first + planes, size))
-    if _pixels(box) > MOST_LOADED_PIXELS and (region := region_on_show(viewer, layer)):
+        box[number] = around(at[number], spans.get(axis, 1), box[number].stop)
+    if prod(box_shape(tuple(box))) > MOST_LOADED_PIXELS and (
+        region := region_on_show(viewer, layer)
+    ):
         box[-2:] = (
             slice(max(side.start - MARGIN, 0), min(side.stop + MARGIN, whole.stop))
             for side, whole in zip(region, box[-2:], strict=True)
         )
-    if _pixels(box) > MOST_LOADED_PIXELS:
+    if prod(box_shape(tuple(box))) > MOST_LOADED_PIXELS:
         raise InputError(
             f"{layer.name} is too large to load whole. Zoom in on a part of it, or draw a "
             "rectangle in a Shapes layer."
         )
     return Part(tuple(box))
+
+
+def around(middle: int, count: int, size: int) -> slice:
+    """The `count` entries nearest to `middle` on an axis of `size`."""
+    first = max(min(middle - count // 2, size - count), 0)
+    return slice(first, min(first + count, size))
 
 
 def region_on_show(viewer: Viewer, layer: Image) -> Region | None:
@@ -107,7 +123,3 @@ def _rectangle(viewer: Viewer) -> Any:
                 if kind == "rectangle":
                     return np.array([shapes.data_to_world(point)[-2:] for point in outline])
     return None
-
-
-def _pixels(box: list[slice]) -> int:
-    return prod(side.stop - side.start for side in box)

@@ -12,7 +12,7 @@ from napari_delad.gui import layers
 from napari_delad.gui.bench import Order
 from napari_delad.gui.controls import timer
 from napari_delad.gui.dock import Dock
-from napari_delad.gui.parts import Part, Region, is_large, part_on_show, region_on_show
+from napari_delad.gui.parts import Part, Region, is_large, part_on_show, region_on_show, spans
 from napari_delad.gui.slot import Slot
 from napari_delad.gui.workers import Lane
 from napari_delad.image import Array
@@ -90,8 +90,7 @@ class Preview:
             at, region = layers.position(self._viewer, source), region_on_show(self._viewer, source)
             asked = (dict(bench.values), bench.psf_layer, bench.flat_layer, at[:-2], region)
             if asked != self._asked and region is not None:
-                volume = bench.values["stacks"] == "volume"
-                part = part_on_show(self._viewer, source, bench.axes, volume)
+                part = part_on_show(self._viewer, source, bench.axes, spans(bench.values))
                 self._asked = asked
                 self.lane.request(lambda: self._restore(order, part, at, region))
 
@@ -130,7 +129,7 @@ class Preview:
             raise InputError("The preview needs Y and X to be the image's last axes.")
         psf = known_psf(scene, recipe)
         assert psf is not None
-        offset = (*part.frame_start(at, stack.axes, len(stack.frame_shape) == 3)[:-2], *corner)
+        offset = (*part.frame_start(at, stack.axes, stack.volumes)[:-2], *corner)
         for answer in preview(scene, recipe, psf, stack.index_of(at), (rows, columns)):
             yield None if answer is None else Patch(answer.pixels, offset, fitted, answer.exact)
 

@@ -1,6 +1,8 @@
 """Show iterates as layers: the estimate, the Landweber stages and a blind run's kernel."""
 
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from napari import Viewer
@@ -10,7 +12,7 @@ from napari_delad.events import Result
 from napari_delad.gui import layers
 from napari_delad.gui.controls import timer
 from napari_delad.gui.slot import Slot
-from napari_delad.image import Array
+from napari_delad.image import Array, is_lazy
 from napari_delad.io.recipes import recipe_to_toml
 
 STAGES = 3
@@ -38,10 +40,10 @@ class ResultLayers:
         self.source, self.shown, self._selected = source, None, False
         self.estimate = Slot(self._viewer, "result")
 
-    def show(self, result: Result) -> None:
-        """Show the estimate, and those of its stages that are in sight."""
+    def show(self, result: Result, levels: list[Any] | None = None) -> None:
+        """Show the estimate, or its `levels` on the disk, and its stages that are in sight."""
         self.shown = result
-        self._put(self.estimate, result.image, "deconvolved")
+        self._put(self.estimate, levels or result.image, "deconvolved")
         for number, slot in enumerate(self.stages[: len(result.stages)]):
             if slot.layer is not None and slot.layer.visible:
                 self._put_stage(number)
@@ -62,6 +64,10 @@ class ResultLayers:
         """Attach the recipe of the iterate on show."""
         if self.estimate.layer is not None and self.shown is not None:
             self._describe(self.estimate.layer, self.shown)
+
+    def name_file(self, path: Path) -> None:
+        if self.estimate.layer is not None:
+            self.estimate.layer.metadata[layers.FILE] = str(path)
 
     def settle(self) -> None:
         """After a run: attach the recipe, and make room for the sharper peaks."""
@@ -108,7 +114,7 @@ class ResultLayers:
         layer = self._put(slot, stage, f"x({number + 1})", visible=False, refit=refit)
         layer.metadata[layers.SOURCE] = str(self.source.unique_id)
 
-    def _put(self, slot: Slot, image: Array, suffix: str, **options: bool) -> Image:
+    def _put(self, slot: Slot, image: Any, suffix: str, **options: bool) -> Image:
         source = self.source
         assert source is not None
         like = self.estimate.layer or source
@@ -128,7 +134,11 @@ class ResultLayers:
         }
 
     def _widen_contrast(self, layer: Image, image: Array) -> None:
-        if layer.rgb or (self.source is not None and self.source.dtype == np.uint8):
+        if (
+            layer.rgb
+            or is_lazy(image)
+            or (self.source is not None and self.source.dtype == np.uint8)
+        ):
             return
         sample = image.reshape(-1)[:: 1 + image.size // 2**18]
         sample = sample[np.isfinite(sample)]

@@ -1,17 +1,20 @@
 """Run, Pause and Stop, with the progress bar and the loss plot."""
 
 import sys
+from dataclasses import replace
 from functools import cached_property, partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from napari_delad.events import Result
 from napari_delad.gui.controls import Bar, button, column, row, timer
+from napari_delad.gui.destination import DestinationChooser
 from napari_delad.gui.dock import Dock
 from napari_delad.gui.history_panel import HistoryPanel
 from napari_delad.gui.results import ResultLayers
 from napari_delad.gui.running import Report, Run
 from napari_delad.gui.workers import Lane, Work
+from napari_delad.pipeline.history import Entry
 from napari_delad.settings.psf import FITTED_SETTING
 
 if TYPE_CHECKING:
@@ -41,13 +44,17 @@ class RunPanel:
         self.run_button = button("Run", "Restore the image into a new layer.", self.run)
         self.pause_button = button("Pause", "Hold the run, or let it go on.", self.toggle_pause)
         self.stop_button = button("Stop", "End the run and keep the current estimate.", self.stop)
-        self.more_button = button("More steps", f"Take {MORE_STEPS} more steps.", self.carry_on)
+        self.more_button = button(
+            "More steps", f"Take {MORE_STEPS} more steps, or finish a stopped store.", self.carry_on
+        )
         self.progress = Bar("How far the run has come.")
         self.history = HistoryPanel(
             dock, self.results, lambda step: self.plot.mark(step), self.more_button
         )
+        self.destinations = DestinationChooser(self._bench)
         self._plots = row()
         self.widget = column(
+            self.destinations.widget,
             row(self.run_button, self.pause_button, self.stop_button),
             self.progress,
             dock.message,
@@ -57,6 +64,7 @@ class RunPanel:
         # pyqtgraph takes as long to load as the rest of the dock, which need not wait for it.
         self._plot_timer = timer(lambda: self.plot)
         self._plot_timer.start(PLOT_DELAY_MS)
+        dock.keep_fresh(self.destinations.refresh)
         dock.listen(dock.viewer.layers.events.removed, self._layer_removed)
         dock.on_close(self._forget, self.lane.close, self._plot_timer.stop, self._repainted.stop)
         self._enable()
@@ -79,7 +87,7 @@ class RunPanel:
 
     def run(self) -> None:
         with self._dock.reporting():
-            self._run = Run(self._bench.order())
+            self._run = Run(self._bench.order(), self.destinations.new())
             self._blind = not self._bench.has_psf or self._bench.values["method"] == "hs"
             if "kernel" in vars(self):
                 self.kernel.hide()
@@ -88,8 +96,8 @@ class RunPanel:
             self._launch(self._run.start)
 
     def carry_on(self) -> None:
-        if self._run is not None:
-            self._launch(partial(self._run.carry_on, MORE_STEPS))
+        if (run := self._run) is not None:
+            self._launch(run.start if run.destination else partial(run.carry_on, MORE_STEPS))
 
     def toggle_pause(self) -> None:
         if self._run is not None:
@@ -100,15 +108,18 @@ class RunPanel:
     def stop(self) -> None:
         """Keep the newest iterate at once; the worker ends by itself after its step."""
         self.lane.cancel()
-        if self._run is not None and self.active:
-            entries = self._run.history.entries  # the worker may yet add to its own
-            if entries:
-                self.results.show(entries[-1].result)
-                self.plot.mark(entries[-1].step)
-            self._conclude()
+        if (run := self._run) is not None and self.active:
+            entries = run.history.entries  # the worker may yet add to its own
+            self._show_newest(run, entries[-1] if entries else run.newest)
+            self._conclude(run)
             self.history.offer(entries)
-        self._run = None
+            self._run = run if run.destination else None
         self._enable()
+
+    def _show_newest(self, run: Run, newest: Entry | None) -> None:
+        if newest is not None:
+            self.results.show(newest.result, run.levels)
+            self.plot.mark(newest.step)
 
     def _launch(self, work: Work[Report]) -> None:
         assert self._run is not None
@@ -128,12 +139,13 @@ class RunPanel:
             self.plot.extend(report.losses)
             self.plot.mark(report.step)
         loss = f", loss {report.losses[-1][2]:.4g}" if report.losses else ""
-        self._dock.message.say(f"{report.phase}: step {report.step}{loss}")
+        place = f"\nWriting {self._run.destination.path}" if self._run.destination else ""
+        self._dock.message.say(f"{report.phase}: step {report.step}{loss}{place}")
         if report.kernel is not None:
             self.kernel.draw_psf(report.kernel, decades=2)
             self.kernel.show()
         if report.picture is not None:
-            self.results.show(report.picture)
+            self.results.show(report.picture, self._run.levels)
         self._repainted.start(REPAINT_MS)  # Qt paints first, so the cost includes that
 
     def _drawn(self) -> None:
@@ -144,21 +156,25 @@ class RunPanel:
                 self.results.catch_up(hidden_too=paused)
 
     def _failed(self, message: str) -> None:
-        if self._run is not None:
-            self.history.offer(self._run.history.entries)
-        self._run, self.active = None, False
+        if (run := self._run) is not None:
+            self.history.offer(run.history.entries)
+            # After a full disk, what is in the store is worth going on with.
+            self._run = run if run.destination and run.newest else None
+        self.active = False
         self.results.settle()
         self._dock.message.complain(message)
 
     def _ended(self) -> None:
-        if self._run is not None and self.active:
-            self._conclude()
-            self.history.offer(self._run.history.entries)
+        if (run := self._run) is not None and self.active:
+            self._conclude(run)
+            self.history.offer(run.history.entries)
+            with self._dock.reporting():
+                self._finish_store(run)
         self._enable()
         if (device := sys.modules.get("napari_delad.engines.device")) is not None:
             device.release_device_memory()
 
-    def _conclude(self) -> None:
+    def _conclude(self, run: Run) -> None:
         self.active = False
         self.results.settle()
         result = self.results.shown
@@ -170,7 +186,16 @@ class RunPanel:
         self._dock.message.say(
             " ".join([f"{how} in {seconds:.1f} s with {method}.", *result.notes])
         )
+        if run.destination is not None and not self._finished:
+            self._dock.message.add(f"What is done is in {run.destination.path}")
         self._share_psf(result)
+
+    def _finish_store(self, run: Run) -> None:
+        if run.destination is not None and self.results.shown is not None:
+            self._run, levels = None, run.destination.finish()
+            self.results.show(replace(self.results.shown, image=levels[0]), levels)
+            self.results.name_file(run.destination.path)
+            self._dock.message.add(f"The result is in {run.destination.path}")
 
     def _share_psf(self, result: Result) -> None:
         """Offer what the run found out about the blur to the next run."""
@@ -201,4 +226,7 @@ class RunPanel:
         self.run_button.enabled = not busy
         self.pause_button.enabled = self.stop_button.enabled = busy
         self.pause_button.text = "Resume" if busy and run and not run.going.is_set() else "Pause"
-        self.more_button.enabled = not busy and bool(run and run.job and run.job.can_continue)
+        stored = bool(run and run.destination)
+        more = stored or bool(run and run.job and run.job.can_continue)
+        self.more_button.enabled = more and not busy
+        self.more_button.text = "Go on" if stored else "More steps"

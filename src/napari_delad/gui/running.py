@@ -3,16 +3,18 @@
 from collections.abc import Generator, Iterator
 from threading import Event
 from time import perf_counter
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from napari_delad.events import Result, Step
 from napari_delad.gui.bench import Order
+from napari_delad.gui.destination import Destination
 from napari_delad.gui.pace import Clock, Pace
 from napari_delad.image import Array
 from napari_delad.pipeline.history import Entry, History
 
 if TYPE_CHECKING:
     from napari_delad.pipeline.job import Job
+    from napari_delad.pipeline.stores import DiskStore
 
 # The shares of a run's time that watching it may take. Drawing counts although it has a thread of
 # its own, since it holds the interpreter's lock and, without a GPU, the solver's cores.
@@ -32,9 +34,14 @@ class Report(NamedTuple):
 
 
 class Run:
-    def __init__(self, order: Order, clock: Clock = perf_counter) -> None:
-        self._order, self._clock = order, clock
+    def __init__(
+        self, order: Order, destination: Destination | None = None, clock: Clock = perf_counter
+    ) -> None:
+        self._order, self.destination = order, destination
         self.history = History()
+        """Stays empty with a `destination`, which holds no iterates but the last."""
+        self.newest: Entry | None = None
+        self._store: DiskStore | None = None
         self.going = Event()
         """Cleared to pause."""
         self.going.set()
@@ -47,13 +54,27 @@ class Run:
         self._progress = Pace(PROGRESS_SHARE, 2 * SHORTEST_GAP_S, LONGEST_SILENCE_S, clock)
 
     def start(self) -> Generator[Report | None, None, None]:
+        """Started again, a run with a destination skips what is already there."""
         # Imported in the worker, so that opening a dock does not wait for torch.
+        from napari_delad.io.files import make_folder
         from napari_delad.pipeline.job import Job
         from napari_delad.pipeline.scene import Scene
+        from napari_delad.pipeline.stores import DiskStore
 
         recipe = self._order.recipe()
-        self.job = Job(Scene(self._order.data, recipe), recipe)
+        scene = Scene(self._order.data, recipe)
+        if self.destination is not None:
+            make_folder(self.destination.path.parent)
+            self._store = DiskStore(self.destination.path, self.destination.header)
+        self.job = Job(scene, recipe, store=self._store)
         yield from self.follow(self.job.steps())
+        if self._store is not None:
+            self._store.close()
+
+    @property
+    def levels(self) -> list[Any] | None:
+        """The pyramid of a result on the disk, once there is a picture of it."""
+        return None if self._store is None else list(self._store.canvas.levels)
 
     def carry_on(self, count: int) -> Generator[Report | None, None, None]:
         assert self.job is not None
@@ -78,10 +99,16 @@ class Run:
             if step.loss is not None and (held or step.phase != phase or self._losses.due):
                 with self._losses.spending():
                     losses.append((phase := step.phase, self._steps_done, step.loss()))
-            if step.snapshot is not None and (held or self._snapshots.due):
+            if self.destination is None:
+                wanted = held or self._snapshots.due
+            else:
+                wanted = step.filled or step.progress == 1
+            if step.snapshot is not None and wanted:
                 with self._snapshots.spending():
                     unseen = step.snapshot()
-                self.history.add(Entry(self._steps_done, unseen))
+                self.newest = Entry(self._steps_done, unseen)
+                if self.destination is None:
+                    self.history.add(self.newest)
             picture = unseen if held or self._pictures.due else None
             if held or (self._undrawn is None and (picture is not None or self._progress.due)):
                 kernel = None if step.kernel is None else step.kernel()

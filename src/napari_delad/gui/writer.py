@@ -19,7 +19,7 @@ def write_layer(path: str, data: Any, attributes: dict[str, Any]) -> list[str]:
         header = replace(header, recipe=recipe_from_toml(metadata[RECIPE]))
     axes = _axes(header, pixels.shape, attributes)
     # napari's dialog has already asked about overwriting.
-    write_image(pixels, path, _placed(header, axes, attributes), overwrite=True)
+    write_image(pixels, path, placed(header, axes, attributes), overwrite=True)
     return [path]
 
 
@@ -41,7 +41,7 @@ def _axes(header: Header, shape: tuple[int, ...], attributes: dict[str, Any]) ->
     return leading + spatial + colour
 
 
-def _placed(header: Header, axes: str, attributes: dict[str, Any]) -> Header:
+def placed(header: Header, axes: str, attributes: dict[str, Any]) -> Header:
     """The header with the layer's own scale and position in place of those it was read with."""
     steps: dict[str, float | None] = {}
     scale, origin = dict.fromkeys("ZYX", 1.0), dict.fromkeys("ZYX", 0.0)
@@ -56,6 +56,7 @@ def _placed(header: Header, axes: str, attributes: dict[str, Any]) -> Header:
     return replace(
         header.with_steps(steps),
         axes=axes,
+        stamp=None,  # or a batch would take the file for one of its own outputs
         unitless_scale=None if set(scale.values()) == {1} else (scale["Z"], scale["Y"], scale["X"]),
         origin=(origin["Z"], origin["Y"], origin["X"]) if any(origin.values()) else None,
     )

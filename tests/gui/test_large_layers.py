@@ -1,0 +1,114 @@
+"""Lazy layers that must never be loaded whole. The limit is lowered, so that they can be small."""
+
+from math import prod
+
+import dask.array as da
+import numpy as np
+import pytest
+from simulated import bell, blocks, blurred
+
+from napari_delad import deconvolve
+from napari_delad.gui import layers, parts
+from napari_delad.gui.reader import read_layers
+from napari_delad.io import canvas
+from napari_delad.pipeline.stores import DiskStore
+
+PSF = bell((5, 5), 1)
+IMAGE = blurred(blocks((300, 340)), PSF).astype("f4")
+PLACED = {"scale": (0.5, 0.5), "translate": (30, -7), "units": "um"}
+SETTINGS = {"method": "fast", "iterations": 4, "memory_gb": 0.01}
+
+
+@pytest.fixture(autouse=True)
+def _small_limits(monkeypatch):
+    monkeypatch.setattr(parts, "MOST_LOADED_PIXELS", 200**2)
+    monkeypatch.setattr(canvas, "COARSEST_SIDE", 100)
+
+
+@pytest.fixture
+def dock(user, tmp_path):
+    levels = [da.from_array(IMAGE[::step, ::step], chunks=64) for step in (1, 4)]
+    user.viewer.add_image(levels, name="a/b", contrast_limits=(0, 255), **PLACED)
+    dock = user.open()
+    dock.bench.choose_psf(layer=user.viewer.add_image(PSF, name="psf", visible=False))
+    dock.bench.set(**SETTINGS)
+    dock.runs.destinations.folder.value = str(tmp_path / "new")
+    return dock
+
+
+def on_screen(layer):
+    return np.asarray(layer._slice.image.raw)
+
+
+def test_a_store_fills_in_is_kept_by_stop_and_is_gone_on_with(user, dock, tmp_path, monkeypatch):
+    places, put = [], DiskStore.put
+
+    def pause_after_the_first(store, place, *pixels):
+        put(store, place, *pixels)
+        places.append(place)
+        if len(places) == 1:
+            dock.runs._run.going.clear()
+
+    monkeypatch.setattr(DiskStore, "put", pause_after_the_first)
+    taken = tmp_path / "new" / "a_b_deconvolved.ome.zarr"
+    taken.mkdir(parents=True)
+    source = dock.bench.image
+    user.click(dock, "Run")
+    user.wait(lambda: dock.runs.results.estimate.layer)
+    user.click(dock, "Stop")
+    user.finish(dock.runs.lane)
+    layer = dock.runs.results.estimate.layer
+    assert "a_b_deconvolved.unfinished.ome.zarr" in dock.message.value
+    assert layer.multiscale and 0.1 < np.mean(on_screen(layer) != 0) < 0.9
+
+    user.click(dock, "Go on")
+    user.finish(dock.runs.lane)
+    store = taken.with_name("a_b_deconvolved_2.ome.zarr")
+    assert str(store) in dock.message.value and places.count(places[0]) == 1
+    assert sorted(taken.parent.iterdir()) == [taken, store] and not list(taken.iterdir())
+    assert np.all(on_screen(layer) != 0)
+    np.testing.assert_allclose(layer.extent.world, source.extent.world)
+    expected = deconvolve(IMAGE, PSF, **SETTINGS).image
+    np.testing.assert_array_equal(layers.full_data(layer), expected)
+    ((levels, attributes, _),) = read_layers(str(store))
+    np.testing.assert_array_equal(levels[0], expected)
+    assert (attributes["scale"], attributes["translate"]) == ([0.5, 0.5], [30, -7])
+
+
+def test_a_tiled_layer_in_memory_stays_there(user, dock, tmp_path):
+    dock.bench.choose_image(user.viewer.add_image(IMAGE))
+    layer = user.run(dock)
+    np.testing.assert_array_equal(layer.data, deconvolve(IMAGE, PSF, **SETTINGS).image)
+    assert "tiles" in dock.message.value and not list(tmp_path.iterdir())
+    assert "Unfinished" in dock.runs.history.entries[0].result.notes[-1]
+
+
+def test_the_other_tools_read_only_the_part_on_show_or_refuse(user, dock, monkeypatch):
+    source, result = dock.bench.image, user.run(dock)
+    judge, ground, psf = (user.open(name) for name in ("Judge", "Background", "PSF"))
+    psf._beads = source.unique_id
+    for other, text in ((dock, "Preview"), (judge, "Judge"), (psf, "Distil")):
+        user.finish(psf.lane)
+        user.click(other, text)
+        user.wait(
+            lambda other=other: "too large" in other.message.value or "limit" in other.message.value
+        )
+    assert "Zoom in" in ground.message.value
+
+    sizes, read = [], parts.Part.of
+    monkeypatch.setattr(
+        parts.Part, "of", lambda *both: sizes.append(prod((box := read(*both)).shape)) or box
+    )
+    user.viewer.add_shapes([np.array([(150, 160), (189, 209)])], **PLACED)
+    user.click(judge, "Judge")
+    user.wait(lambda: dock.preview.slot.layer and ground.split and judge.judgement)
+    user.wait_for_workers()
+    assert set(sizes) == {(40 + 2 * parts.MARGIN) * (50 + 2 * parts.MARGIN)}
+    preview = dock.preview.slot.layer
+    np.testing.assert_allclose(preview.data_to_world((0, 0)), source.data_to_world((150, 160)))
+    np.testing.assert_allclose(preview.data, layers.full_data(result)[150:190, 160:210], atol=8)
+    user.click(judge, "Residual")
+    corner = source.data_to_world((150 - parts.MARGIN, 160 - parts.MARGIN))
+    np.testing.assert_allclose(judge.residual.layer.data_to_world((0, 0)), corner)
+    user.click(judge, "Curtain")
+    assert [level.shape[1] for level in judge.compare.before.layer.data] == [170, 42]
