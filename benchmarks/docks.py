@@ -39,25 +39,34 @@ def rows() -> Iterator[Row]:
     rest()
     start = perf_counter()
     dock = viewer.window.add_plugin_dock_widget("napari-delad", "Deconvolve")[1]
-    yield Row("opening the Deconvolve dock", f"{perf_counter() - start:.2f} s")
+    yield Row("opening the Deconvolve dock", f"{perf_counter() - start:.2f} s", "0.3 s")
     runs = dock.runs
     rest()
 
     runs.run()
     first, early_stall = wait(lambda: runs.results.estimate.layer)
     remainder, stall = wait(lambda: not runs.lane.busy)
+    stages, late_stall = wait(lambda: not runs.results.behind)
     yield Row("first iterate, 1024x1024", f"{first:.2f} s", "0.5 s")
     yield Row(
         "longest stall of the first run, which adds four layers",
-        f"{1000 * max(early_stall, stall):.0f} ms",
+        f"{1000 * max(early_stall, stall, late_stall):.0f} ms",
         "100 ms",
     )
     whole = first + remainder
-    yield Row("the whole run", f"{whole:.1f} s, {whole / api:.2f} times the API's")
+    yield Row("the whole run", f"{whole:.2f} s, {whole / api:.2f} times the API's", "1.15")
+    yield Row("adding the stage layers afterwards", f"{stages:.2f} s")
     rest()
+    pictures = []
     runs.run()
-    stall = wait(lambda: not runs.lane.busy)[1]
+    first, stall = wait(lambda: runs.results.estimate.layer)
+    runs.results.estimate.layer.events.data.connect(lambda event: pictures.append(event))
+    remainder, late_stall = wait(lambda: not runs.lane.busy)
+    whole, stall = first + remainder, max(stall, late_stall)
+    shown = f"{whole / api:.2f} times the API's, with {1 + len(pictures)} pictures"
+    yield Row("a second run", shown, "1.15")
     yield Row("longest stall of a second run", f"{1000 * stall:.0f} ms", "100 ms")
+    rest()
     stops = []
     for share in (1, 10, 40):
         runs.run()

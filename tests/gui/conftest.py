@@ -42,7 +42,7 @@ class User:
         self.qtbot.keyClicks(box, text)
 
     def wait(self, until):
-        self.qtbot.waitUntil(lambda: bool(until()), timeout=90_000)
+        self.qtbot.waitUntil(lambda: bool(until()), timeout=60_000)
 
     def wait_for_workers(self):
         self.wait(lambda: QThreadPool.globalInstance().activeThreadCount() == 0)

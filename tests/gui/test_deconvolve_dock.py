@@ -145,7 +145,7 @@ def test_faults_show_in_the_dock_and_run_works_again(user, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(fast.Solver, "step", exhausted)
         assert user.run(dock) is None
-    assert "not enough memory" in dock.message.value
+    assert "memory ran out" in dock.message.value
     np.testing.assert_array_equal(user.run(dock).data, deconvolve(IMAGE, PSF, strength=1.5).image)
 
 

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from npe2 import PluginManager
@@ -15,6 +18,13 @@ def test_the_layers_menu_offers_the_docks(user):
     menus = PluginManager.instance().get_manifest("napari-delad").contributions.menus
     commands = [item.command for item in menus["napari/layers/filter"]]
     assert commands == ["napari-delad.deconvolve", "napari-delad.batch"]
+
+
+def test_no_dock_imports_torch():
+    docks = ("deconvolve", "psf_dock", "background_dock", "judge_dock", "batch_dock")
+    imports = ", ".join(f"napari_delad.gui.{name}" for name in docks)
+    code = f"import sys, {imports}; sys.exit('torch' in sys.modules)"
+    assert subprocess.call([sys.executable, "-c", code]) == 0
 
 
 def test_the_psf_dock_redraws_and_shares_its_settings(user):

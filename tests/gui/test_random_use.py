@@ -13,12 +13,13 @@ from napari_delad.pipeline.job import Job
 from napari_delad.settings.presets import PRESETS
 
 SHAPES = [(48, 56), (2, 40, 40), (40, 44, 3)]
-DOCKS = ("Deconvolve", "PSF", "Background", "Judge")
+DOCKS = ("Deconvolve", "PSF", "Background", "Judge", "Batch")
 
 
 @pytest.mark.parametrize("seed", [3])
 def test_any_order_of_actions_leaves_run_working_and_leaks_nothing(user, seed):
     rng, viewer, images = random.Random(seed), user.viewer, []
+    closed = []
     for name in DOCKS:
         user.open(name)
 
@@ -57,6 +58,7 @@ def test_any_order_of_actions_leaves_run_working_and_leaks_nothing(user, seed):
 
     def close():
         name = rng.choice(DOCKS[:1] * 3 + DOCKS)
+        closed.append(weakref.ref(user.open(name)))
         user.close(user.open(name))
         user.open(name)
 
@@ -87,6 +89,7 @@ def test_any_order_of_actions_leaves_run_working_and_leaks_nothing(user, seed):
     user.wait_for_workers()
     gc.collect()
     assert not any(image() is not None for image in images)
+    assert not any(dock() is not None for dock in closed)
     assert not any(type(thing) is Job for thing in gc.get_objects())
     for dock in list(user.docks):
         user.close(dock)

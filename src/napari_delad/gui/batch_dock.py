@@ -63,8 +63,7 @@ class BatchDock(Dock):
         self.summary = Message()
         main = Form(self.sheet, [name for name in self.sheet.fields if name not in CLUSTER])
         cluster = Form(self.sheet, CLUSTER)
-        self.sheet.changed.connect(main.refresh)
-        self.sheet.changed.connect(cluster.refresh)
+        self.listen(self.sheet.changed, self._refresh)
         self.run_button = button("Run", "Restore the files that are not yet done.", self.run)
         self.stop_button = button("Stop", "End the batch. Run goes on from there.", self.stop)
         self.stop_button.enabled = False
@@ -74,7 +73,7 @@ class BatchDock(Dock):
         self.outcomes.setToolTip("The failures with their causes, and then the latest files.")
         self.outcomes.setMaximumHeight(170)
         self._set_files([])
-        self.keep_fresh(self._summarise)
+        self.keep_fresh(main.refresh, cluster.refresh, self._summarise)
         self.on_close(self.lane.close, self._ticker.stop)
         self.lay_out(
             labelled("Inputs", self.inputs),
@@ -193,7 +192,8 @@ def _work(
     tally: Tally,
 ) -> Generator[None, None, None]:
     # Imported in the worker, so that opening a dock does not wait for torch.
-    from napari_delad.batch import TABLE_NAME, run_batch
+    from napari_delad.batch.run import run_batch
+    from napari_delad.batch.table import TABLE_NAME
     from napari_delad.io.files import make_folder
     from napari_delad.io.images import WRITERS
 

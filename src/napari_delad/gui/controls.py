@@ -66,7 +66,7 @@ def wrapped(native: Any) -> Container[Any]:
 
 
 def timer(action: Callable[[], object]) -> QTimer:
-    """Calls `action` once after each start."""
+    """Calls `action` once after each start. Qt would keep a lambda, and all it sees, for good."""
     made = QTimer()
     made.setSingleShot(True)
     made.timeout.connect(action)

@@ -7,7 +7,7 @@ from typing import Any
 from magicgui.widgets import Container, Widget
 from napari import Viewer
 from qtpy.QtCore import QSize, Qt, QTimer
-from qtpy.QtWidgets import QApplication, QDockWidget, QFrame, QScrollArea, QSizePolicy
+from qtpy.QtWidgets import QApplication, QComboBox, QDockWidget, QFrame, QScrollArea, QSizePolicy
 
 from napari_delad.errors import InputError
 from napari_delad.gui import layers
@@ -30,6 +30,7 @@ class Dock(Container[Any]):
         self._message = Message()
         self._refreshers: list[Callable[[], object]] = []
         self._closers: list[Callable[[], object]] = [lambda: leave_bench(self.bench)]
+        self.on_close(self._empty_menus)
         self.native_parent_changed.connect(self._watch_parent)
         self.listen(self.bench.changed, self._refresh)
         self.listen(self.viewer.layers.events.removing, self._guard_canvas)
@@ -104,6 +105,12 @@ class Dock(Container[Any]):
     def _refresh(self) -> None:
         for refresh in self._refreshers:
             refresh()
+
+    def _empty_menus(self) -> None:
+        """Qt would hold on to the layers in them, out of the garbage collector's sight."""
+        for menu in self.native.findChildren(QComboBox):
+            menu.blockSignals(True)
+            menu.clear()
 
     def _guard_canvas(self, *_: object) -> None:
         """As a layer is removed, napari sends the canvas' pending commands to whichever OpenGL

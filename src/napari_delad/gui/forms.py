@@ -56,10 +56,10 @@ class Form:
 def _control(sheet: Sheet, name: str) -> tuple[Widget, Callable[[], None]]:
     field = sheet.fields[name]
     if field.annotation is bool:
-        box = CheckBox(text=str(field.title), tooltip=field.description)
+        box = CheckBox(value=sheet.values[name], text=str(field.title), tooltip=field.description)
         box.native.setObjectName(name)
-        box.native.clicked.connect(lambda *_: sheet.set(**{name: box.value}))
-        return box, lambda: box.native.setChecked(sheet.values[name])
+        box.changed.connect(lambda ticked: sheet.set(**{name: ticked}))
+        return box, lambda: setattr(box, "value", sheet.values[name])
     if get_origin(field.annotation) is not Literal:
         entry = _Entry(sheet, name)
         return entry.widget, entry.refresh

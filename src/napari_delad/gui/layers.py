@@ -93,7 +93,7 @@ def guessed_axes(layer: Image, volume: bool) -> str:
     axes = guess_axes(shape, 2 + volume)
     if axes.endswith("S"):
         axes = axes[:-1] + "C"
-    return axes + "S" * layer.rgb
+    return axes + "S" if layer.rgb else axes
 
 
 def position(viewer: Viewer, layer: Image) -> tuple[int, ...]:

@@ -62,7 +62,7 @@ class RunPanel:
             self.history.widget,
         )
         # pyqtgraph takes as long to load as the rest of the dock, which need not wait for it.
-        self._plot_timer = timer(lambda: self.plot)
+        self._plot_timer = timer(self._load_plot)
         self._plot_timer.start(PLOT_DELAY_MS)
         dock.keep_fresh(self.destinations.refresh)
         dock.listen(dock.viewer.layers.events.removed, self._layer_removed)
@@ -84,6 +84,9 @@ class RunPanel:
         picture.setFixedWidth(self.plot.height())
         self._plots.native.layout().addWidget(picture)
         return picture
+
+    def _load_plot(self) -> None:
+        _ = self.plot
 
     def run(self) -> None:
         with self._dock.reporting():

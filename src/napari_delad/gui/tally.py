@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from napari_delad.batch import Outcome, Progress
+    from napari_delad.batch.reports import Outcome, Progress
 
 MOST_FAILURES, MOST_OTHERS = 500, 100  # that are listed; the results table has them all
 STATUS_WORDS = {"done": "restored", "kept": "kept from an earlier run", "failed": "failed"}
