@@ -15,6 +15,7 @@ from napari_delad.gui.bench import join_bench, leave_bench
 from napari_delad.gui.controls import Menu, Message, column
 
 WIDTH, HEIGHT = 340, 560
+OURS = "napari_delad"  # a property of the frames around our docks
 
 
 class _Scroller(QScrollArea):  # type: ignore[misc]
@@ -123,6 +124,7 @@ class Dock(Container[Any]):
         while parent is not None and not isinstance(parent, QDockWidget):
             parent = parent.parent()
         if parent is not None:
+            parent.setProperty(OURS, True)
             parent.destroyed.connect(lambda *_: self.shut())
             QTimer.singleShot(0, lambda: _share_a_tab_bar(parent))
 
@@ -132,7 +134,7 @@ def _share_a_tab_bar(new: QDockWidget) -> None:
     with suppress(RuntimeError):  # it was closed at once
         window = new.parent()
         for other in window.findChildren(QDockWidget) if window is not None else ():
-            if other is not new and other.isVisible() and other.findChild(_Scroller):
+            if other is not new and other.isVisible() and other.property(OURS):
                 window.tabifyDockWidget(other, new)
                 new.show()
                 new.raise_()
