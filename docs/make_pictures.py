@@ -1,6 +1,8 @@
 """Follow the tutorial in the real product, and save its pictures. It needs a display."""
 
+from contextlib import chdir
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from time import monotonic, sleep
 
 import numpy as np
@@ -8,12 +10,13 @@ from PIL import Image
 from qtpy.QtWidgets import QApplication
 
 from napari_delad.gui.demo import open_demo
+from napari_delad.samples.plankton import simulate_plankton
 
-FOLDER = Path(__file__).with_name("pictures")
+FOLDER = Path(__file__).resolve().with_name("pictures")
 
 
-def settle(lane=None) -> None:
-    until = monotonic() + 1
+def settle(lane=None, seconds: float = 1) -> None:
+    until = monotonic() + seconds
     while monotonic() < until or (lane and lane.busy):
         QApplication.processEvents()
         sleep(0.01)
@@ -22,6 +25,10 @@ def settle(lane=None) -> None:
 def save(name: str, lane=None) -> None:
     settle(lane)
     settle()
+    shoot(name)
+
+
+def shoot(name: str) -> None:
     picture = Image.fromarray(viewer.screenshot(canvas_only=False, flash=False)).convert("RGB")
     picture.save(FOLDER / f"{name}.png", optimize=True)
 
@@ -63,6 +70,24 @@ viewer.scene.camera.zoom *= 3
 judge.truths.native.setCurrentText("simulated plankton truth")
 judge.profile.button.native.click()
 save("judge", judge.lane)
+
+viewer.layers.remove("Line profile")
+viewer.reset_view()
+main.bench.choose_preset("series")
+with TemporaryDirectory() as folder, chdir(folder):
+    Path("cruise").mkdir()
+    for seed in range(40):
+        Image.fromarray(simulate_plankton(seed, 512, 30).image).save(f"cruise/frame {seed}.png")
+    batch = dock("Batch")
+    batch.inputs.value, batch.output.value = "cruise", "restored"
+    batch.run_button.native.click()
+    while batch.lane.busy and batch.tally.counts.get("done", 0) < 8:
+        QApplication.processEvents()
+        sleep(0.01)
+    settle(seconds=0.5)
+    shoot("batch")
+    batch.stop()
+    settle(batch.lane)
 
 viewer.layers.clear()
 viewer.theme = "light"

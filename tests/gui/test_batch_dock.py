@@ -38,7 +38,7 @@ def test_a_folder_gets_the_docks_settings_but_not_the_open_images(user, dock, tm
     user.choose(main.psf.menu, "<b>psf")
     user.type(main, "strength", "2")
     main.bench.set(method="fast")
-    assert dock.summary.value == "Strength: 2.0; Method: fast; PSF: <b>psf"
+    assert dock.summary.value == "Strength: 2; Method: fast; PSF: <b>psf"
 
     said = run(user, dock)
     assert "3 restored, 1 failed" in said and dock.progress.value == 100

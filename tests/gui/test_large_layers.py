@@ -75,6 +75,15 @@ def test_a_store_fills_in_is_kept_by_stop_and_is_gone_on_with(user, dock, tmp_pa
     assert (attributes["scale"], attributes["translate"]) == ([0.5, 0.5], [30, -7])
 
 
+def test_a_run_that_stores_nothing_leaves_nothing(user, dock, tmp_path):
+    dock.bench.set(method="delad", steps=10**5, memory_gb=1)
+    user.click(dock, "Run")
+    user.wait(lambda: list(tmp_path.glob("new/*.zarr")))
+    user.click(dock, "Stop")
+    user.finish(dock.runs.lane)
+    assert not list(tmp_path.glob("new/*"))
+
+
 def test_a_tiled_layer_in_memory_stays_there(user, dock, tmp_path):
     dock.bench.choose_image(user.viewer.add_image(IMAGE))
     layer = user.run(dock)

@@ -23,12 +23,13 @@ from napari_delad.gui.controls import (
     wrapped,
 )
 from napari_delad.gui.dock import Dock
-from napari_delad.gui.forms import Form
+from napari_delad.gui.forms import Form, as_text
 from napari_delad.gui.sheet import Sheet
 from napari_delad.gui.tally import Tally
 from napari_delad.gui.workers import Lane
 from napari_delad.io.recipes import load_recipe
 from napari_delad.settings.batch import BatchSettings
+from napari_delad.settings.psf import MODEL_SETTINGS
 from napari_delad.settings.recipe import FIELDS, Recipe
 
 CLUSTER = ("workers", "scheduler")
@@ -173,10 +174,12 @@ class BatchDock(Dock):
 
     def _summarise(self) -> None:
         bench, chosen = self.bench, self.bench.chosen()
+        used = MODEL_SETTINGS[bench.values["psf_model"]]
+        unused = {name for names in MODEL_SETTINGS.values() for name in names if name not in used}
         said = [
-            f"{FIELDS[name].title}: {'stored' if name.endswith('_pixels') else value}"
+            f"{FIELDS[name].title}: {'stored' if name.endswith('_pixels') else as_text(value)}"
             for name, value in chosen.items()
-            if value != FIELDS[name].default
+            if value != FIELDS[name].default and name not in unused
         ]
         said += [] if bench.psf_layer is None else [f"PSF: {bench.psf_layer.name}"]
         self.summary.say("; ".join(said) or "Nothing is set yet. Use the Deconvolve dock for that.")

@@ -12,7 +12,7 @@ from napari_delad.gui.run_panel import RunPanel
 from napari_delad.settings.presets import PRESETS
 from napari_delad.settings.recipe import SECTIONS
 
-GENERAL = ("method", "background", "rolling_frames", "objects", "sparsity", "noise")
+GENERAL = ("method", "memory_gb", "background", "rolling_frames", "objects", "sparsity", "noise")
 ENGINE_OF = {
     name: engine
     for engine in ("delad", "hs", "rl", "fast")
@@ -37,7 +37,7 @@ class DeconvolveDock(Dock):
         self.recipes = RecipePanel(self)
         self.runs.run_button.changed.connect(lambda: setattr(self.preview.switch, "value", False))
         main = Form(bench, ("axes", "stacks", "strength"), self._applies)
-        more = Form(bench, (*GENERAL, *ENGINE_OF, *OTHER, "device", "memory_gb"), self._applies)
+        more = Form(bench, (*GENERAL, *ENGINE_OF, *OTHER, "device"), self._applies)
         self.keep_fresh(presets.reset_choices, main.refresh, more.refresh)
         self.lay_out(
             self.image_menu().with_label(),

@@ -24,7 +24,7 @@ SLIDER_RANGES = {
 }
 SHOWS_ORIGIN = {"axes", "pixel_um", "z_step_um", "radius_px", "sigma_px"}
 SHOWS_ORIGIN |= {"na", "wavelength_nm", "channel_wavelengths_nm", "n_immersion"}
-REQUIRED = ("pixel_um", "na", "sweep_um")
+IF_BLANK = dict.fromkeys(("pixel_um", "na", "sweep_um"), "needed") | {"scheduler": "none"}
 
 
 class Form:
@@ -80,7 +80,7 @@ class _Entry:
     def __init__(self, sheet: Sheet, name: str) -> None:
         self._sheet, self._name = sheet, name
         self._field = field = sheet.fields[name]
-        self._text = LineEdit(value=_as_text(field.default), tooltip=field.description)
+        self._text = LineEdit(value=as_text(field.default), tooltip=field.description)
         self._text.native.setObjectName(name)
         self._text.native.setMinimumWidth(48)
         self._text.changed.connect(self._typed)
@@ -104,9 +104,9 @@ class _Entry:
         name, value = self._name, self._sheet.values[self._name]
         if self._parsed(self._text.value) != value:
             with self._text.changed.blocked():
-                self._text.value = _as_text(value)
+                self._text.value = as_text(value)
             self._text.native.setCursorPosition(0)
-        blank = "needed" if name in REQUIRED else _as_text(self._field.default) or "auto"
+        blank = IF_BLANK.get(name) or as_text(self._field.default) or "auto"
         guess = self._sheet.guess(name)
         self._text.native.setPlaceholderText(guess or blank)
         if self._origin is not None:
@@ -143,9 +143,9 @@ class _Entry:
             return text
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: Any) -> str:
     if isinstance(value, tuple):
-        return ", ".join(map(_as_text, value))
+        return ", ".join(map(as_text, value))
     if isinstance(value, float):
         return repr(value).removesuffix(".0")
     return "" if value is None else str(value)

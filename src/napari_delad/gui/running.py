@@ -1,5 +1,6 @@
 """The worker's side of a run: pausing, keeping iterates, and pacing the reports."""
 
+import shutil
 from collections.abc import Generator, Iterator
 from threading import Event
 from time import perf_counter
@@ -46,7 +47,7 @@ class Run:
         """Cleared to pause."""
         self.going.set()
         self.job: Job | None = None
-        self._steps_done, self._pictured = 0, False
+        self._steps_done, self._pictured, self._filled = 0, False, False
         self._undrawn: Report | None = None
         self._losses = Pace(LOSS_SHARE, clock=clock)
         self._snapshots = Pace(SNAPSHOT_SHARE, clock=clock)
@@ -67,7 +68,11 @@ class Run:
             make_folder(self.destination.path.parent)
             self._store = DiskStore(self.destination.path, self.destination.header)
         self.job = Job(scene, recipe, store=self._store)
-        yield from self.follow(self.job.steps())
+        try:
+            yield from self.follow(self.job.steps())
+        finally:
+            if self._store is not None and self.newest is None and hasattr(self._store, "canvas"):
+                shutil.rmtree(self._store.path, ignore_errors=True)  # it was made, and is empty
         if self._store is not None:
             self._store.close()
 
@@ -96,9 +101,11 @@ class Run:
             yield None
             self._steps_done += 1
             held = step.progress == 1 or not self.going.is_set()
-            if step.loss is not None and (held or step.phase != phase or self._losses.due):
+            plotted = held or step.phase != phase or self._losses.due
+            if step.loss is not None and plotted and not self._filled:
                 with self._losses.spending():
                     losses.append((phase := step.phase, self._steps_done, step.loss()))
+            self._filled |= step.filled  # each tile has a loss of its own; the first stands for all
             if self.destination is None:
                 wanted = held or self._snapshots.due
             else:
