@@ -62,11 +62,22 @@ def install_system_packages(names: list[str]) -> None:
         run(*apt, "install", "-qq", "-y", "--no-install-recommends", *missing)
 
 
+def made_with_this_python() -> bool:
+    asked = [str(PYTHON), "-c", "import sys; print(sys.version_info[:2])"]
+    return subprocess.check_output(asked, text=True).strip() == str(sys.version_info[:2])
+
+
 def install_package(extras: str) -> None:
     digest = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + extras.encode()).hexdigest()
     stamp = VENV / f"installed-{digest[:16]}"
+    # Making it again with another Python would leave a mix of the two that cannot run.
+    foreign = PYTHON.exists() and not made_with_this_python()
+    if foreign:
+        print("Using the .venv that another Python made. Delete it to start afresh with this one.")
     if not stamp.exists():
-        run(sys.executable, "-m", "venv", VENV)
+        if not foreign:
+            run(sys.executable, "-m", "venv", VENV)
+        print("Installing into .venv. On Linux, PyTorch with CUDA is a download of about 3 GB.")
         run(PYTHON, "-m", "pip", "install", TORCH)
         run(PYTHON, "-m", "pip", "install", "-e", f".[{extras}]")
         stamp.touch()
