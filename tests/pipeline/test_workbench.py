@@ -10,8 +10,9 @@ from skimage.metrics import peak_signal_noise_ratio
 from napari_delad import Recipe, Result, deconvolve, simulate_psf
 from napari_delad.io.images import read_image
 from napari_delad.pipeline import judge
+from napari_delad.pipeline.animation import write_gif
 from napari_delad.pipeline.fitting import missing_width
-from napari_delad.pipeline.history import Entry, History, write_gif
+from napari_delad.pipeline.history import Entry, History
 from napari_delad.pipeline.preview import glance, preview
 from napari_delad.pipeline.profile import line_profile
 from napari_delad.pipeline.scene import Scene
