@@ -4,15 +4,18 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from scipy import ndimage
+from scipy import fft, ndimage
 from skimage.metrics import structural_similarity
 
 from napari_delad.engines.blur import Blur
-from napari_delad.engines.delad import stencil
-from napari_delad.engines.delad.loss import Loss, Terms
+from napari_delad.engines.delad import patches, stencil
+from napari_delad.engines.delad.loss import Loss
 from napari_delad.engines.delad.network import Network
+from napari_delad.engines.delad.penalties import Bounds, Hessian, Sparsity
 from napari_delad.engines.delad.ssim import Dissimilarity
-from napari_delad.engines.differences import Differences
+from napari_delad.engines.differences import pairs
+from napari_delad.engines.noise import Statistics
+from napari_delad.settings.recipe import Recipe
 
 WANG = {"data_range": 1, "gaussian_weights": True, "use_sample_covariance": False, "full": True}
 
@@ -94,10 +97,7 @@ def test_loss_matches_autograd(shape):
     blur = blur_for(shape)
     y, x = random(*blur.grid, seed=1), random(*blur.grid, seed=2).requires_grad_()
     observed = blur.padded((random(*shape, seed=3) > 0.1).double())
-    differences = Differences(y)
-    local, sparse = random(*differences.values.shape, seed=4), random(*blur.grid, seed=5)
-    filters = differences.per_filter(0.3, 0.2, 0.4)
-    terms = Terms(0.7, 1e-4, 9e-4, 0.5, filters, local, sparse, ground=0.4, rounding=0.1)
+    weights, sparse = observed * random(*blur.grid, seed=4), random(*blur.grid, seed=5)
 
     def mean(image):
         for axis in range(image.ndim):
@@ -115,15 +115,48 @@ def test_loss_matches_autograd(shape):
         ssim * (2 * (mean(b * y) - mb * my) + 9e-4) / (mean(b * b + y * y) - mb**2 - my**2 + 9e-4)
     )
     firsts = [x.roll(-1, axis) - x for axis in range(x.ndim)]
-    seconds = [
-        firsts[a] - firsts[a].roll(1, a) if a == c else firsts[a].roll(-1, c) - firsts[a]
-        for a, c in differences.pairs
-    ]
-    expected = 0.7 * ((1 - ssim) * observed).sum() + 0.25 * ((b - y) ** 2).sum()
-    expected += (huber(torch.stack(firsts + seconds)) * local * differences.column(filters)).sum()
+    expected = ((0.7 * (1 - ssim) + 0.25 * (b - y) ** 2) * weights).sum()
+    for a, c in pairs(x.ndim):
+        second = firsts[a] - firsts[a].roll(1, a) if a == c else firsts[a].roll(-1, c) - firsts[a]
+        expected += (0.2 if a == c else 0.4) * huber(second).sum()
     expected += (huber(x - 0.4) * sparse).sum()
+    expected += 1.5 * (F.relu(0.2 - x) ** 2 + F.relu(x - 0.9) ** 2).sum()
     expected.backward()
 
-    loss = Loss(blur, differences, y, observed, terms)
+    penalties = [Hessian(y, 0.2, 0.1), Sparsity(sparse, 0.4, 0.1), Bounds(3, 0.2, 0.9)]
+    loss = Loss(blur, Dissimilarity(blur, y, weights, 1e-4, 9e-4), penalties, 0.7, 0.5)
     np.testing.assert_allclose(loss.gradient(x.detach()), x.grad, atol=1e-8)
     assert float(loss.value(x.detach())) == pytest.approx(float(expected.detach()))
+
+
+@pytest.fixture(params=[(9, 12), (4, 5, 6)])
+def prior(request, monkeypatch):
+    monkeypatch.setattr(patches, "HOST_BLOCK", 1000)
+    blur = blur_for(request.param)
+    return blur, patches.Patches(blur, Statistics(0.01, 0.005, 0.2, 1.7, 2, 0.3), Recipe())
+
+
+def test_the_patch_prior_matches_scipys_cosine_transform(prior):
+    blur, penalty = prior
+    x, side = random(*blur.grid), patches.SIDE[len(blur.grid)]
+    box = np.ravel_multi_index(np.indices([side] * x.ndim), blur.grid)
+    every = (x.numpy().ravel()[start + box] for start in range(x.numel() - box.max()))
+    c = np.array([fft.dctn(patch, norm="ortho").ravel()[1:] for patch in every])
+    expected = np.log1p(c**2 @ penalty.pooling.numpy().T) @ penalty.lambdas.numpy() / 2
+    assert float(penalty.value(x)) == pytest.approx(expected.sum())
+
+
+def test_the_patch_priors_gradient_is_the_slope_of_its_value(prior):
+    blur, penalty = prior
+    x, step = 0.1 * random(*blur.grid), 1e-7 * (random(*blur.grid, seed=1) - 0.5)
+    penalty.add_gradient(gradient := torch.zeros_like(x), x)
+    rise = float(penalty.value(x + step) - penalty.value(x - step))
+    assert float(2 * (gradient * step).sum()) == pytest.approx(rise, rel=1e-5, abs=0)
+
+
+def test_the_patch_priors_stiffness_is_its_response_to_a_faint_point(prior):
+    blur, penalty = prior
+    point = torch.zeros(blur.grid, dtype=torch.float64)
+    point[tuple(n // 2 for n in blur.grid)] = 1e-8
+    penalty.add_gradient(response := torch.zeros_like(point), point)
+    np.testing.assert_allclose(blur.transfer(response).real / 1e-8, penalty.stiffness(), atol=1e-8)

@@ -1,75 +1,51 @@
 """DELAD's loss and its gradient: a sum over pixels, so that no weight depends on the image's size.
 
-    ssim (1 - SSIM(H x, y)) + squared (H x - y)^2 / 2 + sum_F w_F huber(F x) + w_0 huber(x - ground)
-
-Huber's function is quadratic within `rounding` and has slope 1 beyond, so it tends to ``|.|``.
+sum weights (ssim (1 - SSIM(H x, y)) + squared (H x - y)^2 / 2) + penalties(x)
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from napari_delad.engines.blur import Blur
 from napari_delad.engines.delad.ssim import Dissimilarity
-from napari_delad.engines.differences import Differences
 
 
-@dataclass(frozen=True)
-class Terms:
-    """The weight of each term of the loss."""
+class Penalty(Protocol):
+    def add_gradient(self, gradient: Tensor, x: Tensor) -> None: ...
 
-    ssim: float
-    c1: float
-    c2: float
-    squared: float
-    filters: list[float]
-    local: Tensor | None
-    """A further factor for each filter and pixel."""
-    sparse: Tensor | float | None
-    ground: float
-    rounding: float
+    def value(self, x: Tensor) -> Tensor: ...
 
 
 class Loss:
     def __init__(
-        self, blur: Blur, differences: Differences, y: Tensor, observed: Tensor, terms: Terms
+        self,
+        blur: Blur,
+        dissimilarity: Dissimilarity,
+        penalties: Sequence[Penalty],
+        ssim: float = 1,
+        squared: float = 0,
     ) -> None:
-        self._blur, self._differences, self._terms = blur, differences, terms
-        self._y, self._observed = y, observed
-        self._dissimilarity = Dissimilarity(blur, y, observed, terms.c1, terms.c2)
-        self._data_value = y.new_zeros(())
+        self._blur, self._dissimilarity, self._penalties = blur, dissimilarity, penalties
+        self._ssim, self._squared = ssim, squared
+        self._data_value = dissimilarity.y.new_zeros(())
 
     def gradient(self, x: Tensor) -> Tensor:
-        terms, rounding = self._terms, self._terms.rounding
         blurred = self._blur(x)
-        residual = torch.sub(blurred, self._y).mul_(self._observed)
+        residual = blurred - self._dissimilarity.y
+        weighted = residual * self._dissimilarity.weights
+        squares = torch.dot(residual.view(-1), weighted.view(-1))
+        del residual
         unlike, by_blurred = self._dissimilarity(blurred)
-        squares = torch.dot(residual.view(-1), residual.view(-1))
-        self._data_value = terms.ssim * unlike + terms.squared / 2 * squares
-        gradient = self._blur.adjoint(
-            by_blurred.mul_(terms.ssim).add_(residual, alpha=terms.squared)
-        )
-
-        slopes = self._differences(x).clamp_(-rounding, rounding)
-        if terms.local is not None:
-            slopes.mul_(terms.local)
-        self._differences.add_adjoint(gradient, slopes, [w / rounding for w in terms.filters])
-        if terms.sparse is not None:
-            slope = torch.sub(x, terms.ground, out=residual).clamp_(-rounding, rounding)
-            gradient.add_(slope.mul_(terms.sparse), alpha=1 / rounding)
+        self._data_value = self._ssim * unlike + self._squared / 2 * squares
+        by_blurred.mul_(self._ssim).add_(weighted, alpha=self._squared)
+        gradient = self._blur.adjoint(by_blurred)
+        for penalty in self._penalties:
+            penalty.add_gradient(gradient, x)
         return gradient
 
     def value(self, x: Tensor) -> Tensor:
         """The loss at the `x` whose gradient was taken last."""
-        terms, total = self._terms, self._data_value.clone()
-        for index, plane in enumerate(self._differences(x)):
-            local = 1 if terms.local is None else terms.local[index]
-            total += terms.filters[index] * self._huber(plane).mul_(local).sum()
-        if terms.sparse is not None:
-            total += self._huber(x - terms.ground).mul_(terms.sparse).sum()
-        return total
-
-    def _huber(self, x: Tensor) -> Tensor:
-        inner = x.clamp(-self._terms.rounding, self._terms.rounding)
-        return x.sub_(inner, alpha=0.5).mul_(inner).div_(self._terms.rounding)
+        return sum((penalty.value(x) for penalty in self._penalties), self._data_value)

@@ -100,10 +100,16 @@ class Network:
         self.layers[-1, centre], self.layers[-1, -1] = OUTPUT_GAIN, -OUTPUT_GAIN / 2
         x = self.images[0].copy_(first)
         for k in range(1, STAGES + 1):
-            stage = torch.lerp(first, last, k / STAGES).logit_().div_(OUTPUT_GAIN).add_(0.5)
+            # Apple GPUs have no logit in place.
+            stage = torch.lerp(first, last, k / STAGES).logit().div_(OUTPUT_GAIN).add_(0.5)
             rectified = stage.logit().div_(STAGE_GAIN).add_(STAGE_LEVEL)
             torch.sub(rectified, self._landweber(x), out=self.images[k])
             x = stage
+
+    def step_gain(self) -> Tensor:
+        """How far a step of all the images moves the last stage at each frequency, at most."""
+        through = self._kept.real.square()
+        return (1 + through) * (1 + through.square())
 
     def _landweber(self, x: Tensor) -> Tensor:
         return self.blur.filtered(x, self._kept).add_(self._pull)

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from napari_delad.engines.delad.loss import Loss, Terms
+from napari_delad.engines.delad.loss import Loss, Penalty
 from napari_delad.engines.delad.network import Network
-from napari_delad.engines.differences import Differences
+from napari_delad.engines.delad.penalties import Hessian, Sparsity
+from napari_delad.engines.delad.ssim import Dissimilarity
 from napari_delad.engines.problem import Problem
 from napari_delad.settings.recipe import Recipe
 
@@ -27,23 +28,14 @@ class PaperSchedule:
         y = (blur.extended(problem.observed) - LOW) / SPAN
         self.network = Network(blur, y)
         self.network.start_at_random()
-        differences = Differences(y)
         hessian = psi1 * PIXELS_IN_THE_PAPER * recipe.strength * recipe.delad.hessian
-        terms = Terms(
-            ssim=1,
-            c1=0.01**2,
-            c2=0.03**2,
-            squared=0,
-            filters=differences.per_filter(0, hessian, 2 * hessian),
-            local=None,
-            sparse=0.2 * recipe.strength * recipe.sparsity or None,
-            ground=(problem.ground - LOW) / SPAN,
-            rounding=ROUNDING,
-        )
+        penalties: list[Penalty] = [Hessian(y, hessian, ROUNDING)]
+        if psi2 := 0.2 * recipe.strength * recipe.sparsity:
+            penalties.append(Sparsity(psi2, (problem.ground - LOW) / SPAN, ROUNDING))
         observed = problem.weights()
         if problem.saturated is not None:
             observed[blur.window].masked_fill_(problem.saturated, 0)
-        self.loss = Loss(blur, differences, y, observed, terms)
+        self.loss = Loss(blur, Dissimilarity(blur, y, observed, 0.01**2, 0.03**2), penalties)
         self._parameters = [self.network.images, self.network.layers]
         self._mean_squares = [torch.zeros_like(p) for p in self._parameters]
 

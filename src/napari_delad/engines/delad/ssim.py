@@ -18,16 +18,17 @@ WINDOW_REACH, WINDOW_SIGMA = 5, 1.5
 
 
 class Dissimilarity:
-    """The sum of 1 - SSIM over the pixels of the grid where `weights` is 1."""
+    """The sum of 1 - SSIM times `weights`. Where a weight is 0, b counts as equal to y."""
 
     def __init__(self, blur: Blur, y: Tensor, weights: Tensor, c1: float, c2: float) -> None:
-        self._blur, self._y, self._weights = blur, y, weights
+        self._blur, self.y, self.weights = blur, y, weights
+        self._observed = weights.sign()
         bells = []
         for n in blur.grid:
             reach = min(WINDOW_REACH, (n - 1) // 2)
             bell = torch.exp(-0.5 * (torch.arange(-reach, reach + 1).to(y) / WINDOW_SIGMA) ** 2)
             bells.append(bell / bell.sum())
-        self._window = blur.transfer(reduce(lambda a, b: a[..., None] * b, bells))
+        self.window = blur.transfer(reduce(lambda a, b: a[..., None] * b, bells))
         self._mean_y, mean_yy = self._local(y, y * y)
         self._light_y = self._mean_y.square() + c1
         self._contrast_y = (mean_yy - self._mean_y.square()).clamp_(min=0) + c2
@@ -36,9 +37,9 @@ class Dissimilarity:
     def __call__(self, b: Tensor) -> tuple[Tensor, Tensor]:
         """Return the value and its gradient. `b` is overwritten."""
         first, second, third = self._maps
-        d = b.sub_(self._y).mul_(self._weights)
+        d = b.sub_(self.y).mul_(self._observed)
         torch.mul(d, d, out=second)
-        torch.add(d, self._y, out=third).square_()
+        torch.add(d, self.y, out=third).square_()
         mean_d, var_d, contrast = self._local(d, second, third)
         mean_b = mean_d + self._mean_y
         var_d.addcmul_(mean_d, mean_d, value=-1)
@@ -48,19 +49,17 @@ class Dissimilarity:
         unlike_shape = var_d.div_(contrast)
 
         # Half the derivatives by the local means of d, d^2 and b^2, the last with its sign flipped.
-        by_light = torch.addcmul(self._weights, self._weights, unlike_shape, value=-1)
+        by_light = torch.addcmul(self.weights, self.weights, unlike_shape, value=-1)
         value = torch.dot(by_light.view(-1), unlike_light.view(-1))
-        value += torch.dot(self._weights.view(-1), unlike_shape.reshape(-1))
+        value += torch.dot(self.weights.view(-1), unlike_shape.reshape(-1))
         by_light.div_(light)
-        torch.addcmul(self._weights, self._weights, unlike_light, value=-1, out=second).div_(
-            contrast
-        )
+        torch.addcmul(self.weights, self.weights, unlike_light, value=-1, out=second).div_(contrast)
         torch.addcmul(mean_d, unlike_light, mean_b, value=-1, out=first).mul_(by_light)
         torch.mul(second, unlike_shape, out=third)
         first.addcmul_(second, mean_d, value=-1).addcmul_(third, mean_b)
         gradient, by_dd, by_bb = self._local(first, second, third)
-        gradient.addcmul_(by_dd, d).addcmul_(by_bb, d.add_(self._y), value=-1)
-        return value, gradient.mul_(self._weights).mul_(2)
+        gradient.addcmul_(by_dd, d).addcmul_(by_bb, d.add_(self.y), value=-1)
+        return value, gradient.mul_(self._observed).mul_(2)
 
     def _local(self, *maps: Tensor) -> list[Tensor]:
-        return [self._blur.filtered(plane, self._window) for plane in maps]
+        return [self._blur.filtered(plane, self.window) for plane in maps]

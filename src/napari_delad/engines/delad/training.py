@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterator
 from dataclasses import replace
+from functools import cache, partial
 from itertools import count
 
 from torch import Tensor
@@ -13,7 +14,9 @@ from napari_delad.engines.problem import Iterate, Problem
 from napari_delad.settings.recipe import Recipe
 
 PHASE = "DELAD"
-START_SHARE = 0.15  # of the progress bar
+START_SHARE = 0.5  # of the progress bar
+# The solver settles the unobserved border far more cheaply than DELAD's steps do.
+START_FACTOR = 3
 
 
 def restore(problem: Problem, recipe: Recipe) -> Iterator[Iterate]:
@@ -27,6 +30,7 @@ def restore(problem: Problem, recipe: Recipe) -> Iterator[Iterate]:
     steps = schedule.steps if recipe.delad.steps is None else recipe.delad.steps
 
     def loss() -> float:
+        gradient()
         return float(schedule.loss.value(output)) / problem.observed.numel()
 
     def estimate() -> Tensor:
@@ -37,14 +41,15 @@ def restore(problem: Problem, recipe: Recipe) -> Iterator[Iterate]:
 
     for step in count():
         output = schedule.output()
-        gradient = schedule.loss.gradient(output)
+        gradient = cache(partial(schedule.loss.gradient, output))
         progress = 1.0 if step >= steps else before + (1 - before) * step / steps
         yield Iterate(PHASE, progress, loss, estimate, stages, {"steps": step})
-        schedule.learn(gradient, step)
+        schedule.learn(gradient(), step)
 
 
 def _start(problem: Problem, recipe: Recipe) -> Generator[Iterate, None, Tensor]:
-    for iterate in fast.restore(problem, recipe):
+    longer = recipe.fast.model_copy(update={"iterations": START_FACTOR * recipe.fast.iterations})
+    for iterate in fast.restore(problem, recipe.model_copy(update={"fast": longer})):
         stop_here = {"method": "fast", **iterate.stop_here}
         yield replace(iterate, progress=START_SHARE * iterate.progress, stop_here=stop_here)
     start = iterate.estimate()
