@@ -1,0 +1,74 @@
+"""What the engines would ask of a GPU."""
+
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+
+from napari_delad import deconvolve, iterate
+from napari_delad.engines.hs.edges import cartoon_rounds
+from napari_delad.engines.hs.refine import refined_rounds
+from napari_delad.engines.hs.regions import Regions
+from napari_delad.engines.hs.variational import annealed_rounds, paper_rounds
+from tests.engines.device_watch import DeviceWatch
+from tests.simulated import bell, blocks, blurred
+
+
+def damaged(shape):
+    psf = bell([5] * len(shape), 1)
+    image = np.minimum(np.random.default_rng(0).poisson(blurred(blocks(shape), psf)), 150.0)
+    image.flat[7] = np.nan
+    return image, psf
+
+
+def test_the_watch_sees_waits_and_faults():
+    with DeviceWatch() as watch:
+        x = torch.ones(3, device="cpu")
+        float(x[x > 0].sum()), float(torch.ones(()))
+        for fault in (x.double, x.numpy, lambda: x + torch.ones(3)):
+            with pytest.raises(AssertionError):
+                fault()
+    assert watch.transfers == ["__getitem__", "__float__"]
+
+
+@pytest.mark.parametrize("shape", [(24, 28), (8, 16, 16)])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"method": "fast", "sparsity": 1},
+        {"method": "delad", "sparsity": 1, "iterations": 1},
+        {"method": "delad", "schedule": "paper", "sparsity": 1},
+        {"method": "rl"},
+    ],
+)
+def test_iterations_never_wait_for_the_device(shape, settings):
+    with DeviceWatch() as watch:
+        steps = iterate(*damaged(shape), device="cpu", **settings)
+        seen = [len(watch.transfers) for _ in islice(steps, 12)]
+    assert 0 < seen[5] == seen[11]
+
+
+@pytest.mark.parametrize(
+    "rounds",
+    [
+        cartoon_rounds,
+        paper_rounds,
+        lambda *given: annealed_rounds(*given, 0.01),
+        lambda *given: refined_rounds(*given, 0.01, 1, 6),
+    ],
+)
+def test_blind_rounds_never_wait_for_the_device(rounds):
+    with DeviceWatch() as watch:
+        pixels, kernel = (
+            torch.tensor(x, dtype=torch.float32, device="cpu")
+            for x in (blocks((1, 32, 32)) / 255, bell((5, 5), 1))
+        )
+        seen = [len(watch.transfers) for _ in rounds(Regions(pixels, pixels.sign()), kernel)]
+    assert seen[0] == seen[-1]
+
+
+def test_a_blind_run_asks_nothing_that_a_device_lacks():
+    with DeviceWatch() as watch:
+        deconvolve(blurred(blocks((64, 64)), bell((9, 9), 2)), psf_size=7, device="cpu")
+    assert watch.transfers
