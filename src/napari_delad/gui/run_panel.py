@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from napari_delad.gui.plots import LossPlot, Picture
 
 MORE_STEPS = 25
-LONG_RUN_S = 4  # by then, adding the stage layers is a small share of the run
+LONG_RUN_S = 8  # by then, adding the stage layers is a small share of the run
 REPAINT_MS, PLOT_DELAY_MS = 5, 200
 METHOD_NAMES = {
     "delad": "DELAD",
