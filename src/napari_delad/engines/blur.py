@@ -23,6 +23,7 @@ class Blur:
         self.window = tuple(
             slice((g - n) // 2, (g - n) // 2 + n) for g, n in zip(self.grid, shape, strict=True)
         )
+        self._fades = [2 + k // 4 for k in psf.shape]
         self.dims = tuple(range(-len(shape), 0))
         self.otf = self.transfer(psf)
 
@@ -58,6 +59,24 @@ class Blur:
         """Put `frame` in the window, with zeros around it."""
         x = frame.new_zeros(self.grid)
         x[self.window] = frame
+        return x
+
+    def held(self, frame: Tensor) -> Tensor:
+        """Put `frame` in the window, and hold each edge's value out to the end of the grid."""
+        x = self.padded(frame)
+        for axis, part in enumerate(self.window):
+            rows = x.movedim(axis, 0)
+            rows[: part.start], rows[part.stop :] = rows[part.start], rows[part.stop - 1]
+        return x
+
+    def faded(self, frame: Tensor) -> Tensor:
+        """Put `frame` in the window, and fade each edge to zero around it."""
+        x = self.held(frame)
+        for axis, (part, length) in enumerate(zip(self.window, self._fades, strict=True)):
+            rows = x.movedim(axis, -1)
+            for side, inwards in ((rows[..., : part.start], True), (rows[..., part.stop :], False)):
+                fade = (1 - torch.arange(side.shape[-1], device=x.device) / length).clamp_(min=0)
+                side.mul_(fade.flip(0) if inwards else fade)
         return x
 
     def extended(self, frame: Tensor) -> Tensor:

@@ -53,6 +53,12 @@ class Differences:
         for axis in range(self.ndim):
             _add_transposed(out, self._planes[axis], axis, True, 1)
 
+    def fill_seams(self, stack: Tensor, value: float) -> None:
+        """Set the entries of a stack like `values` that reach across the ends of the grid."""
+        for plane, axes in zip(stack, [(axis,) for axis in range(self.ndim)] + self.pairs, strict=True):
+            for axis, end in zip(axes, (-1, 0 if axes[0] == axes[-1] else -1), strict=False):
+                plane.select(axis, end).fill_(value)
+
     def power(self, scales: Sequence[float]) -> Tensor:
         """The sum of ``scale * |F|^2`` on the real FFT's frequencies."""
         grid, device = self.values.shape[1:], self.values.device

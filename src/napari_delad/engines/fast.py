@@ -32,28 +32,22 @@ def restore(problem: Problem, recipe: Recipe) -> Iterator[Iterate]:
         yield Iterate(PHASE, done / total, solver.loss, solver.estimate, stop_here=stop_here)
 
 
-def _overall_slope(problem: Problem) -> Tensor:
-    """A plane that rises as the frame does from edge to edge, and drops where the grid wraps.
+def _continued(problem: Problem) -> tuple[Tensor, Tensor]:
+    """A scene that holds each edge's value out to the end of the grid, and data to go with it.
 
-    Starting with that drop in place saves the many iterations it would take to form unobserved.
+    No edge then depends on the opposite one, so a tile starts as its whole frame would.
     """
-    y, blur = problem.observed, problem.blur
-    plane = y.new_zeros(blur.grid)
-    for axis, n in enumerate(y.shape):
-        rise = (y.select(axis, -1).mean() - y.select(axis, 0).mean()) / max(n - 1, 1)
-        steps = torch.arange(blur.grid[axis]).to(y) - blur.grid[axis] / 2
-        plane.movedim(axis, -1).add_(rise * steps)
-    return plane
+    blur = problem.blur
+    scene = blur.held(problem.observed)
+    blurred = blur(scene)
+    return scene, blurred.add_(blur.faded(problem.observed - blurred[blur.window]))
 
 
 class Solver:
     def __init__(self, problem: Problem, recipe: Recipe) -> None:
         self.problem, blur = problem, problem.blur
         self.prior = prior = Prior(problem, recipe)
-        slope = blur.forward(_overall_slope(problem))
-        blurred_slope = blur.inverse(slope * blur.otf)
-        level = blur.extended(problem.observed - blurred_slope[blur.window])
-        y = blurred_slope.add_(level)
+        scene, y = _continued(problem)
         self.differences = differences = Differences(y)
         self.rho = prior.typical
         self.log_ratio = differences.column(
@@ -70,7 +64,13 @@ class Solver:
 
         power = torch.view_as_real(blur.otf).square().sum(-1)
         wiener = power + differences.power(prior.wiener)
-        self._move_to(slope.addcmul_(blur.forward(level), blur.otf.conj() / wiener).mul_(2))
+        jumps = torch.zeros_like(scene)
+        for axis in range(y.ndim):
+            jump = (scene.select(axis, -1) - scene.select(axis, 0)) * prior.wiener[axis]
+            jumps.select(axis, -1).add_(jump)
+            jumps.select(axis, 0).sub_(jump)
+        start = blur.forward(jumps).addcmul_(blur.forward(y), blur.otf.conj())
+        self._move_to(start.mul_(2 / wiener))
         gain = 2 / (DATA_RHO * power + differences.power(self.rho) + self.bound_rho)
         self.data_gain, self.gain = blur.otf.conj() * (DATA_RHO * gain), gain.to(blur.otf.dtype)
 
@@ -109,6 +109,7 @@ class Solver:
         if reweight:
             slack = self.prior.log_slack(differences.values.mul_(0.5), self.reflection)
             slack.add_(self.log_ratio).sigmoid_().mul_(2).sub_(1)
+            differences.fill_seams(slack, 1)
         differences.add_adjoint(total, self.w.mul_(self.reflection), self.rho)
 
         spectrum = problem.blur.forward(w_data).mul_(self.data_gain)
