@@ -44,8 +44,10 @@ def test_admm_reaches_the_least_squares_solution(floor, monkeypatch):
     down, across = (np.roll(basis, -1, axis) - basis for axis in (1, 2))
     seconds = [np.roll(f, -1, axis) - f for f, axis in ((down, 1), (down, 2), (across, 2))]
     rows = [data[(slice(None), *blur.window)][:, ~missing]]
-    for weight, f in zip(weights.lambdas, [down, across, *seconds], strict=True):
-        rows.append(np.sqrt(weight) * f.reshape(len(basis), -1))
+    # No difference reaches across the ends of the grid.
+    within = [np.s_[:, :-1], np.s_[..., :-1], np.s_[:, :-2], np.s_[:, :-1, :-1], np.s_[..., :-2]]
+    for weight, f, part in zip(weights.lambdas, [down, across, *seconds], within, strict=True):
+        rows.append(np.sqrt(weight) * f[part].reshape(len(basis), -1))
     matrix = np.hstack(rows).T
     target = np.pad(y[~missing], (0, len(matrix) - (~missing).sum()))
     expected = optimize.lsq_linear(matrix, target, (floor, inf), "bvls").x.reshape(blur.grid)

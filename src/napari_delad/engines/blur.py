@@ -1,7 +1,7 @@
 """The blur operator, in any number of dimensions. It owns padding and centring."""
 
 from collections.abc import Sequence
-from itertools import count
+from itertools import count, zip_longest
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 SLACK = 4  # pixels in which the two ends of the periodic grid can meet unobserved
 TAIL_LIGHT = 0.002
 LEAST_HALO_MARGIN = 24
+ALIGNMENT = 8  # of tiles and tight windows, so that coarser grids fall alike on all of them
 
 
 class Blur:
@@ -18,11 +19,16 @@ class Blur:
     grid lets a little of a volume's haze wrap, for the unobserved part of the scene to absorb.
     """
 
-    def __init__(self, psf: Tensor, shape: Sequence[int], tight: bool = False) -> None:
-        self.grid = padded_shape(shape, padding(psf, tight))
-        self.window = tuple(
-            slice((g - n) // 2, (g - n) // 2 + n) for g, n in zip(self.grid, shape, strict=True)
-        )
+    def __init__(
+        self, psf: Tensor, shape: Sequence[int], tight: bool = False, spare: Sequence[int] = ()
+    ) -> None:
+        """`spare` adds pixels to the axes of the grid."""
+        sizes = zip_longest(shape, padding(psf, tight), spare, fillvalue=0)
+        self.grid = tuple(_fast_length(sum(parts)) for parts in sizes)
+        starts = [(g - n) // 2 for g, n in zip(self.grid, shape, strict=True)]
+        if tight:
+            starts = [(start + ALIGNMENT // 2 - 1) // ALIGNMENT * ALIGNMENT for start in starts]
+        self.window = tuple(slice(at, at + n) for at, n in zip(starts, shape, strict=True))
         self._fades = [2 + k // 4 for k in psf.shape]
         self.dims = tuple(range(-len(shape), 0))
         self.otf = self.transfer(psf)
@@ -95,10 +101,6 @@ class Blur:
 def padding(psf: Tensor, tight: bool) -> list[int]:
     """The least by which the grid exceeds the frame on each axis."""
     return _tight_margins(psf) if tight and psf.ndim == 3 else [k - 1 + SLACK for k in psf.shape]
-
-
-def padded_shape(shape: Sequence[int], extra: Sequence[int]) -> tuple[int, ...]:
-    return tuple(_fast_length(n + more) for n, more in zip(shape, extra, strict=True))
 
 
 def _fast_length(least: int) -> int:

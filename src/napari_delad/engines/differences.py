@@ -55,7 +55,9 @@ class Differences:
 
     def fill_seams(self, stack: Tensor, value: float) -> None:
         """Set the entries of a stack like `values` that reach across the ends of the grid."""
-        for plane, axes in zip(stack, [(axis,) for axis in range(self.ndim)] + self.pairs, strict=True):
+        for plane, axes in zip(
+            stack, [(axis,) for axis in range(self.ndim)] + self.pairs, strict=True
+        ):
             for axis, end in zip(axes, (-1, 0 if axes[0] == axes[-1] else -1), strict=False):
                 plane.select(axis, end).fill_(value)
 

@@ -84,6 +84,10 @@ class Job:
             tiles = restorer.tiles(stack.frame_shape, budget)
             if len(tiles) > 1 and measures is not None:
                 self._note(f"To fit the memory, the work was done in {len(tiles)} tiles.")
+                if restorer.cramped:
+                    self._note(
+                        "They overlap less than this PSF calls for. Raise memory_gb if seams show."
+                    )
             for index in channel.frames:
                 for tile in tiles:
                     if self.store.has(stack.place(index, tile.core)):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from math import inf, prod
 from typing import NamedTuple, cast
 
@@ -22,7 +22,7 @@ from napari_delad.engines.device import (
 from napari_delad.engines.kept import Kept
 from napari_delad.engines.noise import Statistics
 from napari_delad.engines.problem import Iterate, Problem
-from napari_delad.engines.reach import reach
+from napari_delad.engines.reach import least_reach, reach
 from napari_delad.engines.rl.ground import Ramp, ground_under
 from napari_delad.errors import InputError
 from napari_delad.image import Array, Box, StoredArray, box_shape, whole_box
@@ -35,6 +35,8 @@ from napari_delad.settings.recipe import Recipe
 # A PSF is never exact at every depth. Barred outright from overshooting the ground, a restoration
 # pays for that by erasing faint things near strong ones, such as antennae.
 GROUND_SLACK = 0.12
+MOST_WORK = 6  # times that on the whole frame
+RINGING_SIDE = 384
 FRAME_COPIES = 4  # raw, corrected, their background and the result
 
 
@@ -72,7 +74,7 @@ class Restorer:
     def __init__(self, recipe: Recipe, psf: Array, measures: Measures | None, kept: Kept) -> None:
         self._recipe, self._psf, self._measures, self._kept = recipe, psf, measures, kept
         self._engine = ENGINES[recipe.method]
-        self._margins = reach(psf)
+        self._margins = least_reach(psf)
         self._padding = padding(torch.from_numpy(psf), self._engine.tight)
         self._fits = inf
         """In bytes: what a tile may take, once the memory has run out."""
@@ -85,21 +87,53 @@ class Restorer:
         asked, whole = self._recipe.memory_gb, whole_box(shape)
         reserved = 4 * FRAME_COPIES * min(prod(shape), HELD_PIXELS)
         budget = asked * 1e9 if asked else budget or default_budget()
-        least = self._cost(smallest_tile(shape, self._margins)) + reserved
+        least = self._cost(smallest_tile(shape, least_reach(self._psf))) + reserved
         if least > budget:
             raise InputError(
-                f"With a PSF of shape {self._psf.shape}, this needs {least / 1e9 + 0.005:.2f} "
-                f"GB even in tiles, and the budget is {budget / 1e9:.2f} GB. Raise memory_gb, or "
+                f"With a PSF of shape {self._psf.shape}, this needs {least / 1e9 + 0.005:.2f} GB "
+                f"even in tiles, and the budget is {budget / 1e9:.2f} GB. Raise memory_gb, or "
                 "crop the PSF."
             )
         budget = device_budget(choose_device(self._recipe.device), budget - reserved)
-        return split(Tile(whole, whole), self._margins, self._cost, budget)
+        return self._split(Tile(whole, whole), budget)
+
+    @property
+    def cramped(self) -> bool:
+        """Whether the margins had to be narrower than the PSF calls for."""
+        return self._margins != self._reach
+
+    def _split(self, tile: Tile, budget: float) -> list[Tile]:
+        """With margins as wide as the budget allows before they take most of the work."""
+        whole = self._cost(box_shape(tile.outer))
+        if whole <= budget:
+            return [tile]
+        for share in (1, 0.7, 0.45, 0.2, 0):
+            bounds = zip(least_reach(self._psf), self._reach, strict=True)
+            self._margins = [round(least + share * (full - least)) for least, full in bounds]
+            tiles = split(tile, self._margins, self._cost, budget)
+            cost = self._cost(box_shape(tiles[0].outer))
+            if cost <= budget and cost * len(tiles) <= MOST_WORK * whole:
+                break
+        return tiles
+
+    @cached_property
+    def _reach(self) -> list[int]:
+        assert self._measures is not None
+        key = (StoredArray(self._psf), self._measures.statistics)
+        return self._kept.get("reach", key, partial(reach, self._psf, self._measures.statistics))
+
+    def _spare(self, shape: Shape) -> list[int]:
+        """Room on a large plane's grid for ringing to fade before it reaches the opposite edge."""
+        if len(shape) == 3 or max(shape) < RINGING_SIDE:
+            return [0] * len(shape)
+        parts = zip(shape, self._reach, self._psf.shape, strict=True)
+        return [min(max(far - k, 0), n // 8) for n, far, k in parts]
 
     def pieces(self, frame: Frame, tile: Tile) -> Iterator[Piece]:
         """Yield the iterates on `tile`, or on smaller tiles in turn if the memory runs out."""
         waiting = [tile]
         while waiting:
-            first, *rest = split(waiting.pop(), self._margins, self._cost, self._fits)
+            first, *rest = self._split(waiting.pop(), self._fits)
             waiting += reversed(rest)
             try:
                 for piece in self.attempt(frame, first):
@@ -112,7 +146,7 @@ class Restorer:
                     raise
                 shape = box_shape(first.outer)
                 self._fits = self._cost(shape) / 2
-                if shape == smallest_tile(shape, self._margins):
+                if shape == smallest_tile(shape, least_reach(self._psf)):
                     raise InputError(
                         f"The memory ran out even for a tile of {shape}. Close other programs, "
                         "crop the PSF, or set the device to 'cpu'."
@@ -171,7 +205,7 @@ class Restorer:
         return self._recipe.sparsity > 0 and self._recipe.ground.background != "none"
 
     def _cost(self, shape: Shape) -> float:
-        sides = (n + more for n, more in zip(shape, self._padding, strict=True))
+        sides = map(sum, zip(shape, self._padding, self._spare(shape), strict=True))
         return 4 * self._engine.copies[len(shape) - 2] * prod(sides)
 
     def _measure_levels(self, frame: Frame) -> Levels:
@@ -202,14 +236,17 @@ class Restorer:
             return torch.from_numpy(np.ascontiguousarray(array)).to(device)
 
         levels, patch = self._levels_of(frame), frame.read(box)
-        key = (StoredArray(self._psf), shape, tight, device)
+        spare = self._spare(shape)
+        key = (StoredArray(self._psf), shape, tight, spare, device)
         step, pixel = self._recipe.psf.z_step_um, self._recipe.psf.pixel_um
         return Problem(
             observed=on_device(measures.scale.scaled(patch.grey)),
             missing=None if patch.missing is None else on_device(patch.missing),
             saturated=None if patch.saturated is None else on_device(patch.saturated),
             clipped_below=measures.scale.dark,
-            blur=self._kept.get("blur", key, lambda: Blur(on_device(self._psf), shape, tight)),
+            blur=self._kept.get(
+                "blur", key, lambda: Blur(on_device(self._psf), shape, tight, spare)
+            ),
             statistics=measures.statistics,
             floor=levels.floor,
             ceiling=levels.ceiling,

@@ -5,9 +5,10 @@ from itertools import pairwise, product
 from math import log, prod
 from typing import NamedTuple
 
+from napari_delad.engines.blur import ALIGNMENT
 from napari_delad.image import Box, box_shape
 
-LEAST_CORE = 8
+LEAST_CORE = 24
 Shape = tuple[int, ...]
 
 
@@ -47,7 +48,11 @@ def split(
 
     def sides(counts: Sequence[int]) -> Shape:
         parts = zip(shape, margins, counts, strict=True)
-        return tuple(-(-(n + 2 * m * (count - 1)) // count) for n, m, count in parts)
+        # The spans between tiles' starts are then whole steps of the alignment.
+        return tuple(
+            n - (n - 2 * m) * (count - 1) // (count * ALIGNMENT) * ALIGNMENT if n > 2 * m else n
+            for n, m, count in parts
+        )
 
     def gain(more: list[int]) -> float:
         """How much smaller a tile gets, for the work that is added."""
@@ -70,8 +75,9 @@ def split(
 
 def _along(core: slice, outer: slice, side: int, count: int) -> list[tuple[slice, slice]]:
     """Evenly spread spans of `side`, whose cores meet in the middle of each overlap."""
-    room = outer.stop - outer.start - side
-    starts = [outer.start + room * number // max(count - 1, 1) for number in range(count)]
+    room = (outer.stop - outer.start - side) // ALIGNMENT
+    steps = {room * number // max(count - 1, 1) for number in range(count)}
+    starts = [outer.start + ALIGNMENT * step for step in sorted(steps)]
     seams = [outer.start, *((a + side + b) // 2 for a, b in pairwise(starts)), outer.stop]
     seams = [min(max(seam, core.start), core.stop) for seam in seams]
     return [

@@ -82,7 +82,7 @@ class Recipe(Settings):
     )
     memory_gb: float | None = Field(
         None,
-        ge=0.01,
+        ge=0.001,
         le=1e5,
         title="Memory (GB)",
         description="The working memory of one process. A plane or volume that needs more is "

@@ -24,6 +24,7 @@ class SlabBlur:
         self.blur, depth, observed = blur, blur.grid[0], blur.window[0]
         outer = depth if len(blur.grid) == 2 else max(observed.start // 2, FEWEST_OUTER_PLANES)
         first, last = max(observed.start - outer, 0), min(observed.stop + outer, depth)
+        first -= first % 4  # as for the window: coarser grids then fall alike on every tile
         self.planes, self.shape = slice(first, last), (last - first, *blur.grid[1:])
         self.window = (slice(observed.start - first, observed.stop - first), *blur.window[1:])
         self._spectrum = torch.empty_like(blur.otf, memory_format=torch.contiguous_format)
