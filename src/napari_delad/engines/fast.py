@@ -22,6 +22,7 @@ PHASE = "Fast solver"
 DATA_RHO = 0.11
 REWEIGHT_EVERY = 3
 BOUND_RHO = 1.0
+EDGE = 18  # pixels in which the slope at an edge is measured
 
 
 def restore(problem: Problem, recipe: Recipe) -> Iterator[Iterate]:
@@ -33,14 +34,27 @@ def restore(problem: Problem, recipe: Recipe) -> Iterator[Iterate]:
 
 
 def _continued(problem: Problem) -> tuple[Tensor, Tensor]:
-    """A scene that holds each edge's value out to the end of the grid, and data to go with it.
+    """A scene that carries each edge on to the end of the grid, and data to go with it.
 
     No edge then depends on the opposite one, so a tile starts as its whole frame would.
     """
     blur = problem.blur
     scene = blur.held(problem.observed)
+    for axis, part in enumerate(blur.window):
+        rows, frame = scene.movedim(axis, -1), problem.observed.movedim(axis, -1)
+        steps = torch.arange(rows.shape[-1], device=scene.device)
+        rows[..., : part.start] += _slope(frame[..., :EDGE]) * (steps[: part.start] - part.start)
+        rows[..., part.stop :] += _slope(frame[..., -EDGE:]) * (steps[part.stop :] + 1 - part.stop)
     blurred = blur(scene)
     return scene, blurred.add_(blur.faded(problem.observed - blurred[blur.window]))
+
+
+def _slope(edge: Tensor) -> Tensor:
+    """The rise along the last axis as far as all of `edge` shares it, as it does on a ramp."""
+    apart = max(edge.shape[-1] // 3, 1)
+    rises = edge[..., apart:] - edge[..., :-apart]
+    mean, power = rises.mean(), rises.square().mean()
+    return (mean / apart * (mean**2 / power) ** 2).nan_to_num_()
 
 
 class Solver:

@@ -36,7 +36,7 @@ from napari_delad.settings.recipe import Recipe
 # pays for that by erasing faint things near strong ones, such as antennae.
 GROUND_SLACK = 0.12
 MOST_WORK = 6  # times that on the whole frame
-RINGING_SIDE = 384
+ROOMY_PIXELS = 2**16 + 1
 FRAME_COPIES = 4  # raw, corrected, their background and the result
 
 
@@ -123,11 +123,12 @@ class Restorer:
         return self._kept.get("reach", key, partial(reach, self._psf, self._measures.statistics))
 
     def _spare(self, shape: Shape) -> list[int]:
-        """Room on a large plane's grid for ringing to fade before it reaches the opposite edge."""
-        if len(shape) == 3 or max(shape) < RINGING_SIDE:
+        """Room on a large grid for ringing to fade before it reaches the opposite edge."""
+        volume = len(shape) == 3
+        if (volume and self._engine.tight) or prod(shape) < ROOMY_PIXELS:
             return [0] * len(shape)
-        parts = zip(shape, self._reach, self._psf.shape, strict=True)
-        return [min(max(far - k, 0), n // 8) for n, far, k in parts]
+        parts = zip(shape, self._reach, least_reach(self._psf), strict=True)
+        return [min(3 * (far - near), n // (4 if volume else 8)) for n, far, near in parts]
 
     def pieces(self, frame: Frame, tile: Tile) -> Iterator[Piece]:
         """Yield the iterates on `tile`, or on smaller tiles in turn if the memory runs out."""

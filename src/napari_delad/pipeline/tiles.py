@@ -8,7 +8,7 @@ from typing import NamedTuple
 from napari_delad.engines.blur import ALIGNMENT
 from napari_delad.image import Box, box_shape
 
-LEAST_CORE = 24
+LEAST_CORE = 16
 Shape = tuple[int, ...]
 
 
@@ -33,44 +33,44 @@ def widened(core: Box, margins: Sequence[int], shape: Shape) -> Tile:
 
 
 def smallest_tile(shape: Shape, margins: Sequence[int]) -> Shape:
-    """Below this, nearly all the work would go into margins."""
-    return tuple(
-        min(n, 2 * m + max(m // 2, LEAST_CORE)) for n, m in zip(shape, margins, strict=True)
-    )
+    return tuple(_cuts(n, margin)[-1][0] for n, margin in zip(shape, margins, strict=True))
 
 
 def split(
     tile: Tile, margins: Sequence[int], cost: Callable[[Shape], float], budget: float
 ) -> list[Tile]:
     """Cover `tile.core` with tiles of one shape, whose cost is within `budget` if any can be."""
-    shape, ndim = box_shape(tile.outer), len(margins)
-    least = smallest_tile(shape, margins)
+    cuts = list(map(_cuts, box_shape(tile.outer), margins))
 
-    def sides(counts: Sequence[int]) -> Shape:
-        parts = zip(shape, margins, counts, strict=True)
-        # The spans between tiles' starts are then whole steps of the alignment.
-        return tuple(
-            n - (n - 2 * m) * (count - 1) // (count * ALIGNMENT) * ALIGNMENT if n > 2 * m else n
-            for n, m, count in parts
+    def chosen(cuts: Sequence[list[tuple[int, int]]]) -> tuple[Shape, Shape]:
+        sides, counts = zip(*(options[0] for options in cuts), strict=True)
+        return sides, counts
+
+    def gain(finer: Sequence[list[tuple[int, int]]]) -> float:
+        """How much smaller a tile gets, for the tiles that are added."""
+        (sides, counts), (less, more) = chosen(cuts), chosen(finer)
+        return log(cost(sides) / cost(less)) / log(prod(more) / prod(counts))
+
+    while cost(chosen(cuts)[0]) > budget and any(len(options) > 1 for options in cuts):
+        finer = (
+            [*cuts[:axis], options[1:], *cuts[axis + 1 :]]
+            for axis, options in enumerate(cuts)
+            if len(options) > 1
         )
+        cuts = max(finer, key=gain)
+    spans = map(_along, tile.core, tile.outer, *chosen(cuts))
+    return [Tile(*zip(*parts, strict=True)) for parts in product(*spans)]
 
-    def gain(more: list[int]) -> float:
-        """How much smaller a tile gets, for the work that is added."""
-        saved = log(cost(sides(counts)) / cost(sides(more)))
-        return saved / log(prod(more) / prod(counts))
 
-    counts = [1] * ndim
-    while cost(sides(counts)) > budget:
-        options = [
-            [count + (1 + count // 16) * (axis == cut) for axis, count in enumerate(counts)]
-            for cut in range(ndim)
-            if sides(counts)[cut] > least[cut]
-        ]
-        if not options:
-            break
-        counts = max(options, key=gain)
-    cuts = map(_along, tile.core, tile.outer, sides(counts), counts)
-    return [Tile(*zip(*parts, strict=True)) for parts in product(*cuts)]
+def _cuts(length: int, margin: int) -> list[tuple[int, int]]:
+    """The ways to cut an axis, as a side and a count, until margins would take nearly all."""
+    cuts, count = [(length, 1)], 1
+    while (length - 2 * margin) / (count := count + 1 + count // 16) >= max(margin / 2, LEAST_CORE):
+        stride = -(-(length - 2 * margin) // (count * ALIGNMENT)) * ALIGNMENT
+        side = stride + 2 * margin + (length - 2 * margin) % ALIGNMENT
+        if side < cuts[-1][0]:
+            cuts.append((side, count))
+    return cuts
 
 
 def _along(core: slice, outer: slice, side: int, count: int) -> list[tuple[slice, slice]]:
