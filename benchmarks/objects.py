@@ -6,8 +6,12 @@ from scipy import ndimage
 CUT, LEAST_DIAMETER = 10, 8
 
 
-def diameters(frame: np.ndarray) -> np.ndarray:
-    """The diameter of a disc of equal area, for each object that is large enough."""
-    labels, _ = ndimage.label(frame < np.median(frame[::4, ::4]) - CUT, np.ones((3, 3)))
-    sizes = 2 * np.sqrt(np.bincount(labels.ravel())[1:] / np.pi)
+def diameters(frame: np.ndarray, bridged: bool = True) -> np.ndarray:
+    """The diameter of a disc of equal area, for each object that is large enough.
+
+    If `bridged`, parts up to 2 px apart are one object, as the cells of a diatom chain are.
+    """
+    cut, square = frame < np.median(frame[::4, ::4]) - CUT, np.ones((3, 3))
+    labels, _ = ndimage.label(ndimage.binary_dilation(cut, square) if bridged else cut, square)
+    sizes = 2 * np.sqrt(np.bincount(labels[cut]) / np.pi)
     return sizes[sizes >= LEAST_DIAMETER]
