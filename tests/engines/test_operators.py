@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from scipy import signal
 
 from napari_delad.engines.blur import Blur
-from napari_delad.engines.differences import Differences
+from napari_delad.engines.differences import Differences, power
 
 seeds = st.integers(0, 2**16)
 shapes = st.lists(st.integers(1, 9), min_size=2, max_size=3)
@@ -53,5 +53,5 @@ def test_differences_adjoint_and_spectrum_agree(shape, seed):
     assert forward == pytest.approx(float((x * back).sum()))
 
     differences.add_adjoint(back.zero_(), differences(x), scales)
-    spectral = torch.fft.irfftn(torch.fft.rfftn(x) * differences.power(scales), shape)
+    spectral = torch.fft.irfftn(torch.fft.rfftn(x) * power(shape, scales, x), shape)
     np.testing.assert_allclose(back, spectral, atol=1e-9)

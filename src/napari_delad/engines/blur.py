@@ -6,6 +6,8 @@ from itertools import count, zip_longest
 import torch
 from torch import Tensor
 
+from napari_delad.engines.kept import Kept
+
 SLACK = 4  # pixels in which the two ends of the periodic grid can meet unobserved
 TAIL_LIGHT = 0.002
 LEAST_HALO_MARGIN = 24
@@ -31,7 +33,9 @@ class Blur:
         self.window = tuple(slice(at, at + n) for at, n in zip(starts, shape, strict=True))
         self._fades = [2 + k // 4 for k in psf.shape]
         self.dims = tuple(range(-len(shape), 0))
-        self.otf = self.transfer(psf)
+        self.psf, self.otf = psf, self.transfer(psf)
+        self.kept = Kept()
+        """For what an engine derives from this blur, and can use again on the next frame."""
 
     def transfer(self, kernel: Tensor) -> Tensor:
         """The spectrum on the grid of a kernel whose origin is index ``n // 2``."""
@@ -69,7 +73,8 @@ class Blur:
 
     def held(self, frame: Tensor) -> Tensor:
         """Put `frame` in the window, and hold each edge's value out to the end of the grid."""
-        x = self.padded(frame)
+        x = frame.new_empty(self.grid)
+        x[self.window] = frame
         for axis, part in enumerate(self.window):
             rows = x.movedim(axis, 0)
             rows[: part.start], rows[part.stop :] = rows[part.start], rows[part.stop - 1]

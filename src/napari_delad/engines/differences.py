@@ -1,6 +1,7 @@
 """First and second differences on a periodic grid: the filters F that the priors act on."""
 
 from collections.abc import Sequence
+from functools import reduce
 from itertools import combinations_with_replacement
 
 import torch
@@ -15,9 +16,9 @@ def pairs(ndim: int) -> list[tuple[int, int]]:
 class Differences:
     """A stack of differences: one along each axis, then one for each pair of axes."""
 
-    def __init__(self, like: Tensor) -> None:
+    def __init__(self, like: Tensor, seconds: bool = True) -> None:
         self.ndim = ndim = like.ndim
-        self.pairs = pairs(ndim)
+        self.pairs = pairs(ndim) if seconds else []
         self.values = like.new_empty(ndim + len(self.pairs), *like.shape)
         self._planes = planes = self.values.unbind()
         # A pure second difference steps back again, so that it is centred on its pixel.
@@ -44,6 +45,10 @@ class Differences:
     def add_adjoint(self, out: Tensor, z: Tensor, scales: Sequence[float]) -> None:
         """Add the sum of ``scale * F' z`` to `out`. This spoils `values`, which may be `z`."""
         planes = z.unbind()
+        if not self.pairs:
+            for axis, (plane, scale) in enumerate(zip(planes, scales, strict=True)):
+                _add_transposed(out, plane, axis, True, scale)
+            return
         for axis in range(self.ndim):
             torch.mul(planes[axis], scales[axis], out=self._planes[axis])
         for index, (first, second) in enumerate(self.pairs, self.ndim):
@@ -53,27 +58,32 @@ class Differences:
         for axis in range(self.ndim):
             _add_transposed(out, self._planes[axis], axis, True, 1)
 
-    def fill_seams(self, stack: Tensor, value: float) -> None:
-        """Set the entries of a stack like `values` that reach across the ends of the grid."""
-        for plane, axes in zip(
-            stack, [(axis,) for axis in range(self.ndim)] + self.pairs, strict=True
-        ):
-            for axis, end in zip(axes, (-1, 0 if axes[0] == axes[-1] else -1), strict=False):
-                plane.select(axis, end).fill_(value)
+    def seams(self, stack: Tensor, rows: Sequence[int], depth: int) -> list[Tensor]:
+        """The views of a stack like `values` whose differences reach across the ends of the grid.
 
-    def power(self, scales: Sequence[float]) -> Tensor:
-        """The sum of ``scale * |F|^2`` on the real FFT's frequencies."""
-        grid, device = self.values.shape[1:], self.values.device
-        along = []
-        for axis, n in enumerate(grid):
-            k = torch.arange(n // 2 + 1 if axis == self.ndim - 1 else n, device=device)
-            symbol = (2 * torch.sin(k.to(self.values.dtype) * (torch.pi / n))) ** 2
-            along.append(symbol.view(-1, *[1] * (self.ndim - 1 - axis)))
-        terms = along + [along[a] * along[b] for a, b in self.pairs]
-        total = torch.zeros((), device=device)
-        for scale, term in zip(scales, terms, strict=True):
-            total = total + scale * term if scale else total
-        return total
+        The stack holds these `rows` of a grid with `depth` rows.
+        """
+        views = []
+        for plane, axes in zip(stack, [(a,) for a in range(self.ndim)] + self.pairs, strict=True):
+            for axis, end in zip(axes, (-1, 0 if axes[0] == axes[-1] else -1), strict=False):
+                places = [end] if axis else [n for n, row in enumerate(rows) if row == end % depth]
+                views += [plane.select(axis, place) for place in places]
+        return views
+
+
+def power(grid: Sequence[int], scales: Sequence[float], like: Tensor) -> Tensor:
+    """The sum of ``scale * |F|^2`` on the real FFT's frequencies; second differences may be left off."""
+    along = []
+    for axis, n in enumerate(grid):
+        k = torch.arange(n // 2 + 1 if axis == len(grid) - 1 else n, device=like.device)
+        symbol = (2 * torch.sin(k.to(like.dtype) * (torch.pi / n))) ** 2
+        along.append(symbol.view(-1, *[1] * (len(grid) - 1 - axis)))
+    filters = [(axis,) for axis in range(len(grid))] + pairs(len(grid))
+    total = like.new_zeros(())
+    for scale, axes in zip(scales, filters, strict=False):
+        if scale:
+            total = total + scale * reduce(torch.mul, (along[axis] for axis in axes))
+    return total
 
 
 def _subtractions(x: Tensor, out: Tensor, axis: int, ahead: bool) -> list[tuple[Tensor, ...]]:

@@ -27,6 +27,9 @@ VOLUME_SHARE = 0.25  # a volume has more filters than a plane, and sparser objec
 class Prior:
     """The weights of the quadratic that touches the prior at a given image."""
 
+    # How the solver converges soonest with it.
+    data_rho, data_every, reweight_every = 0.11, 1, 3
+
     def __init__(self, problem: Problem, recipe: Recipe) -> None:
         statistics, ndim = problem.statistics, problem.observed.ndim
         self.exponent = recipe.fast.exponent
@@ -52,9 +55,10 @@ class Prior:
         pure = 0.051 * unit * exp(1.4 * steepness) * statistics.cutoff**0.28
         self.lambdas = per_filter(first, pure, 2.75 * pure)
         typical = self.level * exp(1.45 * steepness + 0.36 * softness)
-        self.typical = per_filter(1.45 * typical, 1.9 * typical, 3.8 * typical)
+        self.rho = per_filter(1.45 * typical, 1.9 * typical, 3.8 * typical)
         """About the weight that a typical pixel gets."""
-        self.wiener = per_filter(2.4 * self.level, 0, 0)
+        self.bound_rho = self.level
+        self.wiener = per_filter(2.4 * self.level, 0, 0)[:ndim]
         """The weights of the linear filter that starts the solver."""
         self.heaviest = ROUNDING ** (self.exponent - 2) * CALM_FLOOR**-CALM_EXPONENT
         """The weight of a perfectly flat area, over its lambda."""
@@ -68,16 +72,61 @@ class Prior:
         out.add_(ROUNDING * self.detail).log_()
         return torch.add(busy, out, alpha=2 - self.exponent, out=out)
 
+    def reflect(self, doubled: Tensor, out: Tensor) -> None:
+        """Set `out` to ``(rho - weight) / (rho + weight)``. This spoils `doubled`, which is 2 F x."""
+        slack = self.log_slack(doubled.mul_(0.5), out)
+        for plane, rho, weight in zip(slack, self.rho, self.lambdas, strict=True):
+            plane.add_(log(rho / weight))
+        slack.sigmoid_().mul_(2).sub_(1)
+
     def sparse_weights(self, height: Tensor) -> Tensor:
         """The weights on the height above the ground."""
         size = height.abs().div_(self.detail).add_(ROUNDING)
         return size.log_().mul_(self.exponent - 2 - CALM_EXPONENT).exp_().mul_(self.sparse)
 
 
+class SilhouettePrior(Prior):
+    """For dark objects on an empty ground: the size of the gradient, and no second differences.
+
+    Such a scene is flat between crisp outlines, and is flat around the frame too, so the solver
+    seldom needs to look at what lies beyond it.
+    """
+
+    data_rho, data_every, reweight_every = 1.0, 6, 2
+
+    def __init__(self, problem: Problem, recipe: Recipe) -> None:
+        super().__init__(problem, recipe)
+        self.lambdas = [0.126 * self.level * PIVOT ** (0.8 - self.exponent)] * 2
+        self.rho, self.wiener = [0.36 * self.level] * 2, [0.6 * self.level] * 2
+        self.bound_rho = 0.174 * self.level
+
+    def reflect(self, doubled: Tensor, out: Tensor) -> None:
+        size, unit = out[0], 2 * self.detail
+        torch.mul(doubled[0], doubled[0], out=size).addcmul_(doubled[1], doubled[1]).sqrt_()
+        slack = _neighbourhood_sum(size).add_(9 * unit * CALM_FLOOR)
+        size.add_(ROUNDING * unit)
+        if self.exponent != 0.8:
+            size.div_(unit).pow_(1.8 - self.exponent).mul_(unit)
+        even = 9 * unit**2 * self.lambdas[0] / self.rho[0]  # the slack at which weight is rho
+        slack.mul_(size).add_(even).reciprocal_()
+        torch.add(slack.new_ones(()), slack, alpha=-2 * even, out=out[0])
+        out[1] = out[0]
+
+    def sparse_weights(self, height: Tensor) -> Tensor:
+        size = height.abs().add_(2 * ROUNDING * self.detail)
+        return size.square_().reciprocal_().mul_(1.7 * self.sparse * self.detail**2)
+
+
+def prior_for(problem: Problem, recipe: Recipe) -> Prior:
+    silhouettes = recipe.sparsity > 0 and problem.clipped_below and problem.observed.ndim == 2
+    return (SilhouettePrior if silhouettes else Prior)(problem, recipe)
+
+
 def _neighbourhood_sum(x: Tensor) -> Tensor:
     for axis, n in enumerate(x.shape):
-        total = x.clone()
-        total.narrow(axis, 1, n - 1).add_(x.narrow(axis, 0, n - 1))
-        total.narrow(axis, 0, n - 1).add_(x.narrow(axis, 1, n - 1))
+        total, earlier, later = torch.empty_like(x), x.narrow(axis, 0, n - 1), x.narrow(axis, 1, n - 1)
+        torch.add(earlier, later, out=total.narrow(axis, 0, n - 1))
+        total.select(axis, -1).copy_(x.select(axis, -1))
+        total.narrow(axis, 1, n - 1).add_(earlier)
         x = total
     return x

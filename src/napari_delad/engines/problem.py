@@ -1,13 +1,14 @@
 """What an engine is given, and what it yields."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
 from napari_delad.engines.blur import Blur
 from napari_delad.engines.camera import Camera
 from napari_delad.engines.noise import Statistics
+from napari_delad.image import Box
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,13 @@ class Problem:
     """Measured on first use, once for the whole channel."""
     dark_level: Callable[[], Tensor]
     """The level without light under `observed`, from the whole frame if this is a tile."""
+
+    def part(self, box: Box) -> "Problem":
+        """The same problem on a part of the frame."""
+        missing, saturated = (m if m is None else m[box] for m in (self.missing, self.saturated))
+        observed = self.observed[box]
+        blur = Blur(self.blur.psf, observed.shape)
+        return replace(self, observed=observed, missing=missing, saturated=saturated, blur=blur)
 
     def weights(self) -> Tensor:
         """1 where the grid is observed, and 0 elsewhere."""

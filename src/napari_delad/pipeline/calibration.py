@@ -56,7 +56,7 @@ def calibrate(
     def measured(channel: Channel) -> Measures:
         statistics = channel.statistics(scene.psf_of(channel, found.psf), recipe.noise, found.doubt)
         return Measures(
-            channel.scale, statistics, camera(channel) if recipe.method == "rl" else None
+            channel.scale, statistics, camera(channel) if recipe.method in ("rl", "delad") else None
         )
 
     measures = tuple(measured(channel) if found.blurred else None for channel in scene.channels)

@@ -47,7 +47,7 @@ class Measures:
     scale: Scale
     statistics: Statistics
     camera: Camera | None
-    """Only Richardson-Lucy needs it."""
+    """The fast solver has no need of it."""
 
 
 class Levels(NamedTuple):
@@ -221,7 +221,7 @@ class Restorer:
         if self._empty_ground:
             floor = ground - GROUND_SLACK
         dark = Ramp(0 if camera is None else camera.offset)
-        if camera is not None and (recipe.rl.camera_offset is None or scale.dark):
+        if recipe.method == "rl" and camera and (recipe.rl.camera_offset is None or scale.dark):
             samples = [torch.from_numpy(scale.scaled(patch.grey)) for patch in frame.samples]
             dark = ground_under(samples, frame.shape, camera)
         return Levels(floor, ceiling, ground, dark)

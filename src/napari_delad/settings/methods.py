@@ -48,7 +48,7 @@ class DeladSettings(Settings):
         ge=0,
         le=1000,
         title="Hessian weight",
-        description="Scales DELAD's penalty on second derivatives; 0 drops it.",
+        description="Scales DELAD's penalty on second and higher derivatives; 0 drops it.",
     )
 
 

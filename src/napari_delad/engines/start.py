@@ -1,0 +1,47 @@
+"""Where the fast solver starts: a Wiener estimate in which no edge depends on the opposite one."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from napari_delad.engines.problem import Problem
+
+EDGE = 18  # pixels in which the slope at an edge is measured
+
+
+def continued(problem: Problem) -> tuple[Tensor, Tensor]:
+    """A scene that carries each edge on to the end of the grid, and data to go with it.
+
+    No edge then depends on the opposite one, so a tile starts as its whole frame would.
+    """
+    blur = problem.blur
+    scene = blur.held(problem.observed)
+    for axis, part in enumerate(blur.window):
+        rows, frame = scene.movedim(axis, -1), problem.observed.movedim(axis, -1)
+        steps = torch.arange(rows.shape[-1], device=scene.device)
+        rows[..., : part.start] += _slope(frame[..., :EDGE]) * (steps[: part.start] - part.start)
+        rows[..., part.stop :] += _slope(frame[..., -EDGE:]) * (steps[part.stop :] + 1 - part.stop)
+    blurred = blur(scene)
+    return scene, blurred.add_(blur.faded(problem.observed - blurred[blur.window]))
+
+
+def _slope(edge: Tensor) -> Tensor:
+    """The rise along the last axis as far as all of `edge` shares it, as it does on a ramp."""
+    apart = max(edge.shape[-1] // 3, 1)
+    rises = edge[..., apart:] - edge[..., :-apart]
+    mean, power = rises.mean(), rises.square().mean()
+    return (mean / apart * (mean**2 / power) ** 2).nan_to_num_()
+
+
+def seam_forces(scene: Tensor, weights: Sequence[float]) -> Tensor:
+    """What cancels the pull of first differences with these `weights` across the grid's ends.
+
+    This spoils `scene`.
+    """
+    jumps = [w * (scene.select(axis, -1) - scene.select(axis, 0)) for axis, w in enumerate(weights)]
+    scene.zero_()
+    for axis, jump in enumerate(jumps):
+        scene.select(axis, -1).add_(jump)
+        scene.select(axis, 0).sub_(jump)
+    return scene
