@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import torch
 from scipy import optimize
+from scipy.signal import fftconvolve
 from simulated import bell, blocks, blurred
 
-from napari_delad import Recipe
-from napari_delad.engines import fast, prior
+from napari_delad import Recipe, deconvolve, simulate_psf
+from napari_delad.engines import bands, empty, fast, prior
 from napari_delad.engines.blur import Blur
 from napari_delad.engines.noise import Statistics
 from napari_delad.engines.problem import Problem
@@ -52,3 +53,34 @@ def test_admm_reaches_the_least_squares_solution(floor, monkeypatch):
     target = np.pad(y[~missing], (0, len(matrix) - (~missing).sum()))
     expected = optimize.lsq_linear(matrix, target, (floor, inf), "bvls").x.reshape(blur.grid)
     np.testing.assert_allclose(last.estimate()[blur.window], expected[blur.window], atol=2e-3)
+
+
+@pytest.mark.parametrize("settings", [{}, {"sparsity": 1, "objects": "dark"}])
+@pytest.mark.parametrize("shape", [(150, 60), (101, 12, 14)])
+def test_bands_change_nothing(monkeypatch, shape, settings):
+    psf = bell([7] * len(shape), 1.2)
+    image = blurred(blocks(shape), psf)
+    whole = deconvolve(image, psf, method="fast", **settings).image
+    monkeypatch.setattr(bands, "BAND_PIXELS", 100)
+    banded = deconvolve(image, psf, method="fast", **settings).image
+    np.testing.assert_allclose(banded, whole, atol=0.05)
+
+
+def test_skipping_empty_water_changes_nothing_visible(monkeypatch):
+    scene = np.zeros((900, 900))
+    scene[:30, 100:160], scene[500:504, 600:604], scene[700:760, 300] = 150, 100, 60
+    psf = simulate_psf("edof", radius_px=12)
+    image = np.random.default_rng(0).normal(200 - fftconvolve(scene, psf, "same"))
+    found = []
+
+    def watched(problem):
+        found.extend(boxes := empty.occupied_parts(problem))
+        return boxes
+
+    monkeypatch.setattr(fast, "occupied_parts", watched)
+    skipping = deconvolve(image, preset="edof", method="fast", radius_px=12).image
+    monkeypatch.setattr(fast, "occupied_parts", lambda problem: None)
+    whole = deconvolve(image, preset="edof", method="fast", radius_px=12).image
+    assert sum(scene[box].sum() for box in found) == scene.sum()
+    assert sum(scene[box].size for box in found) < 0.15 * scene.size
+    assert np.abs(skipping - whole).max() < 3 and np.abs(skipping - whole).mean() < 0.1

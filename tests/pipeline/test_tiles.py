@@ -57,7 +57,7 @@ def test_tiles_cover_a_frame_once_with_their_margins_and_within_the_budget(axes,
 @pytest.mark.parametrize("shape", [(200, 230), (12, 130, 140)])
 def test_tiles_leave_no_seam(method, shape):
     image, psf = crossed(shape), bell([11] * len(shape), 1.5)
-    share = 0.6 if len(shape) == 2 else 1.8
+    share = 0.6 if len(shape) == 2 else 2.2
     tiled = deconvolve(image, psf, method=method, memory_gb=budget_for(image, method, share))
     assert "tiles" in tiled.notes[-1]
     whole = deconvolve(image, psf, method=method)

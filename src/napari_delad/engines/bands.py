@@ -1,6 +1,6 @@
-"""The fast solver's work between its FFTs, a band of rows at a time so that it stays in the cache."""
+"""The fast solver's work between its FFTs, a band of rows at a time, to stay in the cache."""
 
-from math import inf, prod
+from math import inf
 
 import torch
 from torch import Tensor
@@ -48,19 +48,28 @@ class Bands:
             top, bottom = start - HALO, start + self._rows + HALO
             band = x2[max(top, 0) : bottom]
             if top < 0 or bottom > len(x2):
-                band = torch.cat([x2[len(x2) + min(top, 0) :], band, x2[: max(bottom - len(x2), 0)]])
+                band = torch.cat(
+                    [x2[len(x2) + min(top, 0) :], band, x2[: max(bottom - len(x2), 0)]]
+                )
             out[start : start + self._rows] = self._step(number, band, first, reweight)[HALO:-HALO]
         return out
 
     def _step(self, number: int, x2: Tensor, first: bool, reweight: bool) -> Tensor:
-        problem, prior, total, differences = self._problem, self._prior, self._total, self._differences
+        problem, prior, total, differences = (
+            self._problem,
+            self._prior,
+            self._total,
+            self._differences,
+        )
         if self.bound_rho:
             mirrored = _mirror(x2, self._w_bound[number], first)
             nearest = mirrored
             if prior.sparse:
                 kept = self._kept_height[number]
                 if reweight:
-                    weights = prior.sparse_weights(torch.add(-self._ground, x2, alpha=0.5, out=total))
+                    weights = prior.sparse_weights(
+                        torch.add(-self._ground, x2, alpha=0.5, out=total)
+                    )
                     torch.reciprocal(weights.div_(self.bound_rho).add_(1), out=kept)
                 nearest = torch.lerp(self._ground, mirrored, kept, out=total)
             mirrored.lerp_(torch.clamp(nearest, problem.floor, problem.ceiling, out=total), 2)

@@ -72,7 +72,7 @@ class Differences:
 
 
 def power(grid: Sequence[int], scales: Sequence[float], like: Tensor) -> Tensor:
-    """The sum of ``scale * |F|^2`` on the real FFT's frequencies; second differences may be left off."""
+    """The sum of ``scale * |F|^2`` on the real FFT's frequencies, for the first few F."""
     along = []
     for axis, n in enumerate(grid):
         k = torch.arange(n // 2 + 1 if axis == len(grid) - 1 else n, device=like.device)

@@ -73,7 +73,7 @@ class Prior:
         return torch.add(busy, out, alpha=2 - self.exponent, out=out)
 
     def reflect(self, doubled: Tensor, out: Tensor) -> None:
-        """Set `out` to ``(rho - weight) / (rho + weight)``. This spoils `doubled`, which is 2 F x."""
+        """Set `out` to ``(rho - weight) / (rho + weight)``. This spoils `doubled`, 2 F x."""
         slack = self.log_slack(doubled.mul_(0.5), out)
         for plane, rho, weight in zip(slack, self.rho, self.lambdas, strict=True):
             plane.add_(log(rho / weight))
@@ -124,7 +124,11 @@ def prior_for(problem: Problem, recipe: Recipe) -> Prior:
 
 def _neighbourhood_sum(x: Tensor) -> Tensor:
     for axis, n in enumerate(x.shape):
-        total, earlier, later = torch.empty_like(x), x.narrow(axis, 0, n - 1), x.narrow(axis, 1, n - 1)
+        total, earlier, later = (
+            torch.empty_like(x),
+            x.narrow(axis, 0, n - 1),
+            x.narrow(axis, 1, n - 1),
+        )
         torch.add(earlier, later, out=total.narrow(axis, 0, n - 1))
         total.select(axis, -1).copy_(x.select(axis, -1))
         total.narrow(axis, 1, n - 1).add_(earlier)

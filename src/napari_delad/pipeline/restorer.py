@@ -128,7 +128,7 @@ class Restorer:
         if (volume and self._engine.tight) or prod(shape) < ROOMY_PIXELS:
             return [0] * len(shape)
         parts = zip(shape, self._reach, least_reach(self._psf), strict=True)
-        return [min(3 * (far - near), n // (4 if volume else 8)) for n, far, near in parts]
+        return [min(5 * (far - near), n // (3 if volume else 8)) for n, far, near in parts]
 
     def pieces(self, frame: Frame, tile: Tile) -> Iterator[Piece]:
         """Yield the iterates on `tile`, or on smaller tiles in turn if the memory runs out."""

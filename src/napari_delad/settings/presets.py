@@ -11,7 +11,13 @@ class Preset(NamedTuple):
     settings: dict[str, Any]
 
 
-_EDOF = {"psf_model": "edof", "background": "wavelet", "objects": "dark", "sparsity": 1, "iterations": 10}
+_EDOF = {
+    "psf_model": "edof",
+    "background": "wavelet",
+    "objects": "dark",
+    "sparsity": 1,
+    "iterations": 10,
+}
 PRESETS = {
     "standard": Preset("Standard", {}),
     "edof": Preset("EDOF plankton", _EDOF),
