@@ -1,4 +1,4 @@
-"""The prior that the fast solver and DELAD share, with its weights set from the measured noise.
+"""The prior of the fast solver, with its weights set from the measured noise.
 
     sum_F lambda_F sum_i a_i |F x|_i^p  +  lambda_0 sum_i |x_i - ground|^p
 
@@ -60,10 +60,8 @@ class Prior:
         self.bound_rho = self.level
         self.wiener = per_filter(2.4 * self.level, 0, 0)[:ndim]
         """The weights of the linear filter that starts the solver."""
-        self.heaviest = ROUNDING ** (self.exponent - 2) * CALM_FLOOR**-CALM_EXPONENT
-        """The weight of a perfectly flat area, over its lambda."""
 
-    def log_slack(self, differences: Tensor, out: Tensor) -> Tensor:
+    def _log_slack(self, differences: Tensor, out: Tensor) -> Tensor:
         """Set `out` to ``log(lambda_F / weight)`` at the image that has these `differences`."""
         torch.abs(differences, out=out)
         busy = _neighbourhood_sum(out.sum(0))
@@ -74,7 +72,7 @@ class Prior:
 
     def reflect(self, doubled: Tensor, out: Tensor) -> None:
         """Set `out` to ``(rho - weight) / (rho + weight)``. This spoils `doubled`, 2 F x."""
-        slack = self.log_slack(doubled.mul_(0.5), out)
+        slack = self._log_slack(doubled.mul_(0.5), out)
         for plane, rho, weight in zip(slack, self.rho, self.lambdas, strict=True):
             plane.add_(log(rho / weight))
         slack.sigmoid_().mul_(2).sub_(1)
@@ -130,7 +128,8 @@ def _neighbourhood_sum(x: Tensor) -> Tensor:
             x.narrow(axis, 1, n - 1),
         )
         torch.add(earlier, later, out=total.narrow(axis, 0, n - 1))
-        total.select(axis, -1).copy_(x.select(axis, -1))
+        torch.add(x.select(axis, -1), x.select(axis, 0), out=total.select(axis, -1))
+        total.select(axis, 0).add_(x.select(axis, -1))
         total.narrow(axis, 1, n - 1).add_(earlier)
         x = total
     return x

@@ -55,9 +55,9 @@ class DefaultSchedule:
         correlated = statistics.misfit**2 / variance
         squared, ssim = (white * (all_ / white) ** correlated for white, all_ in (SQUARED, SSIM))
         c2 = C2_IN_VARIANCES * variance
-        camera: Camera | None = problem.camera()
+        camera = problem.camera()
         weights, heaviest = observed, 1.0
-        if camera is not None and camera.gain:
+        if camera.gain:
             weights /= _relative_variance(blurred, camera)
             heaviest /= LEAST_VARIANCE
         del blurred
