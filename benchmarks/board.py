@@ -43,7 +43,11 @@ def rows() -> Iterator[tuple[str, ...]]:
     user.viewer.close()
     for name, words in {
         "start-up: `delad --help`": [*DELAD, "--help"],
-        "start-up: importing the engines": [sys.executable, "-c", "import napari_delad.pipeline.api"],
+        "start-up: importing the engines": [
+            sys.executable,
+            "-c",
+            "import napari_delad.pipeline.api",
+        ],
         "start-up: importing torch alone": [sys.executable, "-c", "import torch"],
     }.items():
         took = seconds(lambda words=words: subprocess.check_output(words), 3)
@@ -63,7 +67,9 @@ def _command(feature: Feature, folder: Path) -> float:
     save_recipe(Recipe().changed(**feature.settings), recipe, overwrite=True)
     output.unlink(missing_ok=True)
     words = [image if word == "IN" else word for word in feature.command]
-    return seconds(lambda: subprocess.check_output([*DELAD, *words, "--recipe", recipe, "-o", output]))
+    return seconds(
+        lambda: subprocess.check_output([*DELAD, *words, "--recipe", recipe, "-o", output])
+    )
 
 
 def _duration(time: float) -> str:

@@ -21,8 +21,13 @@ class Watched(NamedTuple):
 def watch(*words: object) -> Watched:
     start, memory = perf_counter(), []
     line = [sys.executable, "-m", "napari_delad", *map(str, words)]
-    with psutil.Popen(line, stdout=subprocess.PIPE, text=True) as process, ThreadPoolExecutor(1) as thread:
-        times = thread.submit(lambda: [perf_counter() - start for said in process.stdout if "->" in said])
+    with (
+        psutil.Popen(line, stdout=subprocess.PIPE, text=True) as process,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        times = thread.submit(
+            lambda: [perf_counter() - start for said in process.stdout if "->" in said]
+        )
         while wait([times], 0.02).not_done:
             with suppress(psutil.Error):
                 memory.append(process.memory_info().rss)

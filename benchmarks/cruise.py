@@ -93,4 +93,8 @@ def _small_files(folder: Path) -> Iterator[Row]:
         each = (run.finished[-1] - run.finished[0]) / (count - 1)
         working = run.memory[int(len(run.memory) * run.finished[9] / run.seconds) :]
         first, last = (max(part) / 1e6 for part in np.array_split(working, 4)[::3])
-        yield Row(f"{count:,} files of 128x128", f"{1000 * each:.1f} ms each; {first:.0f} MB, then {last:.0f} MB", "level")
+        yield Row(
+            f"{count:,} files of 128x128",
+            f"{1000 * each:.1f} ms each; {first:.0f} MB, then {last:.0f} MB",
+            "level",
+        )

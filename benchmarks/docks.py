@@ -1,33 +1,17 @@
 """How the real docks feel. It needs a display: on a server, use xvfb-run."""
 
-from collections.abc import Callable, Iterator
-from time import perf_counter, sleep
+from collections.abc import Iterator
+from time import perf_counter
 
 import napari
 import numpy as np
 import psutil
-from qtpy.QtWidgets import QApplication
 
 from benchmarks.report import Row, seconds
+from benchmarks.user import rest, wait
 from napari_delad import deconvolve
 from napari_delad.samples import load_sample
 from napari_delad.samples.plankton import simulate_plankton
-
-
-def wait(until: Callable[[], object]) -> tuple[float, float]:
-    """Run the GUI until then; return the seconds that took, and the longest stall."""
-    start, stall = perf_counter(), 0.0
-    while not until():
-        before = perf_counter()
-        QApplication.processEvents()
-        sleep(0.005)
-        stall = max(stall, perf_counter() - before)
-    return perf_counter() - start, stall
-
-
-def rest() -> None:
-    end = perf_counter() + 0.5
-    wait(lambda: perf_counter() > end)
 
 
 def rows() -> Iterator[Row]:

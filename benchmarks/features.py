@@ -68,7 +68,10 @@ def _engines(wider: float, plankton: np.ndarray) -> Iterator[Feature]:
     def run(name: str, image: np.ndarray, psf: np.ndarray | None, **settings: Any) -> Feature:
         peer = None
         if psf is not None:
-            peer = ("scikit-image RL, 30 steps", partial(richardson_lucy, image, psf, 30, clip=False))
+            peer = (
+                "scikit-image RL, 30 steps",
+                partial(richardson_lucy, image, psf, 30, clip=False),
+            )
         work = partial(deconvolve, image, **settings)
         return Feature(name, work, image.shape, image, settings, ("run", "IN"), "run", peer)
 
@@ -82,19 +85,25 @@ def _engines(wider: float, plankton: np.ndarray) -> Iterator[Feature]:
         yield run(f"{method}, EDOF", plankton, halo, method=method, **edof)
     side = round(96 * wider)
     volume, _, recipe = simulate_volume(77, (24, side, side))
-    optics = {name: value for name, value in recipe.flat().items() if value != Recipe().flat()[name]}
+    optics = {
+        name: value for name, value in recipe.flat().items() if value != Recipe().flat()[name]
+    }
     for method in ("rl", "fast"):
         psf = deconvolve(volume[:, :8, :8], method="rl", rl_iterations=1, **optics).psf
         yield run(f"{method}, 3D", volume, psf, method=method, **optics)
 
     recipe = Recipe().changed(**edof)
     scene, region = Scene(plankton, recipe), (slice(100, 612), slice(100, 612))
-    yield Feature("preview of 512x512", lambda: list(preview(scene, recipe, halo, (), region)), (512, 512))
+    yield Feature(
+        "preview of 512x512", lambda: list(preview(scene, recipe, halo, (), region)), (512, 512)
+    )
 
 
 def _psfs(wider: float, plankton: np.ndarray) -> Iterator[Feature]:
     widths = {"gaussian": "sigma_px", "defocus": "radius_px", "edof": "radius_px"}
-    models = {model: {name: (8 if model == "gaussian" else 32) * wider} for model, name in widths.items()}
+    models = {
+        model: {name: (8 if model == "gaussian" else 32) * wider} for model, name in widths.items()
+    }
     fine = OPTICS | {"pixel_um": 0.08 / wider}
     models |= {"gibson-lanni": fine, "confocal": fine, "focus-sweep": fine | {"sweep_um": 4}}
     for model, values in models.items():
@@ -103,7 +112,12 @@ def _psfs(wider: float, plankton: np.ndarray) -> Iterator[Feature]:
         if model == "gibson-lanni" and find_spec("psfmodels"):
             from psfmodels import make_psf
 
-            peer = "psfmodels", partial(make_psf, 1, shape[0], dxy=fine["pixel_um"], NA=1.3, wvl=0.59, model="scalar")
+            peer = (
+                "psfmodels",
+                partial(
+                    make_psf, 1, shape[0], dxy=fine["pixel_um"], NA=1.3, wvl=0.59, model="scalar"
+                ),
+            )
         settings = {"psf_model": model} | values
         yield Feature(f"{model} PSF", work, shape, None, settings, ("psf",), "simulate", peer)
 
@@ -111,10 +125,21 @@ def _psfs(wider: float, plankton: np.ndarray) -> Iterator[Feature]:
     beads = np.zeros((31, side, side), np.float32)
     beads[15, 25:-20:50, 25:-20:50] = 3e5
     beads = rng.poisson(ndimage.gaussian_filter(beads, (3, 1.6, 1.6)) + 100).astype(np.uint16)
-    yield Feature("PSF from beads", partial(distil_psf, beads), beads.shape, beads, {}, ("psf", "--beads", "IN"), "distil")
+    yield Feature(
+        "PSF from beads",
+        partial(distil_psf, beads),
+        beads.shape,
+        beads,
+        {},
+        ("psf", "--beads", "IN"),
+        "distil",
+    )
 
     soft = _picture(round(512 * wider), simulate_psf("gaussian", sigma_px=2))
-    for name, image, settings in (("a Gaussian", soft, {"psf_model": "gaussian"}), ("an EDOF halo", plankton, PRESETS["edof"].settings)):
+    for name, image, settings in (
+        ("a Gaussian", soft, {"psf_model": "gaussian"}),
+        ("an EDOF halo", plankton, PRESETS["edof"].settings),
+    ):
         recipe = Recipe().changed(**settings)
 
         def fit(image: np.ndarray = image, recipe: Recipe = recipe) -> object:
@@ -129,23 +154,52 @@ def _backgrounds(frame: np.ndarray) -> Iterator[Feature]:
     for name in ("wavelet", "wavelet-paper"):
         work = partial(estimate_background, frame, "dark", paper=name != "wavelet")
         settings = {"background": name, "objects": "dark"}
-        yield Feature(f"{name} background", work, frame.shape, frame, settings, (), "background", smoothing)
+        yield Feature(
+            f"{name} background", work, frame.shape, frame, settings, (), "background", smoothing
+        )
     grey, flat = frame.astype(np.float32), estimate_background(frame)
-    yield Feature("flat field", partial(flat_fielded, grey, flat), frame.shape, peer=("NumPy's division", partial(np.divide, grey, flat)))
+    yield Feature(
+        "flat field",
+        partial(flat_fielded, grey, flat),
+        frame.shape,
+        peer=("NumPy's division", partial(np.divide, grey, flat)),
+    )
     others = [np.roll(frame, 97 * shift, 1) for shift in range(12)]
     work = partial(rolling_background, others, [1] * 12, True)
-    yield Feature("rolling background", work, frame.shape, peer=("NumPy's median", partial(np.median, others, 0)))
+    yield Feature(
+        "rolling background",
+        work,
+        frame.shape,
+        peer=("NumPy's median", partial(np.median, others, 0)),
+    )
 
 
 def _files(frame: np.ndarray, folder: Path) -> Iterator[Feature]:
     grey = frame.astype(np.float32)
     formats = {
         "tif": (grey, "tifffile", tifffile.imread, tifffile.imwrite),
-        "zarr": (grey, "zarr", lambda path: zarr.open(path / "0", mode="r")[...], lambda path, x: zarr.create_array(path, data=x, overwrite=True)),
-        "png": (frame, "Pillow", lambda path: np.array(Image.open(path)), lambda path, x: Image.fromarray(x).save(path, compress_level=1)),
+        "zarr": (
+            grey,
+            "zarr",
+            lambda path: zarr.open(path / "0", mode="r")[...],
+            lambda path, x: zarr.create_array(path, data=x, overwrite=True),
+        ),
+        "png": (
+            frame,
+            "Pillow",
+            lambda path: np.array(Image.open(path)),
+            lambda path, x: Image.fromarray(x).save(path, compress_level=1),
+        ),
     }
     for suffix, (pixels, library, read, write) in formats.items():
         ours, theirs = folder / f"ours.{suffix}", folder / f"theirs.{suffix}"
         work = partial(write_image, pixels, ours, Header("YX", recipe=Recipe()), True)
-        yield Feature(f"writing {suffix}", work, frame.shape, peer=(library, partial(write, theirs, pixels)))
-        yield Feature(f"reading {suffix}", partial(read_image, ours), frame.shape, peer=(library, partial(read, ours)))
+        yield Feature(
+            f"writing {suffix}", work, frame.shape, peer=(library, partial(write, theirs, pixels))
+        )
+        yield Feature(
+            f"reading {suffix}",
+            partial(read_image, ours),
+            frame.shape,
+            peer=(library, partial(read, ours)),
+        )

@@ -22,21 +22,30 @@ def rows() -> Iterator[Row]:
     plankton = simulate_plankton(21, 2560, 55)
     yield _compare("EDOF plankton", plankton.image, "fast", recipe=plankton.recipe)
     scene = np.pad(data.moon() / 2 + data.brick() / 2, (0, 1200), "symmetric")
-    psfs = {"Gaussian": simulate_psf("gaussian", sigma_px=2), "defocus": simulate_psf("defocus", radius_px=6)}
+    psfs = {
+        "Gaussian": simulate_psf("gaussian", sigma_px=2),
+        "defocus": simulate_psf("defocus", radius_px=6),
+    }
     if DATA.is_dir():
         psfs["27 px camera shake"] = list(levin())[3].psf
     for name, psf in psfs.items():
-        image = np.random.default_rng(0).normal(signal.fftconvolve(scene, psf, "valid"))[:1600, :1600]
+        image = np.random.default_rng(0).normal(signal.fftconvolve(scene, psf, "valid"))[
+            :1600, :1600
+        ]
         for method in ("fast", "delad", "rl") if name == "Gaussian" else ("fast",):
             yield _compare(name, image, method, psf=psf)
     confocal = simulate_volume(21, (32, 320, 320), psf_model="confocal")
     yield _compare("confocal stack", confocal.image, "rl", 1.6, recipe=confocal.recipe)
     if DATA.is_dir():
-        image, psf = (read_image(DATA / f"phantom3d/{name}.tif").pixels for name in ("blurred", "psf"))
+        image, psf = (
+            read_image(DATA / f"phantom3d/{name}.tif").pixels for name in ("blurred", "psf")
+        )
         yield _compare("widefield phantom", image, "rl", 1.6, psf=psf)
 
 
-def _compare(name: str, image: np.ndarray, method: str, share: float = 0.45, **settings: object) -> Row:
+def _compare(
+    name: str, image: np.ndarray, method: str, share: float = 0.45, **settings: object
+) -> Row:
     budget = 4 * image.size * (4 + share * ENGINES[method].copies[image.ndim - 2]) / 1e9
     results, times = [], []
     for memory_gb in (None, budget):
