@@ -1,14 +1,19 @@
 import re
 import runpy
+import shlex
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
+
+from napari_delad import cli
 from napari_delad.io.recipes import recipe_from_toml
 
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-def blocks(language):
-    text = (DOCS / "usage.md").read_text(encoding="utf-8")
+def blocks(language, page="usage.md"):
+    text = (DOCS / page).read_text(encoding="utf-8")
     return re.findall(f"```{language}\n(.*?)```", text, re.DOTALL)
 
 
@@ -23,3 +28,16 @@ def test_the_examples_run(tmp_path, monkeypatch):
     exec("\n".join(blocks("python")), namespace)
     assert namespace["result"].image.max() > namespace["image"].max()
     assert recipe_from_toml(blocks("toml")[0]).psf.radius_px == 55
+
+    Path("cruise").mkdir()
+    Image.fromarray(np.uint8(namespace["image"][:64, :64] // 4)).save("cruise/frame.png")
+    exec("\n".join(blocks("python", "batch.md")), namespace)
+    assert Path("restored/frame.png").exists() and Path("result.ome.zarr").is_dir()
+
+
+def test_the_commands_are_understood():
+    pages = [blocks("sh", page.name) for page in DOCS.glob("*.md")]
+    lines = [line for page in pages for block in page for line in block.splitlines()]
+    commands = [shlex.split(line, comments=True) for line in lines if line.startswith("delad ")]
+    assert len(commands) > 8
+    assert all(cli._parser().parse_args(words[1:]).command for words in commands)

@@ -62,7 +62,7 @@ def from_image(path: Path, recipe: Recipe, typed: set[str]) -> MadePsf:
     pixels, _, recipe, notes = opened(path, recipe, typed)
     scene = Scene(pixels, recipe)
     found = outcome(calibrate(scene, recipe))
-    if found.measures[0] is None:
+    if found.measures[0].sharp:
         raise InputError(f"No blur was found in {path}.")
     by_channel = found.psf.ndim > len(scene.stack.frame_shape)
     return MadePsf(found.psf, found.recipe, [*notes, *scene.notes, *found.notes], by_channel)

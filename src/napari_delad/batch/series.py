@@ -32,7 +32,7 @@ PHASE = "Measuring the series"
 class Saved(BaseModel):
     filled_in: dict[str, str | float]
     psf: Stored
-    measures: tuple[Measures | None, ...]
+    measures: tuple[Measures, ...]
     notes: tuple[str, ...]
 
 

@@ -21,14 +21,14 @@ class Calibration:
     recipe: Recipe
     """With the axes, the method and any fitted width filled in."""
     psf: Array
-    measures: tuple[Measures | None, ...]
-    """For each channel; None if no blur was found."""
+    measures: tuple[Measures, ...]
+    """For each channel."""
     notes: tuple[str, ...] = ()
 
     def apply_to(self, scene: Scene) -> None:
         """Spare the scene its own measuring, and free what that held."""
         for channel, measures in zip(scene.channels, self.measures, strict=True):
-            channel.dark = measures is not None and measures.scale.dark
+            channel.dark = measures.scale.dark
             channel.forget()
 
 
@@ -54,12 +54,12 @@ def calibrate(
         recipe, notes = recipe.changed(method=method), notes + why
 
     def measured(channel: Channel) -> Measures:
-        statistics = channel.statistics(scene.psf_of(channel, found.psf), recipe.noise, found.doubt)
-        return Measures(
-            channel.scale, statistics, camera(channel) if recipe.method in ("rl", "delad") else None
-        )
+        psf = scene.psf_of(channel, found.psf) if found.blurred else None
+        statistics = channel.statistics(psf, recipe.noise, found.doubt)
+        wanted = found.blurred and recipe.method in ("rl", "delad")
+        return Measures(channel.scale, statistics, camera(channel) if wanted else None, psf is None)
 
-    measures = tuple(measured(channel) if found.blurred else None for channel in scene.channels)
+    measures = tuple(map(measured, scene.channels))
     return Calibration(recipe, found.psf, measures, notes)
 
 

@@ -48,7 +48,7 @@ def find_psf(
     if name is not None and getattr(recipe.psf, name) is None:
         width = yield from fit_width(scene, recipe)
         if width is None:
-            return _no_blur()
+            return _no_blur(scene)
         fitted, notes = {name: width}, (f"{FIELDS[name].title} fitted to the image: {width:g}.",)
     psf = known_psf(scene, recipe.changed(**fitted) if fitted else recipe)
     if psf is not None and recipe.method != "hs":
@@ -56,7 +56,7 @@ def find_psf(
 
     channel = scene.liveliest
     if channel.blank:
-        return _no_blur()
+        return _no_blur(scene)
     frame = channel.liveliest
     scaled = channel.scale.scaled(frame.grey)
     low, high = np.percentile(scaled.flat[:: 1 + scaled.size // SCALE_SAMPLES], [0.05, 99.95])
@@ -76,7 +76,7 @@ def find_psf(
         loss = partial(float, step.loss)
         yield Step("Blind HS", step.progress, loss, snapshot, partial(kernel, step))
     if not step.blur_found:
-        return _no_blur()
+        return _no_blur(scene)
     notes += (ESTIMATED,)
     return FoundPsf(kernel(step), doubt=step.misfit / noise, settings=fitted, notes=notes)
 
@@ -106,5 +106,7 @@ def _simulated(scene: Scene, recipe: Recipe, planes: int | None) -> Array:
     return np.stack([np.pad(psf, ((widest - psf.shape) // 2)[:, None]) for psf in psfs])
 
 
-def _no_blur() -> FoundPsf:
-    return FoundPsf(np.ones((1, 1), np.float32), blurred=False, notes=(NO_BLUR,))
+def _no_blur(scene: Scene) -> FoundPsf:
+    return FoundPsf(
+        np.ones([1] * len(scene.stack.frame_shape), np.float32), blurred=False, notes=(NO_BLUR,)
+    )

@@ -81,10 +81,10 @@ class Job:
         calibration.apply_to(scene)
         for channel, measures in zip(scene.channels, calibration.measures, strict=True):
             restorer = Restorer(self.recipe, scene.psf_of(channel, self._psf), measures, scene.kept)
-            tiles = restorer.tiles(stack.frame_shape, budget)
-            if len(tiles) > 1 and measures is not None:
+            tiles = restorer.tiler.tiles(stack.frame_shape, self.recipe, budget)
+            if len(tiles) > 1 and not measures.sharp:
                 self._note(f"To fit the memory, the work was done in {len(tiles)} tiles.")
-                if restorer.cramped:
+                if restorer.tiler.cramped:
                     self._note(
                         "They overlap less than this PSF calls for. Raise memory_gb if seams show."
                     )
