@@ -18,6 +18,7 @@ LEAST_SIDE = 24
 EDGE_SIDE, EDGE_REGIONS = 320, 2
 SPECTRUM_SIDE, SPECTRUM_REGIONS = 512, 8
 LONGEST_PATH, WIDEST_HALO = 81, 181  # the bounds on the kernel when none is given
+GROWTH = 1.25  # how much wider than the first kernel the second search looks
 ROUNDS_PER_PICTURE = 4
 FREE_MISFIT, OPTICAL_MISFIT = 0.004, 0.002  # what a kernel's errors add to the noise
 
@@ -94,8 +95,9 @@ class _Search:
             best = self._accepted(optical, OPTICAL_MISFIT)
         rival = least = yield from self._surprise(best.kernel)
 
+        bound = self.path_bound
         for method, share in SCHEDULES[self.formula].items():
-            kernel = yield from self._free_kernel(method, share)
+            kernel = yield from self._free_kernel(method, share, bound)
             surprise = yield from self._surprise(kernel)
             price = verdict.price_of_growth(self.spectrum, best.kernel, kernel) * (least < rival)
             wins = verdict.free_form_wins(self.spectrum, kernel, surprise, rival)
@@ -103,6 +105,8 @@ class _Search:
                 best, least = self._accepted(kernel, FREE_MISFIT), surprise
             if verdict.is_settled(least, rival):
                 break
+            # Even a poor kernel shows the blur's extent, and spare room fills with echoes of edges.
+            bound = min(bound, odd(GROWTH * len(kernel)))
         return replace(best, loss=self.step.loss)
 
     def _accepted(self, kernel: Tensor, misfit: float) -> KernelStep:
@@ -120,9 +124,11 @@ class _Search:
             return None
         return trimmed(best, self.halo_bound).to(self.regions.pixels)
 
-    def _free_kernel(self, method: Method, share: float) -> Generator[KernelStep, None, Tensor]:
+    def _free_kernel(
+        self, method: Method, share: float, bound: int
+    ) -> Generator[KernelStep, None, Tensor]:
         before = self.step.progress
-        rounds = drafts(self.regions, self.noise, self.path_bound, self.start, method)
+        rounds = drafts(self.regions, self.noise, bound, self.start, method)
         for index, draft in enumerate(rounds):
             if index % ROUNDS_PER_PICTURE and not draft.level_done:
                 yield self.step
