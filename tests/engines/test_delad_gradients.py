@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft, ndimage
 from skimage.metrics import structural_similarity
 
@@ -139,8 +140,7 @@ def prior(request, monkeypatch):
 def test_the_patch_prior_matches_scipys_cosine_transform(prior):
     blur, penalty = prior
     x, side = random(*blur.grid), patches.SIDE[len(blur.grid)]
-    box = np.ravel_multi_index(np.indices([side] * x.ndim), blur.grid)
-    every = (x.numpy().ravel()[start + box] for start in range(x.numel() - box.max()))
+    every = sliding_window_view(x.numpy(), [side] * x.ndim).reshape(-1, *[side] * x.ndim)
     c = np.array([fft.dctn(patch, norm="ortho").ravel()[1:] for patch in every])
     expected = np.log1p(c**2 @ penalty.pooling.numpy().T) @ penalty.lambdas.numpy() / 2
     assert float(penalty.value(x)) == pytest.approx(expected.sum())

@@ -5,14 +5,14 @@ from itertools import islice
 import numpy as np
 import pytest
 import torch
+from device_watch import DeviceWatch
+from simulated import bell, blocks, blurred
 
 from napari_delad import deconvolve, iterate
 from napari_delad.engines.hs.edges import cartoon_rounds
 from napari_delad.engines.hs.refine import refined_rounds
 from napari_delad.engines.hs.regions import Regions
 from napari_delad.engines.hs.variational import annealed_rounds, paper_rounds
-from tests.engines.device_watch import DeviceWatch
-from tests.simulated import bell, blocks, blurred
 
 
 def damaged(shape):
@@ -37,7 +37,7 @@ def test_the_watch_sees_waits_and_faults():
     "settings",
     [
         {"method": "fast", "sparsity": 1},
-        {"method": "delad", "sparsity": 1, "iterations": 1},
+        {"method": "delad", "sparsity": 1, "iterations": 1, "steps": 12},
         {"method": "delad", "schedule": "paper", "sparsity": 1},
         {"method": "rl"},
     ],

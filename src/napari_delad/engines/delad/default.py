@@ -11,16 +11,16 @@ from napari_delad.engines.delad.network import OUTPUT_GAIN, Network, as_output
 from napari_delad.engines.delad.patches import Patches
 from napari_delad.engines.delad.penalties import Bounds, Sparsity
 from napari_delad.engines.delad.ssim import Dissimilarity
-from napari_delad.engines.prior import ROUNDING, Prior
+from napari_delad.engines.prior import ROUNDING, prior_for
 from napari_delad.engines.problem import Problem
 from napari_delad.settings.recipe import Recipe
 
-HEADROOM = 0.15  # of the last sigmoid's range, on either side of the start
-STEPS, RATE, LAYER_RATE, MOMENTUM = 7, 2.3, 0.02, 0.6
+HEADROOM = 0.3  # of the last sigmoid's range, on either side of the start
+STEPS, RATE, LAYER_RATE, MOMENTUM = 9, 2.3, 0.02, 0.6
 # Each term's share where the errors are white, and where they are all correlated. SSIM ignores what
 # varies slowly, so it leads in the second case.
-SQUARED, SSIM = (1.2, 0.05), (0.33, 3.8)
-C2_IN_VARIANCES, C1_OVER_C2 = 340, 1000
+SQUARED, SSIM = (1.4, 0.014), (0.27, 3.7)
+C2_IN_VARIANCES, C1_OVER_C2 = 400, 1000
 LEAST_VARIANCE = 0.5  # of a dark pixel, over that at the mean level
 FLAT_SHARE, BOUND_SHARE = 0.85, 0.08
 LEAST_CURVATURE = 0.01  # bounds the preconditioner, which the sigmoids do not commute with
@@ -76,7 +76,7 @@ class DefaultSchedule:
             curvature += firmness
         if recipe.sparsity:
             # Weighted so that it pulls on the start exactly as it did in the fast solver.
-            prior, height = Prior(problem, recipe), start - problem.ground
+            prior, height = prior_for(problem, recipe), start - problem.ground
             rounding = 3 * ROUNDING * prior.detail
             sparse = prior.sparse_weights(height).mul_(height.abs_().clamp_(min=rounding))
             penalties.append(Sparsity(sparse, problem.ground, rounding))

@@ -16,14 +16,14 @@ from torch import Tensor
 
 from napari_delad.engines.blur import Blur
 from napari_delad.engines.delad.stencil import offsets
-from napari_delad.engines.noise import USUAL_SLOPE, Statistics
+from napari_delad.engines.noise import Statistics
 from napari_delad.settings.recipe import Recipe
 
 SIDE = {2: 4, 3: 3}
-WEIGHT = {2: 0.68, 3: 0.3}
-FIRST_ORDER_SHARE, NEIGHBOUR_SHARE = 0.6, 0.3
+WEIGHT = {2: 0.625, 3: 0.3}
+NEIGHBOUR_SHARE = 0.12
 SPARSE_EXTRA = 2
-CALM = 0.047
+CALM = 0.095
 HOST_BLOCK, DEVICE_BLOCK = 2**18, 2**24  # coefficients held at once; a CPU wants them in its cache
 
 
@@ -40,21 +40,18 @@ class Patches:
         self._basis = reduce(torch.kron, [self._cosines] * ndim)[1:]
 
         orders = torch.cartesian_prod(*[index] * ndim)[1:]
-        k2 = (2 * torch.sin(orders * (pi / 2 / side))).square().sum(1, keepdim=True)
-        apart = (orders[:, None] - orders).abs().sum(2)
-        # A scene's power falls as 1 / k2, so that is how a neighbour's is carried over.
-        self.pooling = ((apart == 0) + NEIGHBOUR_SHARE * (apart == 1)) * k2.T / k2
-        weight, calm = _scales(statistics)
-        self.pooling /= calm**2
+        lambdas, self.pooling = _weights(orders, side, statistics)
         # Where a sparse scene presses on its ground, an inexact PSF would otherwise ring.
-        weight *= WEIGHT[ndim] * recipe.strength * (1 + SPARSE_EXTRA * min(recipe.sparsity, 1))
-        shares = torch.where(orders.sum(1) == 1, FIRST_ORDER_SHARE, recipe.delad.hessian)
-        self.lambdas = shares * k2[:, 0] ** -0.27 * (weight / side**ndim)
-        """The lambda over n. `pooling` is A over calm^2."""
+        weight = WEIGHT[ndim] * recipe.strength * (1 + SPARSE_EXTRA * min(recipe.sparsity, 1))
+        lambdas *= torch.where(orders.sum(1) == 1, 1, recipe.delad.hessian)
+        self.lambdas = lambdas * (weight / side**ndim)
         self._unpooling = self.pooling.T * self.lambdas
 
         block = (HOST_BLOCK if like.device.type == "cpu" else DEVICE_BLOCK) // side**ndim
         self._count = prod(blur.grid) - self._offsets[-1]
+        # A patch across the grid's ends would tie each edge of the frame to the opposite one.
+        self._whole = like.new_zeros(blur.grid)
+        self._whole[(slice(1 - side),) * ndim] = 1
         self._buffers = like.new_empty(3, side**ndim, min(block, self._count))
 
     def add_gradient(self, gradient: Tensor, x: Tensor) -> None:
@@ -86,15 +83,26 @@ class Patches:
             spare, c, pooled = self._buffers.flatten(1)[:, : n * length].view(3, n, length)
             shape, first = [*[side] * x.ndim, length], x.storage_offset() + start
             spare.view(shape).copy_(x.as_strided(shape, (*x.stride(), 1), first))
-            c = torch.mm(self._basis, spare, out=c[1:])
+            c = torch.mm(self._basis, spare, out=c[1:]).mul_(self._whole.view(-1)[start:][:length])
             torch.mm(self.pooling, torch.mul(c, c, out=spare[1:]), out=pooled[1:])
             yield start, c, pooled[1:].add_(1), spare
 
 
-def _scales(statistics: Statistics) -> tuple[float, float]:
-    """The factor on every lambda, and the size below which a coefficient counts as calm."""
+def _weights(orders: Tensor, side: int, statistics: Statistics) -> tuple[Tensor, Tensor]:
+    """Return each lambda, up to a factor, and A over calm^2. docs/methods.md tells of the fit."""
     variance = statistics.noise**2 + statistics.misfit**2
-    trend = 0.36 * (statistics.slope - USUAL_SLOPE) - 0.38 * statistics.misfit**2 / variance
-    weight = variance * exp(trend) * statistics.cutoff**0.96
-    clarity = statistics.detail / variance**0.5
-    return weight, CALM * statistics.detail * clarity**0.245 * exp(-0.055 * statistics.softness)
+    correlated = statistics.misfit**2 / variance
+    # A soft scene has no fine detail to spare, unless it is the misfit that makes it seem soft.
+    soft = statistics.softness * (1 - correlated)
+    k2 = (2 * torch.sin(orders * (pi / 2 / side))).square().sum(1)
+
+    lambdas = k2 ** (0.05 + 0.58 * soft - 0.55 * correlated)
+    lambdas *= variance * statistics.cutoff**0.71 * exp(-0.38 * correlated)
+    lambdas *= torch.where(orders.sum(1) == 1, exp(0.43 + 0.64 * correlated), 1)
+    calm = k2 ** (0.58 * soft - 0.75 * correlated)
+    calm *= CALM * statistics.detail * exp(0.77 * correlated - 0.42 * soft)
+
+    apart = (orders[:, None] - orders).abs().sum(2)
+    shares = (apart == 0) + NEIGHBOUR_SHARE * exp(2 * correlated) * (apart == 1)
+    # A scene's power falls as 1 / k2, so that is how a neighbour's is carried over.
+    return lambdas, shares * k2 / (k2 * calm.square())[:, None]

@@ -15,8 +15,7 @@ from napari_delad.settings.recipe import Recipe
 
 PHASE = "DELAD"
 START_SHARE = 0.5  # of the progress bar
-# The solver settles the unobserved border far more cheaply than DELAD's steps do.
-START_FACTOR = 3
+SHORT_PSF, LONGEST_START = 11, 3  # pixels; times the solver's own iterations
 
 
 def restore(problem: Problem, recipe: Recipe) -> Iterator[Iterate]:
@@ -47,8 +46,17 @@ def restore(problem: Problem, recipe: Recipe) -> Iterator[Iterate]:
         schedule.learn(gradient(), step)
 
 
+def _start_iterations(problem: Problem, recipe: Recipe) -> int:
+    """A long PSF leaves a wide border unobserved, which the solver settles more cheaply than DELAD.
+
+    Sparse scenes get no more, as a long run wears their faint objects away.
+    """
+    extra = 0 if recipe.sparsity else max(max(problem.blur.psf.shape) - SHORT_PSF, 0) / 4
+    return round(recipe.fast.iterations * min(1 + extra, LONGEST_START))
+
+
 def _start(problem: Problem, recipe: Recipe) -> Generator[Iterate, None, Tensor]:
-    longer = recipe.fast.model_copy(update={"iterations": START_FACTOR * recipe.fast.iterations})
+    longer = recipe.fast.model_copy(update={"iterations": _start_iterations(problem, recipe)})
     for iterate in fast.restore(problem, recipe.model_copy(update={"fast": longer})):
         stop_here = {"method": "fast", **iterate.stop_here}
         yield replace(iterate, progress=START_SHARE * iterate.progress, stop_here=stop_here)
