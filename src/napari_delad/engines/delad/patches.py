@@ -16,7 +16,7 @@ from torch import Tensor
 
 from napari_delad.engines.blur import Blur
 from napari_delad.engines.delad.stencil import offsets
-from napari_delad.engines.noise import Statistics
+from napari_delad.engines.noise import USUAL_SLOPE, Statistics
 from napari_delad.settings.recipe import Recipe
 
 SIDE = {2: 4, 3: 3}
@@ -24,6 +24,7 @@ WEIGHT = {2: 0.625, 3: 0.3}
 NEIGHBOUR_SHARE = 0.12
 SPARSE_EXTRA = 2
 CALM = 0.095
+ROUGH_RELIEF = 0.6  # a scene with a flat spectrum is texture throughout, and far from sparse
 HOST_BLOCK, DEVICE_BLOCK = 2**18, 2**24  # coefficients held at once; a CPU wants them in its cache
 
 
@@ -94,10 +95,11 @@ def _weights(orders: Tensor, side: int, statistics: Statistics) -> tuple[Tensor,
     correlated = statistics.misfit**2 / variance
     # A soft scene has no fine detail to spare, unless it is the misfit that makes it seem soft.
     soft = statistics.softness * (1 - correlated)
+    rough = max(USUAL_SLOPE - statistics.slope, 0)
     k2 = (2 * torch.sin(orders * (pi / 2 / side))).square().sum(1)
 
     lambdas = k2 ** (0.05 + 0.58 * soft - 0.55 * correlated)
-    lambdas *= variance * statistics.cutoff**0.71 * exp(-0.38 * correlated)
+    lambdas *= variance * statistics.cutoff**0.71 * exp(-0.38 * correlated - ROUGH_RELIEF * rough)
     lambdas *= torch.where(orders.sum(1) == 1, exp(0.43 + 0.64 * correlated), 1)
     calm = k2 ** (0.58 * soft - 0.75 * correlated)
     calm *= CALM * statistics.detail * exp(0.77 * correlated - 0.42 * soft)
