@@ -68,3 +68,14 @@ def test_a_run_loads_no_qt():
         [sys.executable, "-c", script, *RUN, "a.tif", "-o", "b.tif"], text=True
     )
     assert "torch" in loaded.split() and not {"qtpy", "napari", "distributed"} & set(loaded.split())
+
+
+def test_a_psf_file_is_matched_to_the_image_by_voxel_size_and_channel():
+    optics = {"na": 1.0, "n_immersion": 1.333, "channel_wavelengths_nm": (450, 650)}
+    flags = ["--na=1", "--n-immersion=1.333", "--channel-wavelengths-nm", "450", "650"]
+    assert main(["psf", "-o", "fine.tif", "--pixel-um=0.05", *flags]) == 0
+    settings = {"method": "fast", "axes": "CYX", "pixel_um": 0.1}
+    given = deconvolve([IMAGE, IMAGE], "fine.tif", **settings)
+    simulated = deconvolve([IMAGE, IMAGE], psf_model="gibson-lanni", **optics, **settings)
+    assert "resampled" in given.notes[0]
+    np.testing.assert_allclose(given.psf.max((1, 2)), simulated.psf.max((1, 2)), rtol=0.1)

@@ -1,10 +1,12 @@
 """The `delad` command. Heavy imports wait until a command needs them, so that help is instant."""
 
 import argparse
+import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -19,8 +21,12 @@ from napari_delad.settings.recipe import SECTIONS, Recipe
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = vars(_parser().parse_args(arguments))
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(
+            errors="backslashreplace"
+        )  # a log's encoding may lack a name's letters
     try:
+        options = vars(_parser().parse_args(arguments))
         return int(options.pop("command")(**options))
     except InputError as error:
         print(f"delad: {error}", file=sys.stderr)
@@ -60,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
         "--planes", type=int, metavar="N", help="simulate it in 3D, for a stack of N planes"
     )
     psf.add_argument("--overwrite", action="store_true", help="replace an earlier output")
-    _add_settings(psf, SECTIONS["psf"], SECTIONS["hs"])
+    _add_settings(psf, Recipe, SECTIONS["psf"], SECTIONS["ground"], SECTIONS["hs"])
 
     info = command("info", _info, "show what is read from image files")
     info.add_argument("files", nargs="+", type=Path, metavar="FILE")
@@ -68,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_output(parser: argparse.ArgumentParser, meaning: str) -> None:
-    parser.add_argument("-o", "--output", type=Path, required=True, help=meaning)
+    parser.add_argument("-o", "--output", required=True, help=meaning)
     parser.add_argument("--recipe", type=Path, metavar="FILE.toml", help="saved settings")
     parser.add_argument(
         "--preset", choices=PRESETS, help="overrides the recipe; flags override both"
@@ -103,6 +109,14 @@ def _demo() -> int:
     return 0
 
 
+def _say(line: str) -> None:
+    """The work goes on even if whatever read its reports has gone."""
+    try:
+        print(line, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def _recipe(recipe: Path | None, preset: str | None, settings: dict[str, Any]) -> Recipe:
     from napari_delad.pipeline.api import combined
 
@@ -113,7 +127,7 @@ def _recipe(recipe: Path | None, preset: str | None, settings: dict[str, Any]) -
 
 def _run(
     inputs: list[str],
-    output: Path,
+    output: str,
     psf: Path | None,
     recipe: Path | None,
     preset: str | None,
@@ -149,19 +163,17 @@ def _run(
                 # A log has no bar, so its lines carry the progress.
                 where = f" [{phase}, {left}]" if bar.disable and progress < 1 and left else ""
                 news = f" {outcome.message}" * (outcome.message != last_message)
-                bar.write(f"{outcome.source} -> {outcome.target}{where}{news}")
-                sys.stdout.flush()
+                with bar.external_write_mode():
+                    _say(f"{outcome.source} -> {outcome.target}{where}{news}")
                 last_message = outcome.message
     if tally.total() > 1 or tally["kept"]:
-        table = f" See {output / TABLE_NAME}." * (output / TABLE_NAME).exists()
-        print(
-            f"{tally['done']} done, {tally['kept']} done before, {tally['failed']} failed.{table}"
-        )
+        table = f" See {Path(output, TABLE_NAME)}." * Path(output, TABLE_NAME).exists()
+        _say(f"{tally['done']} done, {tally['kept']} done before, {tally['failed']} failed.{table}")
     return int(tally["failed"] > 0)
 
 
 def _psf(
-    output: Path,
+    output: str,
     recipe: Path | None,
     preset: str | None,
     image: Path | None,
@@ -173,14 +185,14 @@ def _psf(
     from napari_delad.batch import psf_files
 
     chosen = _recipe(recipe, preset, settings)
-    psf_files.check_output(output, [image, beads], chosen)
+    psf_files.check_output(Path(output), [image, beads], chosen)
     if beads is not None:
         made = psf_files.from_beads(beads, chosen)
     elif image is not None:
         made = psf_files.from_image(image, chosen, set(settings))
     else:
         made = psf_files.simulated(chosen, planes)
-    made.write(output, overwrite)
+    made.write(Path(output), overwrite)
     print(f"{output}: a PSF of {' x '.join(map(str, made.psf.shape))}.", *made.notes)
     return 0
 

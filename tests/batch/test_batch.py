@@ -10,6 +10,7 @@ import tifffile
 from simulated import DATA, needs_data
 
 from napari_delad import BatchSettings, InputError, Recipe, deconvolve, run_batch
+from napari_delad.batch import conveyor, plan
 from napari_delad.cli import main
 from napari_delad.io import tiff
 from napari_delad.io.images import read_image
@@ -100,7 +101,7 @@ def test_a_changed_recipe_psf_or_input_is_noticed(folder, capsys):
     tifffile.imwrite("psf.tif", psf)
     shutil.copy("in/f2.tif", "in/f1.tif")
     assert main([*RUN, "in", "-o", "out", "--memory-gb", "3"]) == 1
-    assert "has since changed" in capsys.readouterr().err
+    assert "an earlier state" in capsys.readouterr().err
     assert main([*RUN, "in", "-o", "out", "--strength", "2", "--overwrite"]) == 0
     assert {read_image(path).header.recipe.strength for path in Path("out").glob("*.tif")} == {2}
 
@@ -118,7 +119,7 @@ def test_a_full_disk_leaves_nothing_half_written_and_a_rerun_goes_on(monkeypatch
     with monkeypatch.context() as patch:
         patch.setattr(tiff, "write", filling)
         assert main([*RUN, "in", "-o", "out"]) == 1
-    assert len(list(Path("out").iterdir())) == 3
+    assert len(list(Path("out").glob("[!.]*"))) == 3 and not list(Path("out").glob("*.part"))
     assert sum("No space" in row["message"] for row in table()) == 2
     calls[-1].write_bytes(b"what a kill would have left")
     assert main([*RUN, "in", "-o", "out"]) == 0
@@ -134,6 +135,7 @@ def test_a_full_disk_leaves_nothing_half_written_and_a_rerun_goes_on(monkeypatch
         ["in/f1.tif", "-o", "in/f2.tif"],
         ["in", "-o", "in", "--overwrite"],
         ["in", "-o", "mine"],
+        ["in", "-o", "many.zarr"],
         ["in/*.png", "-o", "out"],
     ],
 )
@@ -182,3 +184,53 @@ def test_every_image_of_a_file_is_restored():
 def test_workers_and_a_scheduler_exclude_each_other():
     with pytest.raises(InputError, match="not both"):
         BatchSettings.checked({"workers": 2, "scheduler": "tcp://127.0.0.1:1"})
+
+
+def test_overwriting_a_finished_batch_does_it_again(capsys):
+    for flags in ([], ["--overwrite"]):
+        assert main([*RUN, "in", "-o", "out", *flags]) == 0
+        assert "4 done, 0 done before" in capsys.readouterr().out
+
+
+def test_a_file_that_holds_planes_of_an_input_is_not_replaced():
+    planes = "".join(
+        f'<TiffData FirstC="{c}" IFD="0" PlaneCount="1"><UUID FileName="c{c}.ome.tif">urn:uuid:{c}'
+        "</UUID></TiffData>"
+        for c in (0, 1)
+    )
+    for c in (0, 1):
+        xml = (
+            f'<OME xmlns="http://www.openmicroscopy.org/Schemas/OME/2016-06" UUID="urn:uuid:{c}">'
+            '<Image ID="Image:0"><Pixels DimensionOrder="XYCZT" Type="uint8" SizeX="44" SizeY="40" '
+            f'SizeC="2" SizeZ="1" SizeT="1">{planes}</Pixels></Image></OME>'
+        )
+        tifffile.imwrite(
+            f"c{c}.ome.tif", tifffile.imread("in/f1.tif"), description=xml, metadata=None, ome=False
+        )
+    before = Path("c1.ome.tif").read_bytes()
+    assert main([*RUN, "c0.ome.tif", "-o", "c1.ome.tif", "--overwrite"]) == 2
+    assert Path("c1.ome.tif").read_bytes() == before
+
+
+@pytest.mark.parametrize("output", ["big.zarr", "big.tif"])
+def test_a_large_image_goes_on_at_the_next_tile_and_only_with_its_recipe(
+    folder, monkeypatch, capsys, output
+):
+    for module in (conveyor, plan):
+        monkeypatch.setattr(module, "HELD_PIXELS", 1000)
+    tifffile.imwrite("wide.tif", np.tile(tifffile.imread("in/f1.tif"), (5, 5)))
+    recipe = Recipe().changed(psf_file="psf.tif", method="fast", memory_gb=0.004)
+    batch = run_batch(["wide.tif"], output, recipe)
+    next(report for report in batch if report.progress > 0.6)
+    run = [*RUN, "wide.tif", "-o", output, "--memory-gb", "0.004"]
+    assert main([*run, "--strength", "2", "--overwrite"]) == 1
+    assert "Another run is writing" in capsys.readouterr().err
+    batch.close()
+    assert not Path(output).exists()
+    assert main([*run, "--strength", "2"]) == 2
+    assert main(run) == 0
+    assert "finished parts were kept" in capsys.readouterr().out
+    np.testing.assert_array_equal(
+        read_image(output).pixels, deconvolve("wide.tif", recipe=recipe).image
+    )
+    assert not list(folder.glob(".*"))

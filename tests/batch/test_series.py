@@ -94,3 +94,16 @@ def test_damaged_and_blank_neighbours_are_left_out():
 def test_one_frame_has_no_rolling_background(frames):
     with pytest.raises(InputError, match="other frames"):
         deconvolve(frames[0][0], preset="series")
+
+
+@pytest.mark.usefixtures("files")
+def test_each_folder_keeps_a_fit_of_its_own(frames):
+    Path("other/in").mkdir(parents=True)
+    for number, image in enumerate(frames[0][:3]):
+        Image.fromarray(image * np.uint16(100)).save(f"other/in/{number}.png")
+    run = ["run", "in", "other/in", *RUN[2:], "--radius-px", "12"]
+    assert main(run) == 0
+    first = read_image("out/5.ome.tif").pixels
+    Path("out/5.ome.tif").unlink()
+    assert main(run) == 0
+    np.testing.assert_array_equal(read_image("out/5.ome.tif").pixels, first)

@@ -12,6 +12,8 @@ from napari_delad.pipeline.pool import Pool
 from napari_delad.settings.batch import BatchSettings
 
 CONNECT_S = 10
+# A terminal sends Ctrl-C to the workers too, but it is this process that must stop them.
+LEAVE_CTRL_C = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"
 
 
 @contextmanager
@@ -61,6 +63,7 @@ def local_cluster(workers: int) -> Iterator[Any]:
                 dashboard_address=None,
                 scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
                 memory_limit=0,
+                preload=[LEAVE_CTRL_C],
                 silence_logs=logging.CRITICAL,
             ) as cluster,
         ):

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
 from pathlib import Path
@@ -13,13 +14,19 @@ from napari_delad.batch.reports import Outcome, failure
 from napari_delad.batch.shelf import Shelf
 from napari_delad.batch.stamps import header_of_output
 from napari_delad.events import Result
-from napari_delad.io.files import make_folder, scratch_path
+from napari_delad.io.files import claimed, make_folder, remove_leftovers, scratch_path
 from napari_delad.io.header import Header
 from napari_delad.io.images import publish, write_image
 from napari_delad.pipeline.calibration import Calibration
 from napari_delad.pipeline.job import Job
 from napari_delad.pipeline.pool import Pool
-from napari_delad.pipeline.stores import JOURNAL, DiskStore, MemoryStore, result_header
+from napari_delad.pipeline.stores import (
+    JOURNAL,
+    DiskStore,
+    MemoryStore,
+    has_finished_parts,
+    result_header,
+)
 from napari_delad.pipeline.survey import HELD_PIXELS
 from napari_delad.settings.recipe import Recipe
 
@@ -37,6 +44,8 @@ class Order:
     notes: Sequence[str]
     neighbours: Sequence[Source]
     calibration: Calibration | None
+    since: float
+    """From when an output with this stamp counts as done."""
     budget: float | None
     """The bytes that the process may use, unless the recipe says."""
 
@@ -46,7 +55,7 @@ def restore_files(
 ) -> Generator[tuple[Order, float] | Outcome, None, None]:
     """Yield how far the image in hand has come, and each outcome. A `pool` takes the tiles."""
     shelf = Shelf(recipe, lazy=pool is not None)
-    with ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
+    with ExitStack() as claim, ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
         opened = ((order, reader.submit(_prepare, order, shelf)) for order in orders)
         writing: list[Future[Outcome]] = []
         for current, _ in pairwise(chain(opened, [None])):
@@ -54,6 +63,7 @@ def restore_files(
             (order, prepared), began = current, perf_counter()
             try:
                 job, header = prepared.result()
+                claim.enter_context(claimed(order.target))
                 for step in job.steps(order.calibration, pool, order.budget):
                     yield order, step.progress
                     if writing and writing[0].done():
@@ -61,10 +71,13 @@ def restore_files(
                 assert step.snapshot is not None
                 result = step.snapshot()
             except Exception as error:
-                yield failure(order.source.path, order.target, error)
+                claim.close()
+                yield _failure(order, error)
                 continue
             yield from _ended(writing)
-            writing.append(writer.submit(_write, order, job, result, header, began))
+            writing.append(
+                writer.submit(_write, order, job, result, header, began, claim.pop_all())
+            )
             if isinstance(job.store, DiskStore):  # its blocks must not share the budget with tiles
                 yield from _ended(writing)
         yield from _ended(writing)
@@ -72,13 +85,26 @@ def restore_files(
 
 def restore_on_worker(orders: Sequence[Order]) -> list[Outcome]:
     """If the last worker to try was killed, some of these are done already."""
-    done = [order for order in orders if header_of_output(order.target).stamp == order.stamp]
+    done = list(filter(_is_done, orders))
     left = [order for order in orders if all(order is not other for other in done)]
     reports = restore_files(left, orders[0].recipe)
     return [
         *(Outcome(order.source.path, order.target, "done") for order in done),
         *(report for report in reports if isinstance(report, Outcome)),
     ]
+
+
+def _failure(order: Order, error: Exception) -> Outcome:
+    outcome = failure(order.source.path, order.target, error)
+    begun = scratch_path(order.target, order.stamp)
+    if (begun / JOURNAL).exists() and not has_finished_parts(begun):
+        remove_leftovers({order.target: ""})
+    return outcome._replace(message=outcome.message.replace(str(begun), str(order.target)))
+
+
+def _is_done(order: Order) -> bool:
+    made = header_of_output(order.target).stamp == order.stamp
+    return made and order.target.stat().st_mtime >= order.since
 
 
 def _ended(writing: list[Future[Outcome]]) -> Iterator[Outcome]:
@@ -100,7 +126,9 @@ def _prepare(order: Order, shelf: Shelf) -> tuple[Job, Header]:
     return Job(scene, order.recipe, order.notes, MemoryStore(False, order.dtype)), header
 
 
-def _write(order: Order, job: Job, result: Result, header: Header, began: float) -> Outcome:
+def _write(
+    order: Order, job: Job, result: Result, header: Header, began: float, claim: ExitStack
+) -> Outcome:
     store, target = job.store, order.target
     try:
         if isinstance(store, DiskStore) and target.suffix.lower() == ".zarr":
@@ -111,6 +139,8 @@ def _write(order: Order, job: Job, result: Result, header: Header, began: float)
             if isinstance(store, DiskStore):
                 shutil.rmtree(store.path, ignore_errors=True)
     except Exception as error:
-        return failure(order.source.path, target, error)
+        return _failure(order, error)
+    finally:
+        claim.close()
     notes = " ".join([*result.notes, *store.rounding.notes()])
     return Outcome(order.source.path, target, "done", perf_counter() - began, notes)

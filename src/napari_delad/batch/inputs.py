@@ -18,7 +18,10 @@ def find_inputs(inputs: Sequence[str | Path], output: Path, skipped: set[Path]) 
     What is found rather than named leaves out `skipped`, hidden files and the output folder.
     """
     found: dict[Path, Path] = {}
-    for given in map(absolute, inputs):
+    for typed in inputs:
+        given = absolute(typed)
+        if str(typed).endswith(("/", os.sep)) and not given.exists():
+            given /= "*"
         if is_one_image(given):
             found.setdefault(given, Path(given.name))
             continue
@@ -36,14 +39,18 @@ def find_inputs(inputs: Sequence[str | Path], output: Path, skipped: set[Path]) 
             and not (within and (root.resolve() / name).is_relative_to(output.resolve()))
         ]
         if not names:
-            raise InputError(f"There are no images in {given}. Known are: {', '.join(READERS)}.")
+            raise InputError(
+                f"There are no images in {given}. Known are: {', '.join(READERS)}. "
+                f'For subfolders, give a pattern in quotes, such as "{root / "**" / "*"}".'
+            )
         for name in sorted(names, key=in_natural_order):
             found.setdefault(root / name, name)
     return found
 
 
 def absolute(path: str | Path) -> Path:
-    return Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100  resolve would rename links
+    # Path.resolve would rename links, and Path.expanduser raises on an unknown user.
+    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
 
 
 def is_one_image(path: Path) -> bool:

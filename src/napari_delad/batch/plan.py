@@ -1,23 +1,27 @@
 """Pair each image with its output, and refuse a plan in which any file would be lost."""
 
-from collections import Counter
+import os
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field, replace
+from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from napari_delad.batch import stamps
-from napari_delad.batch.guard import Guard
-from napari_delad.batch.inputs import absolute, find_inputs, is_one_image
 from napari_delad.batch.reports import Outcome, failure
+from napari_delad.batch.targets import Targets
+from napari_delad.engines.device import choose_device
 from napari_delad.errors import InputError
+from napari_delad.io.files import scratch_path, scratch_paths
 from napari_delad.io.header import Header
-from napari_delad.io.images import WRITERS, check_output_name, open_images
+from napari_delad.io.images import open_images
 from napari_delad.pipeline.metadata import with_header
+from napari_delad.pipeline.stores import has_finished_parts
+from napari_delad.pipeline.survey import HELD_PIXELS
 from napari_delad.settings.batch import BatchSettings
 from napari_delad.settings.recipe import Recipe
 
-SUFFIXES = {"tif": ".ome.tif", "zarr": ".ome.zarr", "png": ".png"}
+UNFINISHED = ".delad-unfinished"
 
 
 class Source(NamedTuple):
@@ -29,6 +33,7 @@ class Source(NamedTuple):
 class Group:
     """The images of one folder that have the same shape, type and settings."""
 
+    name: str
     recipe: Recipe
     notes: list[str]
     stamp: str
@@ -57,65 +62,45 @@ class Plan:
         typed: set[str],
     ) -> None:
         self._recipe, self._options, self._typed = recipe, options, typed
-        output = absolute(output)
-        aids = {absolute(name) for name in (recipe.psf.psf_file, recipe.ground.flat_file) if name}
-        names = find_inputs(inputs, output, aids)
-        named_file = len(inputs) == 1 and is_one_image(absolute(inputs[0]))
-        to_file = named_file or (len(names) == 1 and output.suffix.lower() in WRITERS)
-        self.folder: Path | None = output
-        if to_file and (not output.is_dir() or output.suffix == ".zarr"):
-            check_output_name(output)
-            self.folder, self._targets = None, dict.fromkeys(names, output)
-        else:
-            self._targets = {source: self._named(name) for source, name in names.items()}
-        for target, count in Counter(self._targets.values()).items():
-            if count > 1:
-                raise InputError(
-                    f"{count} inputs would all be written to {target}. Run them apart."
-                )
-        self._guard = Guard([*names, *aids])
-        for target in self._targets.values():
-            self._guard.check(target)
+        self._targets = Targets(inputs, output, recipe, options)
+        self.folder = self._targets.folder
+        choose_device(recipe.device)
         self._files_stamp = stamps.files_stamp(recipe)
         self._groups: dict[tuple[object, ...], Group] = {}
         self.settled: list[Outcome] = []
         self.pending: list[Entry] = []
 
-    def look(self) -> Generator[float, None, None]:
+    def look(self) -> Generator[None, None, None]:
         """Open each input and any earlier output, to sort them into `settled` and `pending`."""
-        taken = set(self._targets.values())
-        for number, (path, first) in enumerate(self._targets.items()):
-            yield number / len(self._targets)
+        for path, first in self._targets.first.items():
+            yield
             try:
-                entries = list(self._entries(path, first))
+                images = open_images(path)
             except InputError as error:
                 self.settled.append(failure(path, first, error))
                 continue
-            for entry in entries:
-                if entry.source.series and entry.target in taken:
-                    raise InputError(f"Two inputs would be written to {entry.target}. Rename one.")
-                self._sort(entry)
+            for series, (pixels, header) in enumerate(images if self.folder else images[:1]):
+                source, target = Source(path, series), self._targets.of(path, series)
+                try:
+                    group = self._group(path.parent, pixels, header, target)
+                    stamp = f"{group.stamp}-{stamps.input_stamp(*source)}"
+                except (InputError, OSError) as error:
+                    self.settled.append(failure(path, target, InputError(error)))
+                    continue
+                if self.folder is None and len(images) > 1:
+                    group.notes.append(
+                        f"This is the first of {len(images)} images in the file. With a folder as "
+                        "the output, all are restored."
+                    )
+                group.sources.append(source)
+                self._sort(Entry(source, target, stamp, group))
 
-    def _named(self, name: Path, series: int = 0) -> Path:
-        assert self.folder is not None
-        stem = name.stem.removesuffix(".ome") + f".series{series}" * bool(series)
-        return self.folder / name.with_name(stem + SUFFIXES[self._options.format])
-
-    def _entries(self, path: Path, first: Path) -> Generator[Entry, None, None]:
-        images = open_images(path)
-        for series, (pixels, header) in enumerate(images if self.folder else images[:1]):
-            target = first
-            if series:
-                target = first.with_name(self._named(Path(path.name), series).name)
-                self._guard.check(target)
-            group = self._group(path.parent, pixels, header, target)
-            if self.folder is None and len(images) > 1:
-                group.notes.append(
-                    f"This is the first of {len(images)} images in the file. With a folder as the "
-                    "output, all are restored."
-                )
-            group.sources.append(source := Source(path, series))
-            yield Entry(source, target, f"{group.stamp}-{stamps.input_stamp(*source)}", group)
+    def since(self) -> float:
+        """From when outputs count as done: for one who overwrites, only an unfinished run's do."""
+        if not self._options.overwrite:
+            return -inf
+        marked = self.folder is not None and (self.folder / UNFINISHED).exists()
+        return (self.folder / UNFINISHED).stat().st_mtime if self.folder and marked else inf
 
     def _group(self, folder: Path, pixels: Any, header: Header, target: Path) -> Group:
         header = replace(header, recipe=None, stamp=None, origin=None, time_step_s=None)
@@ -126,29 +111,41 @@ class Plan:
             once = self._options.fit == "once" or (self._options.fit == "auto" and series)
             dtype = _output_type(self._options.dtype, pixels, target)
             stamp = stamps.recipe_stamp(recipe, self._files_stamp, dtype, once)
-            self._groups[key] = Group(recipe, notes, stamp, dtype, pixels.size, once)
+            self._groups[key] = Group(
+                stamps.digest(key, stamp), recipe, notes, stamp, dtype, pixels.size, once
+            )
         return self._groups[key]
 
     def _sort(self, entry: Entry) -> None:
         path, target = entry.source.path, entry.target
         earlier = stamps.header_of_output(target)
         made_with, _, made_from = (earlier.stamp or "").partition("-")
-        if earlier.stamp == entry.stamp:
+        if earlier.stamp == entry.stamp and target.stat().st_mtime >= self.since():
             entry.group.begun = True
             self.settled.append(Outcome(path, target, "kept"))
-        elif self._options.overwrite or not target.exists():
+        elif self._options.overwrite:
             self.pending.append(entry)
         elif made_from and made_with != entry.group.stamp:
-            changes = stamps.differences(earlier.recipe, entry.group.recipe)
-            raise InputError(
-                f"The recipe has changed since {target} was made"
-                f" ({changes or 'or else its PSF, flat field, output type or release'}). "
-                "Choose another output, or ask to overwrite the earlier ones (--overwrite)."
-            )
-        else:
-            why = ", from an input that has since changed" if made_from else ""
+            raise _changed(f"{target} was made", earlier.recipe, entry.group.recipe)
+        elif os.path.lexists(target):
+            why = ", from another input or an earlier state of this one" if made_from else ""
             message = f"{target} already exists{why}. Choose another name, or add --overwrite."
             self.settled.append(Outcome(path, target, "failed", message=message))
+        else:
+            for begun in scratch_paths(target) if entry.group.pixels > HELD_PIXELS else ():
+                if begun != scratch_path(target, entry.stamp) and has_finished_parts(begun):
+                    raise _changed(f"{target} was begun", None, entry.group.recipe)
+            self.pending.append(entry)
+
+
+def _changed(since: str, old: Recipe | None, new: Recipe) -> InputError:
+    what = stamps.differences(old, new) or (
+        "a setting, the PSF or flat field, the output's type, the kind of fit, or the release"
+    )
+    return InputError(
+        f"The recipe has changed since {since}: {what}. Choose another output, or ask to "
+        "overwrite the earlier ones (--overwrite)."
+    )
 
 
 def _output_type(asked: str, pixels: Any, target: Path) -> str:

@@ -9,6 +9,7 @@ from napari_delad.errors import InputError
 from napari_delad.image import Array
 from napari_delad.io.header import Header
 from napari_delad.io.images import check_output_name, read_image, write_image
+from napari_delad.settings.psf import FITTED_SETTING
 from napari_delad.settings.recipe import Recipe
 
 
@@ -30,6 +31,7 @@ def check_output(output: Path, inputs: Sequence[Path | None], recipe: Recipe) ->
 
 
 def simulated(recipe: Recipe, planes: int | None) -> MadePsf:
+    from napari_delad.pipeline.given import by_channel
     from napari_delad.psf.build import build_psf
 
     if planes is not None and planes < 1:
@@ -38,6 +40,11 @@ def simulated(recipe: Recipe, planes: int | None) -> MadePsf:
         recipe = recipe.changed(psf_model="gibson-lanni")
     if recipe.psf.psf_model == "given":
         raise InputError("Give the optics, a --psf-model, an --image or --beads.")
+    if planes is not None and recipe.psf.psf_model in FITTED_SETTING:
+        raise InputError(f"The {recipe.psf.psf_model} PSF is 2D. Leave out --planes.")
+    if wavelengths := recipe.psf.channel_wavelengths_nm:
+        psfs = [build_psf(recipe.changed(wavelength_nm=nm).psf, planes) for nm in wavelengths]
+        return MadePsf(by_channel(psfs), recipe, by_channel=True)
     return MadePsf(build_psf(recipe.psf, planes), recipe)
 
 
@@ -61,7 +68,8 @@ def from_image(path: Path, recipe: Recipe, typed: set[str]) -> MadePsf:
 
     pixels, _, recipe, notes = opened(path, recipe, typed)
     scene = Scene(pixels, recipe)
-    found = outcome(calibrate(scene, recipe))
+    blind = recipe.method == "hs"
+    found = outcome(calibrate(scene, recipe if blind else recipe.changed(method="fast")))
     if found.measures[0].sharp:
         raise InputError(f"No blur was found in {path}.")
     by_channel = found.psf.ndim > len(scene.stack.frame_shape)

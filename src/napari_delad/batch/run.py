@@ -1,14 +1,14 @@
 """A whole batch as one stream of reports, in this process or on a cluster."""
 
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from itertools import islice
 from pathlib import Path
 from time import perf_counter, sleep
 
 from napari_delad.batch.cluster import connected
 from napari_delad.batch.conveyor import Order, restore_files, restore_on_worker
-from napari_delad.batch.plan import Entry, Group, Plan
+from napari_delad.batch.plan import UNFINISHED, Entry, Group, Plan
 from napari_delad.batch.reports import Outcome, Progress, failure
 from napari_delad.batch.series import PHASE, Series
 from napari_delad.batch.table import Table
@@ -22,6 +22,7 @@ from napari_delad.settings.recipe import Recipe
 
 MOST_FAILED_WRITES = 10  # in a row; after that, going on would only waste the work
 LONGEST_RUN = 32  # of files for one worker, which share their neighbours, PSF and buffers
+KILLED = "Each worker that took it was killed. If memory ran out, lower workers or memory_gb."
 Report = tuple[Order, float] | Outcome | None
 
 
@@ -45,10 +46,13 @@ def run_batch(
         if plan.folder is not None:
             make_folder(plan.folder)
             table = stack.enter_context(closing(Table(plan.folder)))
-        unwritten = 0
+            with suppress(OSError):  # if it is there, its time stays; a full disk shows later
+                (plan.folder / UNFINISHED).touch(exist_ok=False)
+        unwritten, complete = 0, True
         for progress in stack.enter_context(closing(_carry_out(plan, recipe, options))):
             if (outcome := progress.outcome) is not None:
                 unwritten = unwritten + 1 if outcome.unwritable else 0
+                complete &= not outcome.unwritable
                 if table is not None:
                     table.add(outcome)
             yield progress
@@ -57,6 +61,8 @@ def run_batch(
                     f"{unwritten} outputs in a row could not be written. Make room, and run the "
                     "same again to go on."
                 )
+        if plan.folder is not None and complete:
+            (plan.folder / UNFINISHED).unlink(missing_ok=True)
 
 
 def _carry_out(
@@ -64,7 +70,7 @@ def _carry_out(
 ) -> Generator[Progress, None, None]:
     yield from (Progress("Looking at the files", 0, outcome=each) for each in plan.settled)
     series = {group: Series(group) for group in dict.fromkeys(e.group for e in plan.pending)}
-    calibrations: dict[Group, Calibration] = {}
+    calibrations: dict[Group, Calibration | None] = {}
     pending = plan.pending
     for group, each in series.items():
         if group.fit_once and len(group.sources) > 1 and plan.folder is not None:
@@ -87,6 +93,7 @@ def _carry_out(
         while pool is not None and not pool.size():
             yield Progress("Waiting for workers", 0)
             sleep(PULSE_S)
+        since = plan.since()
         budget = None if pool is None else pool.budget()
 
         def order(entry: Entry) -> Order:
@@ -101,6 +108,7 @@ def _carry_out(
                 group.notes,
                 series[group].neighbours(source),
                 calibrations.get(group),
+                since,
                 budget,
             )
 
@@ -131,6 +139,8 @@ def _on_workers(orders: Iterator[Order], count: int, pool: Pool) -> Generator[Re
         elif (error := finished[1].exception()) is None:
             yield from finished[1].result()
         else:
+            if type(error).__name__ == "KilledWorker":
+                error = InputError(KILLED)
             yield from (failure(each.source.path, each.target, error) for each in finished[0][0])
 
 

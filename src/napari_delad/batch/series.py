@@ -12,7 +12,6 @@ from napari_delad.background.trend import polynomial_trend
 from napari_delad.batch.inputs import in_natural_order
 from napari_delad.batch.plan import Group, Source
 from napari_delad.batch.shelf import Shelf, neighbour_count
-from napari_delad.batch.stamps import digest
 from napari_delad.errors import InputError
 from napari_delad.events import Step
 from napari_delad.image import Array, StoredArray, binned, filled
@@ -48,16 +47,21 @@ class Series:
         count = neighbour_count(self._group.recipe)
         return [self._sources[at] for at in around(self._places[source], len(self._sources), count)]
 
-    def calibration(self, folder: Path) -> Generator[Step, None, Calibration]:
-        """What the series was begun with, so that files added since are treated the same."""
-        group, first = self._group, self._sources[0].path
-        path = folder / f".delad-series-{digest(group.stamp, group.pixels, first.parent.name)}.json"
+    def calibration(self, folder: Path) -> Generator[Step, None, Calibration | None]:
+        """What the series was begun with, so that files added since are treated the same.
+
+        None if the frames that were measured show no blur; the others may.
+        """
+        group = self._group
+        path = folder / f".delad-series-{group.name}.json"
         if group.begun:
             with suppress(OSError, ValidationError):
                 saved = Saved.model_validate_json(path.read_bytes())
                 recipe = group.recipe.changed(**saved.filled_in)
                 return Calibration(recipe, saved.psf.values.copy(), saved.measures, saved.notes)
         found = yield from self._measure()
+        if found.measures[0].sharp:
+            return None
         before = group.recipe.flat()
         filled_in = {n: value for n, value in found.recipe.flat().items() if value != before[n]}
         saved = Saved(

@@ -1,17 +1,21 @@
 """Tell, from an output alone, whether it was made from this input with this recipe."""
 
 import hashlib
+import os
 from importlib.metadata import version
 from pathlib import Path
 
 from napari_delad.errors import InputError
 from napari_delad.image import StoredArray
 from napari_delad.io.header import Header
-from napari_delad.io.images import read_header, read_image
+from napari_delad.io.images import read_header
+from napari_delad.pipeline.flat import read_flat
+from napari_delad.pipeline.given import read_given
 from napari_delad.settings.recipe import Recipe
 
 # These say where the work is done, not what comes of it.
 CIRCUMSTANCES = ("device", "memory_gb")
+SAMPLED_BYTES = 2**16
 FILE_SETTINGS = ("psf_file", "flat_file")
 
 
@@ -21,12 +25,12 @@ def digest(*things: object) -> str:
 
 def files_stamp(recipe: Recipe) -> str:
     """For the release, and for the pixels of the files that the recipe uses."""
-    files = [
-        recipe.psf.psf_file if recipe.psf.psf_model == "given" else None,
-        recipe.ground.flat_file if recipe.ground.background == "flat-field" else None,
-    ]
-    pixels = [hashlib.sha256(read_image(f).pixels.tobytes()).hexdigest() for f in files if f]
-    return digest(version("napari-delad"), pixels)
+    given = read_given(recipe.psf.model_copy(update={"psf_spacing_um": None}))
+    flat = read_flat(recipe.ground)
+    arrays = [*(() if given is None else given.psfs), *(() if flat is None else [flat])]
+    return digest(
+        version("napari-delad"), [hashlib.sha256(x.tobytes()).hexdigest() for x in arrays]
+    )
 
 
 def recipe_stamp(recipe: Recipe, *others: object) -> str:
@@ -42,13 +46,22 @@ def input_stamp(path: Path, series: int) -> str:
     files = [each for each in path.rglob("*") if each.is_file()] if path.is_dir() else [path]
     states = [each.stat() for each in files]
     newest = max((state.st_mtime_ns for state in states), default=0)
-    return digest(path.name, series, sum(state.st_size for state in states), newest)
+    return digest(path.name, series, sum(state.st_size for state in states), newest, _middle(path))
+
+
+def _middle(path: Path) -> bytes:
+    """Copies and archives give different files the same time."""
+    if path.is_dir():
+        return b""
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size // 2 - SAMPLED_BYTES // 2, 0))
+        return hashlib.sha256(file.read(SAMPLED_BYTES)).digest()
 
 
 def header_of_output(target: Path) -> Header:
     """Empty if there is no such output, or it cannot be read."""
     try:
-        return read_header(target) if target.exists() else Header()
+        return read_header(target) if os.path.lexists(target) else Header()
     except InputError:
         return Header()
 

@@ -106,7 +106,7 @@ class Solver:
         return self.problem.blur.inverse(self.spectrum.mul_(self.problem.blur.otf))
 
     def estimate(self) -> Tensor:
-        return (self.x2 / 2).clamp_(self.problem.floor, self.problem.ceiling)
+        return self.problem.bounded(self.x2 / 2)
 
     def loss(self) -> float:
         return self.problem.residual(self.blurred2[self.problem.blur.window] / 2)

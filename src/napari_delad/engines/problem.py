@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from math import inf
 
+import torch
 from torch import Tensor
 
 from napari_delad.engines.blur import Blur
@@ -42,6 +44,20 @@ class Problem:
         observed = self.observed[box]
         blur = Blur(self.blur.psf, observed.shape)
         return replace(self, observed=observed, missing=missing, saturated=saturated, blur=blur)
+
+    def bounded(self, scene: Tensor) -> Tensor:
+        """Clamp `scene` in place. The light that the floor adds is taken from what lies nearby.
+
+        Sparsity, which has a `ground`, does not keep the flux anyway.
+        """
+        blur = self.blur
+        if self.floor > -inf and not self.ground and scene[blur.window].min() < self.floor:
+            debt = blur.padded((self.floor - scene[blur.window]).clamp_(min=0))
+            light = blur.padded((scene[blur.window] - self.floor).clamp_(min=0))
+            nearby = torch.view_as_real(blur.otf).square().sum(-1).pow_(3)
+            debt /= blur.filtered(light, nearby).add_(debt, alpha=0.1).clamp_(min=1e-6)
+            scene.sub_(light.mul_(blur.filtered(debt, nearby).clamp_(0, 1)))
+        return scene.clamp_(self.floor, self.ceiling)
 
     def weights(self) -> Tensor:
         """1 where the grid is observed, and 0 elsewhere."""

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from uuid import uuid4
 from zlib import crc32
@@ -38,14 +38,41 @@ def put_in_place(scratch: Path, path: Path, overwrite: bool) -> None:
         scratch.replace(path)
 
 
+def scratch_paths(path: Path) -> list[Path]:
+    return list(path.parent.glob(scratch_path(path, "*").name))
+
+
+@contextmanager
+def claimed(path: Path) -> Iterator[None]:
+    """Keep other runs from working on `path`. The system ends the claim of one that is killed."""
+    # Imported here so that reading a recipe does not wait for it.
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(scratch_path(path, "lock"), timeout=0, thread_local=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"Another run is writing {path}.") from None
+    except OSError as error:
+        raise WriteError(f"{path} could not be written: {error.strerror}.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+        with suppress(OSError):
+            Path(lock.lock_file).unlink()
+
+
 def remove_leftovers(spared_tags: Mapping[Path, str]) -> None:
     """Remove what killed runs began for these paths, except under the tag given for each."""
-    spared = {scratch_path(path, tag) for path, tag in spared_tags.items()}
-    owners = {scratch.with_name(scratch.name[:9]) for scratch in spared}
+    owners = {scratch_path(path, ""): path for path in spared_tags}
     for folder in {path.parent for path in spared_tags}:
-        for scratch in folder.glob(".*.part"):
-            if scratch.with_name(scratch.name[:9]) in owners and scratch not in spared:
-                _remove(scratch)
+        for scratch in list(folder.glob(".*.*.part")):
+            path = owners.get(folder / f".{scratch.name.split('.')[1]}..part")
+            if path is not None and scratch != scratch_path(path, spared_tags[path]):
+                with suppress(InputError), claimed(path):
+                    if scratch != scratch_path(path, "lock"):
+                        _remove(scratch)
 
 
 def make_folder(path: Path) -> None:

@@ -1,5 +1,6 @@
 """Read and write image files. The suffix picks a format's module, which is imported on demand."""
 
+import os
 from importlib import import_module
 from math import ceil, prod, sqrt
 from pathlib import Path, PureWindowsPath
@@ -114,7 +115,8 @@ def publish(canvas: Path, path: Path, overwrite: bool) -> None:
 
 
 def _check_replaceable(path: Path) -> None:
-    if path.is_dir() and not any((path / name).exists() for name in ZARR_MARKERS):
+    # Unlike Path.is_dir, this does not raise on a name that is too long.
+    if os.path.isdir(path) and not any((path / name).exists() for name in ZARR_MARKERS):  # noqa: PTH112
         raise InputError(f"{path} is a folder of other files. Choose another name.")
 
 

@@ -31,7 +31,7 @@ class Rounding:
         if low < -0.5 or high > top + 0.5 or (high <= 2 and source.kind == "f"):
             raise InputError(
                 f"Its grey levels run from {low:g} to {high:g}, which {self.dtype} cannot hold "
-                f"as they are (whole numbers from 0 to {top}). Choose a wider type."
+                f"as they are (whole numbers from 0 to {top}). Choose float32."
             )
 
     def notes(self) -> tuple[str, ...]:

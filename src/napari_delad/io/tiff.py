@@ -30,6 +30,13 @@ BYTES_A_PAGE = 512
 OME_TYPES = {"float32": "float", "float64": "double"}
 
 
+def companions(path: Path) -> set[Path]:
+    """The files that an OME-TIFF names as holding its planes."""
+    with tifffile.TiffFile(path) as tiff:
+        named = fromstring(tiff.ome_metadata or "<none/>").iterfind(".//{*}TiffData/{*}UUID")
+        return {path.parent / name for each in named if (name := each.get("FileName"))}
+
+
 def open_series(path: Path) -> list[Series]:
     with tifffile.TiffFile(path) as tiff:
         if not tiff.pages:

@@ -12,15 +12,13 @@ from napari_delad.errors import InputError
 from napari_delad.events import Result, Step
 from napari_delad.image import Array
 from napari_delad.pipeline.fitting import fit_width
+from napari_delad.pipeline.given import by_channel
 from napari_delad.pipeline.scene import Scene
 from napari_delad.psf.build import build_psf
 from napari_delad.settings.psf import FITTED_SETTING
 from napari_delad.settings.recipe import FIELDS, Recipe
 
-NO_BLUR = (
-    "No blur was found, so the image is unchanged. If you know its kind, such as an EDOF halo, "
-    "choose that as the PSF."
-)
+NAME_THE_KIND = "If you know its kind, such as an EDOF halo, choose that as the PSF."
 ESTIMATED = (
     "The PSF was estimated from the image. Objects that are soft by nature can pass for blur, so "
     "look at the PSF and for rims in the result."
@@ -48,7 +46,7 @@ def find_psf(
     if name is not None and getattr(recipe.psf, name) is None:
         width = yield from fit_width(scene, recipe)
         if width is None:
-            return _no_blur(scene)
+            return _no_blur(scene, f"To restore it all the same, give {name}.")
         fitted, notes = {name: width}, (f"{FIELDS[name].title} fitted to the image: {width:g}.",)
     psf = known_psf(scene, recipe.changed(**fitted) if fitted else recipe)
     if psf is not None and recipe.method != "hs":
@@ -65,7 +63,7 @@ def find_psf(
     unobserved = [mask for mask in (frame.missing, frame.saturated) if mask is not None]
     valid = torch.from_numpy(~np.logical_or.reduce(unobserved)).to(device) if unobserved else None
     observed = torch.from_numpy(scaled).to(device).sub_(float(low)).div_(span)
-    start = None if psf is None else torch.from_numpy(psf).to(device)
+    start = None if psf is None else torch.from_numpy(scene.psf_of(channel, psf)).to(device)
 
     def kernel(step: KernelStep) -> Array:
         return step.kernel.cpu().numpy()
@@ -101,12 +99,12 @@ def _simulated(scene: Scene, recipe: Recipe, planes: int | None) -> Array:
             f"{scene.stack.axes}, has {len(scene.channels)} channels."
         )
     each = {nm: build_psf(recipe.changed(wavelength_nm=nm).psf, planes) for nm in set(wavelengths)}
-    psfs = [each[nm] for nm in wavelengths]
-    widest = np.max([psf.shape for psf in psfs], axis=0)
-    return np.stack([np.pad(psf, ((widest - psf.shape) // 2)[:, None]) for psf in psfs])
+    return by_channel([each[nm] for nm in wavelengths])
 
 
-def _no_blur(scene: Scene) -> FoundPsf:
+def _no_blur(scene: Scene, advice: str = NAME_THE_KIND) -> FoundPsf:
     return FoundPsf(
-        np.ones([1] * len(scene.stack.frame_shape), np.float32), blurred=False, notes=(NO_BLUR,)
+        np.ones([1] * len(scene.stack.frame_shape), np.float32),
+        blurred=False,
+        notes=(f"No blur was found, so the image is unchanged. {advice}",),
     )

@@ -127,7 +127,7 @@ class Frame:
         if len(others) < FEWEST_NEIGHBOURS:
             raise InputError(
                 f"A rolling background needs at least {FEWEST_NEIGHBOURS} other frames of the same "
-                "size: a T axis, or more files in the batch. For one frame, choose 'wavelet'."
+                "size: along T, or else in other files. For one frame, choose 'wavelet'."
             )
         return partial(_common_ground, others, self._dark)
 

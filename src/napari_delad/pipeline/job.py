@@ -92,6 +92,7 @@ class Job:
                 for tile in tiles:
                     if self.store.has(stack.place(index, tile.core)):
                         self._done += prod(box_shape(tile.core))
+                        self._note("An earlier run's finished parts were kept.")
                     else:
                         yield restorer, channel.frame(index), tile
 

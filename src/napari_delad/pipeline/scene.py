@@ -8,14 +8,13 @@ from numpy.typing import ArrayLike
 
 from napari_delad.engines.kept import Kept
 from napari_delad.errors import InputError
-from napari_delad.image import Array, StoredArray, as_source, guess_axes
-from napari_delad.io.images import read_image
+from napari_delad.image import Array, as_source, guess_axes
 from napari_delad.pipeline.channel import Channel
 from napari_delad.pipeline.flat import read_flat
 from napari_delad.pipeline.frame import Lighting
+from napari_delad.pipeline.given import by_channel, read_given
 from napari_delad.pipeline.stack import Index, Stack
-from napari_delad.psf.clean import as_psf, clean_psf, resample_psf
-from napari_delad.settings.psf import MODEL_SETTINGS, PsfSettings
+from napari_delad.settings.psf import MODEL_SETTINGS
 from napari_delad.settings.recipe import Recipe
 
 # A scene serves every recipe that agrees with its own on these.
@@ -41,12 +40,20 @@ class Scene:
         """`neighbours` are images like this one, from which a rolling background may be taken."""
         self.image, self._recipe, self.kept = as_source(image), recipe, kept or Kept()
         self.notes: list[str] = []
-        self.given_psf = self._read_psf(recipe.psf)
-        self.stack = stack = self._arrange(recipe)
+        psfs = self._given_psfs(recipe)
+        self.given_psf = psfs[0] if psfs else None
+        self.stack = stack = self._arrange(recipe, self.given_psf)
         flat = self.kept.get("flat", recipe.ground, lambda: read_flat(recipe.ground))
         others = [Stack(other, stack.axes, stack.volumes) for other in neighbours]
         lighting = Lighting(recipe.ground, flat, others)
         self.channels = [Channel(stack, own, recipe, lighting) for own in stack.channels()]
+        if len(psfs) > 1:
+            if len(psfs) != len(self.channels):
+                raise InputError(
+                    f"The PSF's file has {len(psfs)} channels, but the image, with axes "
+                    f"{stack.axes}, has {len(self.channels)}."
+                )
+            self.given_psf = by_channel(psfs)
 
     def serves(self, recipe: Recipe) -> bool:
         """Whether `recipe` can be run on this scene without measuring the image again."""
@@ -68,38 +75,25 @@ class Scene:
             return (lit or self.channels)[0]
         return min(lit, key=lambda channel: channel.statistics(None, None).noise)
 
-    def _read_psf(self, settings: PsfSettings) -> Array | None:
-        source = settings.psf_pixels or settings.psf_file
-        if settings.psf_model != "given" or source is None:
-            return None
-        raw = self.kept.get("raw PSF", source, lambda: _pixels_of(source))
+    def _given_psfs(self, recipe: Recipe) -> list[Array]:
+        given = self.kept.get("given PSF", recipe.psf, lambda: read_given(recipe.psf))
+        if given is None:
+            return []
+        raw, psfs, notes = given
         if raw.size > 1 and raw.shape in (self.image.shape, self.image.shape[:-1]):
             grey = np.asarray(self.image, np.float32).reshape(*raw.shape, -1)[..., 0]
             if np.array_equal(raw.astype(np.float32), grey):
                 raise InputError("The PSF is the image itself. Choose the image of a single point.")
-        psf, notes = self.kept.get("clean PSF", source, lambda: clean_psf(raw))
         self.notes += notes
-        if settings.psf_spacing_um is None:
-            return psf
-        target = [settings.z_step_um, settings.pixel_um, settings.pixel_um][-psf.ndim :]
-        known = [size for size in target if size is not None]
-        if not len(known) == len(settings.psf_spacing_um) == psf.ndim:
-            raise InputError(
-                f"Resampling this PSF needs {psf.ndim} values in psf_spacing_um, and the image's "
-                "pixel_um and, for a volume, z_step_um."
-            )
-        if np.allclose(settings.psf_spacing_um, known, rtol=0.005):
-            return psf
-        self.notes.append("The PSF was resampled to the image's voxel size.")
-        return resample_psf(psf, settings.psf_spacing_um, known)
-
-    def _arrange(self, recipe: Recipe) -> Stack:
-        planewise = recipe.stacks == "planes"
-        if planewise and self.given_psf is not None and self.given_psf.ndim == 3:
-            focal = self.given_psf[self.given_psf.max((1, 2)).argmax()]
-            self.given_psf = focal / focal.sum()
+        if recipe.stacks == "planes" and psfs[0].ndim == 3:
             self.notes.append("The focal plane of the 3D PSF was used for every plane.")
-        shape, axes, psf = self.image.shape, recipe.axes, self.given_psf
+            focal = [psf[psf.max((1, 2)).argmax()] for psf in psfs]
+            return [plane / plane.sum() for plane in focal]
+        return psfs
+
+    def _arrange(self, recipe: Recipe, psf: Array | None) -> Stack:
+        planewise = recipe.stacks == "planes"
+        shape, axes = self.image.shape, recipe.axes
         planes = axes or guess_axes(shape, 2)
         stacked = len(planes.replace("S", "")) > 2
         if psf is not None:
@@ -128,12 +122,11 @@ class Scene:
         return Stack(self.image, axes, volumes)
 
 
-def _pixels_of(source: StoredArray | str) -> Array:
-    return as_psf(read_image(source).pixels if isinstance(source, str) else source.values)
-
-
 def _what_matters(recipe: Recipe) -> tuple[object, ...]:
     settings = recipe.flat()
-    voxel = recipe.psf.psf_spacing_um and (recipe.psf.pixel_um, recipe.psf.z_step_um)
+    voxel = (recipe.psf.psf_spacing_um or recipe.psf.psf_file) and (
+        recipe.psf.pixel_um,
+        recipe.psf.z_step_um,
+    )
     switches = (recipe.sparsity > 0, recipe.psf.z_step_um is None, recipe.method == "hs")
     return (*(settings[name] for name in SCENE_SETTINGS), recipe.ground, voxel, switches)

@@ -117,6 +117,10 @@ class DiskStore:
         (self.path / JOURNAL).unlink()
 
 
+def has_finished_parts(path: Path) -> bool:
+    return (path / JOURNAL).exists() and "." in (path / JOURNAL).read_text("ascii")
+
+
 def check_fits_in_memory(shape: tuple[int, ...]) -> None:
     try:
         check_size(shape, "image")

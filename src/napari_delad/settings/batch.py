@@ -13,7 +13,8 @@ class BatchSettings(Settings):
     overwrite: bool = Field(
         False,
         title="Replace earlier outputs",
-        description="Replace outputs that were made otherwise. An input is never replaced.",
+        description="Make earlier outputs again, bar those of a run that was cut short. An "
+        "input is never replaced.",
     )
     format: Literal["tif", "zarr", "png"] = Field(
         "tif",
