@@ -36,6 +36,12 @@ def test_a_spot_stays_put_and_keeps_its_flux(restore, shape, side):
     assert result.max() > 1.2 * image.max()
 
 
+@pytest.mark.parametrize("sigma", [1.6, 2])
+def test_photons_on_a_black_ground_keep_their_flux(restore, sigma):
+    image = np.random.default_rng(0).poisson(1000 * spot((48, 48), sigma))
+    assert restore(image).sum() == pytest.approx(image.sum(), rel=0.01)
+
+
 def test_a_delta_psf_gives_the_image_back(restore):
     noisy = blurred(SCENE, np.ones((1, 1)), noise=2)
     assert rms(restore(noisy, np.ones((1, 1))), SCENE) < 1.5 * rms(noisy, SCENE)

@@ -102,7 +102,8 @@ class DefaultSchedule:
 
     def scene(self, output: Tensor) -> Tensor:
         scene = (output * self._span).add_(self._low)
-        return scene.clamp_(self._problem.floor, self._problem.ceiling)
+        return self._problem.bounded(scene)
 
     def stage(self, stage: Tensor) -> Tensor:
-        return self.scene(as_output(stage))
+        scene = (as_output(stage) * self._span).add_(self._low)
+        return scene.clamp_(self._problem.floor, self._problem.ceiling)
