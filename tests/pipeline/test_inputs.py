@@ -8,17 +8,33 @@ from scipy import ndimage
 from simulated import bell, blocks, blurred, gain_db, rms
 
 from napari_delad import InputError, deconvolve
+from napari_delad.cli import main
+from napari_delad.io.images import read_image
+from napari_delad.io.snippets import flag
 
 PSF = bell((11, 11), 1.5)
 SCENE = blocks((64, 72))
 IMAGE = blurred(SCENE, PSF)
 
 
-@pytest.fixture(params=["fast", "delad", "rl"], scope="module")
-def restore(request):
-    return lambda image, psf=PSF, **settings: (
-        deconvolve(image, psf, method=request.param, **settings).image
-    )
+@pytest.fixture(params=["fast", "delad", "rl", "the command"], scope="module")
+def restore(request, tmp_path_factory):
+    def through_the_api(image, psf=PSF, **settings):
+        return deconvolve(image, psf, method=request.param, **settings).image
+
+    def through_the_command(image, psf=PSF, **settings):
+        source, kernel, out = (folder / name for name in ("in.npy", "psf.npy", "out.tif"))
+        np.save(source, image)
+        np.save(kernel, psf)
+        flags = [f"{flag(name)}={value}" for name, value in ({"method": "fast"} | settings).items()]
+        assert (
+            main([*map(str, ("run", source, "--psf", kernel, "-o", out)), "--overwrite", *flags])
+            == 0
+        )
+        return read_image(out).pixels.reshape(np.shape(image))
+
+    folder = tmp_path_factory.mktemp("inputs")
+    return through_the_command if request.param == "the command" else through_the_api
 
 
 def spot(shape, sigma=1.8):
@@ -63,6 +79,18 @@ def test_flat_and_ramp_images_hold_up_to_the_edge(restore):
     np.testing.assert_allclose(restore(np.full((40, 40), 100)), 100, rtol=1e-3)
     ramp = np.linspace(100, 1000, 80) * np.ones((60, 1))
     np.testing.assert_allclose(restore(ramp), ramp, rtol=0.02)
+
+
+def test_volumes_are_as_safe_as_planes(restore):
+    psf, shape = bell((7, 7, 7), 1.2), (16, 32, 32)
+    np.testing.assert_allclose(restore(np.full(shape, 100), psf), 100, rtol=1e-3)
+    ramp = np.broadcast_to(np.linspace(100, 1000, 32), shape)
+    np.testing.assert_allclose(restore(ramp, psf), ramp, rtol=0.02)
+    image = blurred(blocks(shape), psf)
+    clean = restore(image, psf)
+    np.testing.assert_allclose(restore(image / 1000, psf) * 1000, clean, atol=0.5)
+    image[3, 4, 5], image[9, 20, 20] = np.nan, np.inf
+    assert rms(restore(image, psf), clean) < 0.5
 
 
 @pytest.mark.parametrize("factor", [1e-3, 1e3])
