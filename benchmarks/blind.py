@@ -96,7 +96,7 @@ def rows() -> Iterator[Row]:
     yield Row("Levin, `psf_size` the true size plus 2", summary(psnr), "33.1 dB, worst 27")
     plain = np.mean([plain_delad_seconds(c.blurred, c.psf, 20) for c in shaken[:8]])
     yield Row("speed on Levin", f"{each:.2f} s, {plain / each:.0f} times plain DELAD", "80")
-    yield Row("Levin, no `psf_size`", summary(measure(shaken, unsized)[0]), "32.0 dB")
+    yield Row("Levin, no `psf_size`", summary(measure(shaken, unsized)[0]), "34.35 dB")
     psnr, _ = measure(shaken, lambda case: sized(case, formula="paper"))
     yield Row('Levin, `formula="paper"`', summary(psnr))
     yield Row("Bredell, true size plus 2", summary(measure(vessels, sized)[0]), "23.0 dB")
