@@ -32,14 +32,12 @@ def test_a_result_is_sound_and_follows_the_scale_of_its_image_alone(pair, method
     image, psf = pair
     before, axes = image.copy(), "ZYX"[-image.ndim :]
     found = deconvolve(image, psf, method=method, axes=axes)
-    result = found.image
+    result, used = found.image, found.psf[(None,) * (image.ndim - found.psf.ndim)]
     assert (result.shape, result.dtype) == (image.shape, np.float32)
     assert result.min() >= -1e-3 and np.isfinite(result).all()
-    inner = tuple(
-        slice(k // 2, n - k // 2) for k, n in zip(found.psf.shape, image.shape, strict=True)
-    )
+    inner = tuple(slice(k // 2, n - k // 2) for k, n in zip(used.shape, image.shape, strict=True))
     if image[inner].size > 50:
-        again = ndimage.convolve(result, found.psf)
+        again = ndimage.convolve(result, used)
         assert rms(again[inner], image[inner]) < 3 + 0.25 * image.std(dtype=float)
     np.testing.assert_array_equal(image, before)
     factor = 2.0**power
