@@ -51,7 +51,7 @@ class Feature:
 
 def features(times: int, folder: Path) -> Iterator[Feature]:
     wider = times**0.5
-    plankton = simulate_plankton(77, round(800 * wider), 40).image
+    plankton = simulate_plankton(77, round(640 * wider), 40).image
     yield from _engines(wider, plankton)
     yield from _psfs(wider, plankton)
     yield from _backgrounds(plankton)
@@ -69,21 +69,21 @@ def _engines(wider: float, plankton: np.ndarray) -> Iterator[Feature]:
         peer = None
         if psf is not None:
             peer = (
-                "scikit-image RL, 30 steps",
-                partial(richardson_lucy, image, psf, 30, clip=False),
+                f"scikit-image RL, {30 if psf.ndim == 2 else 5} steps",
+                partial(richardson_lucy, image, psf, 30 if psf.ndim == 2 else 5, clip=False),
             )
         work = partial(deconvolve, image, **settings)
         return Feature(name, work, image.shape, image, settings, ("run", "IN"), "run", peer)
 
     disc = simulate_psf("defocus", radius_px=5)
-    picture = _picture(round(512 * wider), disc)
+    picture = _picture(round(400 * wider), disc)
     for method in ("fast", "delad", "rl"):
         yield run(method, picture, disc, method=method, psf_model="defocus", radius_px=5)
     yield run("hs", picture, None, method="hs")
     halo, edof = simulate_psf("edof", radius_px=40), PRESETS["edof"].settings | {"radius_px": 40}
     for method in ("fast", "delad"):
         yield run(f"{method}, EDOF", plankton, halo, method=method, **edof)
-    side = round(96 * wider)
+    side = round(80 * wider)
     volume, _, recipe = simulate_volume(77, (24, side, side))
     optics = {
         name: value for name, value in recipe.flat().items() if value != Recipe().flat()[name]
@@ -135,7 +135,7 @@ def _psfs(wider: float, plankton: np.ndarray) -> Iterator[Feature]:
         "distil",
     )
 
-    soft = _picture(round(512 * wider), simulate_psf("gaussian", sigma_px=2))
+    soft = _picture(round(400 * wider), simulate_psf("gaussian", sigma_px=2))
     for name, image, settings in (
         ("a Gaussian", soft, {"psf_model": "gaussian"}),
         ("an EDOF halo", plankton, PRESETS["edof"].settings),

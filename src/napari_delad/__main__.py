@@ -1,5 +1,5 @@
 """`python -m napari_delad` is the `delad` command."""
 
-from napari_delad.cli import main
+from napari_delad.cli import run_command
 
-raise SystemExit(main())
+raise SystemExit(run_command())

@@ -1,11 +1,12 @@
 """The `delad` command. Heavy imports wait until a command needs them, so that help is instant."""
 
 import argparse
+import gc
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from io import TextIOWrapper
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -18,6 +19,22 @@ from napari_delad.settings.base import Settings
 from napari_delad.settings.batch import BatchSettings
 from napari_delad.settings.presets import PRESETS
 from napari_delad.settings.recipe import SECTIONS, Recipe
+
+
+def run_command() -> int:
+    status = main()
+    gc.freeze()  # or the process would end with a slow sweep of all torch's objects
+    return status
+
+
+@contextmanager
+def _loading() -> Iterator[None]:
+    """Sweeping up while torch loads finds nothing, and takes a fifth of the time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -118,7 +135,7 @@ def _say(line: str) -> None:
 
 
 def _recipe(recipe: Path | None, preset: str | None, settings: dict[str, Any]) -> Recipe:
-    from napari_delad.pipeline.api import combined
+    from napari_delad.io.recipes import combined
 
     for name in {"psf_file", "flat_file"} & settings.keys():
         settings[name] = str(Path(settings[name]).absolute())
@@ -135,8 +152,9 @@ def _run(
 ) -> int:
     from tqdm import tqdm
 
-    from napari_delad.batch.run import run_batch
-    from napari_delad.batch.table import TABLE_NAME
+    with _loading():
+        from napari_delad.batch.run import run_batch
+        from napari_delad.batch.table import TABLE_NAME
 
     names = BatchSettings.model_fields.keys() & settings.keys()
     options = BatchSettings.checked({name: settings.pop(name) for name in names})

@@ -10,7 +10,7 @@ from napari_delad.engines.prior import Prior
 from napari_delad.engines.problem import Problem
 
 HALO = 3  # rows on which a band's own depend
-BAND_PIXELS = 2**18
+BAND_PIXELS = 400_000
 FEWEST_ROWS = 48
 
 

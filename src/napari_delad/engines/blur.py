@@ -11,6 +11,7 @@ from napari_delad.engines.kept import Kept
 SLACK = 4  # pixels in which the two ends of the periodic grid can meet unobserved
 TAIL_LIGHT = 0.002
 LEAST_HALO_MARGIN = 24
+COMPACT = 32  # the side up to which a PSF has no halo
 ALIGNMENT = 8  # of tiles and tight windows, so that coarser grids fall alike on all of them
 
 
@@ -105,7 +106,12 @@ class Blur:
 
 def padding(psf: Tensor, tight: bool) -> list[int]:
     """The least by which the grid exceeds the frame on each axis."""
-    return _tight_margins(psf) if tight and psf.ndim == 3 else [k - 1 + SLACK for k in psf.shape]
+    if psf.ndim == 3 and tight:
+        return _tight_margins(psf)
+    full = [k - 1 + SLACK for k in psf.shape]
+    if psf.ndim == 3:  # sideways, what wraps of a wide halo is too faint to matter
+        full[1:] = [min(margin, max(margin // 2, COMPACT + SLACK)) for margin in full[1:]]
+    return full
 
 
 def _fast_length(least: int) -> int:

@@ -1,5 +1,6 @@
 """Recipes as versioned TOML."""
 
+import os
 import re
 import tomllib
 from contextlib import suppress
@@ -10,8 +11,10 @@ import tomli_w
 
 from napari_delad.errors import InputError
 from napari_delad.io.files import written_whole
+from napari_delad.settings.presets import with_preset
 from napari_delad.settings.recipe import Recipe
 
+RecipeSource = Recipe | str | os.PathLike[str]
 VERSION = 1
 LARGEST_FILE = 2**30
 BACKSLASHES = "A backslash between double quotes is an escape: write a path with / instead."
@@ -76,3 +79,12 @@ def _located(file: str, folder: Path) -> str:
         raise InputError(f"The recipe names the file {file!r}. {BACKSLASHES}")
     as_on_windows = PureWindowsPath(file)
     return file if as_on_windows.drive else str(folder / as_on_windows.as_posix())
+
+
+def combined(recipe: RecipeSource | None, preset: str | None, settings: dict[str, Any]) -> Recipe:
+    """`settings` override the `preset`, which overrides the `recipe`."""
+    if not isinstance(recipe, Recipe):
+        recipe = Recipe() if recipe is None else load_recipe(os.fspath(recipe))
+    if "psf_file" in settings:
+        settings = {"psf_model": "given", "psf_pixels": None} | settings
+    return (recipe if preset is None else with_preset(recipe, preset)).changed(**settings)

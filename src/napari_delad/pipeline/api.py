@@ -17,17 +17,15 @@ from napari_delad.image import StoredArray
 from napari_delad.io.files import written_whole
 from napari_delad.io.header import Header
 from napari_delad.io.images import open_image
-from napari_delad.io.recipes import load_recipe
+from napari_delad.io.recipes import RecipeSource, combined
 from napari_delad.pipeline.job import Job
 from napari_delad.pipeline.metadata import with_header
 from napari_delad.pipeline.scene import Scene
 from napari_delad.pipeline.stores import DiskStore
 from napari_delad.psf.clean import as_psf
-from napari_delad.settings.presets import with_preset
 from napari_delad.settings.recipe import Recipe
 
 ImageSource = ArrayLike | str | os.PathLike[str]
-RecipeSource = Recipe | str | os.PathLike[str]
 
 
 def deconvolve(
@@ -101,14 +99,6 @@ def _written(
         result = step.snapshot()
         store.close()
     yield replace(step, snapshot=partial(replace, result, image=open_image(out).pixels))
-
-
-def combined(recipe: RecipeSource | None, preset: str | None, settings: dict[str, Any]) -> Recipe:
-    if not isinstance(recipe, Recipe):
-        recipe = Recipe() if recipe is None else load_recipe(os.fspath(recipe))
-    if "psf_file" in settings:
-        settings = {"psf_model": "given", "psf_pixels": None} | settings
-    return (recipe if preset is None else with_preset(recipe, preset)).changed(**settings)
 
 
 def _psf_settings(psf: ImageSource | None) -> dict[str, Any]:

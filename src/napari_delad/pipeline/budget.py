@@ -5,7 +5,7 @@ from math import prod
 
 import torch
 
-from napari_delad.engines.blur import padding
+from napari_delad.engines.blur import COMPACT, padding
 from napari_delad.engines.catalogue import Engine
 from napari_delad.engines.device import MACHINE_SHARE, choose_device, default_budget, device_budget
 from napari_delad.engines.kept import Kept
@@ -76,8 +76,11 @@ class Tiler:
         volume = len(shape) == 3
         if (volume and self._engine.tight) or prod(shape) <= CROWDED_PIXELS:
             return [0] * len(shape)
-        parts = zip(shape, self._reach, self._least, strict=True)
-        return [min(5 * (far - near), n // (3 if volume else 8)) for n, far, near in parts]
+        most = [n // 8 for n in shape]
+        if volume:
+            most = [n // 3 * (k <= COMPACT) for n, k in zip(shape, self._psf.shape, strict=True)]
+        parts = zip(self._reach, self._least, most, strict=True)
+        return [min(5 * (far - near), room) for far, near, room in parts]
 
     @cached_property
     def _reach(self) -> list[int]:

@@ -24,6 +24,7 @@ ESTIMATED = (
     "look at the PSF and for rims in the result."
 )
 SCALE_SAMPLES = 2**18
+GLIMPSED_PIXELS = 2**21  # a glimpse of more would take longer than the search
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def find_psf(
         return step.kernel.cpu().numpy()
 
     for step in estimate_kernel(observed, valid, noise, recipe.hs, start):
-        show = step.level_done and scene.stack.count == 1 and channel.references[0].raw.held
+        show = step.level_done and scene.stack.count == 1 and scaled.size <= GLIMPSED_PIXELS
         snapshot = partial(glimpse, kernel(step)) if show and glimpse else None
         loss = partial(float, step.loss)
         yield Step("Blind HS", step.progress, loss, snapshot, partial(kernel, step))

@@ -2,11 +2,11 @@
 
 import numpy as np
 import torch
-from scipy.signal.windows import tukey
 from torch import Tensor
 
 from napari_delad.engines.hs.filters import laplacian_symbol, power
 from napari_delad.engines.hs.regions import Regions
+from napari_delad.image import Array
 
 LOWEST_RING = 3  # the taper mixes the rings below it
 HIGHEST_FREQUENCY = 0.66
@@ -30,7 +30,7 @@ class Spectrum:
         slopes = torch.stack([pixels.diff(dim=1)[:, :, 1:], pixels.diff(dim=2)[:, 1:]])
         rows, columns = (_polynomials(n - 1).to(pixels) for n in regions.shape)
         slopes -= rows @ (rows.T @ slopes @ columns) @ columns.T  # uneven light is no blur
-        taper = torch.from_numpy(np.outer(*(tukey(n - 1, 0.25) for n in regions.shape))).float()
+        taper = torch.from_numpy(np.outer(*(_flat_top(n - 1) for n in regions.shape))).float()
         self.shape, self.count = regions.shape, len(pixels)
         total = power(torch.fft.rfft2(slopes * taper.to(pixels), self.shape)).sum((0, 1)).cpu()
         self.k2 = laplacian_symbol(self.shape, total)
@@ -109,3 +109,9 @@ class Spectrum:
         smooth = torch.fft.rfft2(torch.fft.irfft2(gain, self.shape) * near).real.clamp_min(0)
         transfer: Tensor = gain + KERNEL_ERROR * torch.minimum(smooth, gain.mean()) + 1e-6
         return transfer
+
+
+def _flat_top(length: int) -> Array:
+    """A Tukey window. Importing SciPy's would add most of a second to every start."""
+    inwards = 0.5 - np.abs(np.linspace(-0.5, 0.5, length))
+    return np.asarray(np.sin(np.pi / 2 * np.minimum(8 * inwards, 1)) ** 2)
