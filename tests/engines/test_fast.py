@@ -3,7 +3,7 @@ from math import inf
 import numpy as np
 import pytest
 import torch
-from scipy import optimize
+from scipy import ndimage, optimize
 from scipy.signal import fftconvolve
 from simulated import bell, blocks, blurred
 
@@ -64,6 +64,18 @@ def test_bands_change_nothing(monkeypatch, shape, settings):
     monkeypatch.setattr(bands, "BAND_PIXELS", 100)
     banded = deconvolve(image, psf, method="fast", **settings).image
     np.testing.assert_allclose(banded, whole, atol=0.05)
+
+
+@pytest.mark.parametrize("count", [2, 25])
+def test_small_particles_keep_their_size_however_few_they_are(count):
+    scene = np.zeros((500, 500))
+    scene[50::100, 50::100].flat[:count] = 1
+    discs = ndimage.distance_transform_edt(scene == 0) <= 4.5
+    blurred = fftconvolve(150.0 * discs, simulate_psf("edof", radius_px=30), "same")
+    image = np.random.default_rng(0).normal(200 - blurred)
+    result = deconvolve(image, preset="edof", method="fast", radius_px=30).image
+    assert ndimage.label(result < 190)[1] == count
+    assert np.sqrt((result < 190).sum() / discs.sum()) == pytest.approx(1, abs=0.07)
 
 
 def test_skipping_empty_water_changes_nothing_visible(monkeypatch):

@@ -106,7 +106,7 @@ class Solver:
         return self.problem.blur.inverse(self.spectrum.mul_(self.problem.blur.otf))
 
     def estimate(self) -> Tensor:
-        return self.problem.bounded(self.x2 / 2)
+        return self.prior.trimmed(self.problem.bounded(self.x2 / 2), self.problem.ground)
 
     def loss(self) -> float:
         return self.problem.residual(self.blurred2[self.problem.blur.window] / 2)

@@ -7,7 +7,8 @@ edges and texture are smoothed less than flat areas. The constants were fitted o
 descent through the solver; docs/methods.md says on what.
 """
 
-from math import exp, log
+from collections.abc import Callable
+from math import exp, inf, log
 
 import torch
 from torch import Tensor
@@ -21,6 +22,9 @@ ROUNDING = 0.083  # |.|^p is rounded off below this share of the typical differe
 CALM_FLOOR, CALM_EXPONENT = 0.01, 0.86
 PIVOT = 0.2  # the difference at which every p gives the same weight
 SPARSITY_WEIGHT = 0.07
+OUTLINE_STEP = 0.065  # of the light
+MOST_STEP_IN_NOISE = 12  # expecting steeper outlines than this would let the noise through
+FRINGE = 0.2  # of the darkest neighbour's depth
 VOLUME_SHARE = 0.25  # a volume has more filters than a plane, and sparser objects
 
 
@@ -34,7 +38,7 @@ class Prior:
         statistics, ndim = problem.statistics, problem.observed.ndim
         self.exponent = recipe.fast.exponent
         steepness, softness = statistics.slope - USUAL_SLOPE, statistics.softness
-        self.detail = statistics.detail * exp(steepness - 0.46 * softness)
+        self.detail = self._expected(statistics.detail * exp(steepness - 0.46 * softness), problem)
         variance = statistics.noise**2 + statistics.misfit**2
         self.level = recipe.strength * variance / self.detail**2
         """The ratio of noise to detail, squared, which scales every weight."""
@@ -61,10 +65,16 @@ class Prior:
         self.wiener = per_filter(2.4 * self.level, 0, 0)[:ndim]
         """The weights of the linear filter that starts the solver."""
 
+    def _expected(self, measured_detail: float, problem: Problem) -> float:
+        return measured_detail
+
+    def trimmed(self, scene: Tensor, ground: float) -> Tensor:
+        return scene
+
     def _log_slack(self, differences: Tensor, out: Tensor) -> Tensor:
         """Set `out` to ``log(lambda_F / weight)`` at the image that has these `differences`."""
         torch.abs(differences, out=out)
-        busy = _neighbourhood_sum(out.sum(0))
+        busy = _neighbourhood(out.sum(0), torch.add)
         busy.mul_(1 / (self.detail * len(out) * 3**busy.ndim)).add_(CALM_FLOOR).log_()
         busy.mul_(CALM_EXPONENT).add_((self.exponent - 2) * log(self.detail))
         out.add_(ROUNDING * self.detail).log_()
@@ -98,10 +108,25 @@ class SilhouettePrior(Prior):
         self.rho, self.wiener = [0.36 * self.level] * 2, [0.6 * self.level] * 2
         self.bound_rho = 0.174 * self.level
 
+    def _expected(self, measured_detail: float, problem: Problem) -> float:
+        """The spectrum tells how crowded the water is, but an outline is as steep when alone."""
+        light = problem.ceiling - problem.ground
+        if not 0 < light < inf:
+            return measured_detail
+        usual = min(OUTLINE_STEP * light, MOST_STEP_IN_NOISE * problem.statistics.noise)
+        return max(measured_detail, usual)
+
+    def trimmed(self, scene: Tensor, ground: float) -> Tensor:
+        """Drop the faint fringe of a dark outline, which would add a pixel to every size."""
+        height = scene - ground
+        tallest = _neighbourhood(height, torch.maximum).mul_(FRINGE)
+        kept = torch.sub(height, tallest, out=tallest).mul_(2).clamp_(min=0)
+        return torch.minimum(kept, height, out=scene).add_(ground)
+
     def reflect(self, doubled: Tensor, out: Tensor) -> None:
         size, unit = out[0], 2 * self.detail
         torch.mul(doubled[0], doubled[0], out=size).addcmul_(doubled[1], doubled[1]).sqrt_()
-        slack = _neighbourhood_sum(size).add_(9 * unit * CALM_FLOOR)
+        slack = _neighbourhood(size, torch.add).add_(9 * unit * CALM_FLOOR)
         size.add_(ROUNDING * unit)
         if self.exponent != 0.8:
             size.div_(unit).pow_(1.8 - self.exponent).mul_(unit)
@@ -112,7 +137,7 @@ class SilhouettePrior(Prior):
 
     def sparse_weights(self, height: Tensor) -> Tensor:
         size = height.abs().add_(2 * ROUNDING * self.detail)
-        return size.square_().reciprocal_().mul_(1.7 * self.sparse * self.detail**2)
+        return size.square_().reciprocal_().mul_(2 * self.sparse * self.detail**2)
 
 
 def prior_for(problem: Problem, recipe: Recipe) -> Prior:
@@ -120,16 +145,14 @@ def prior_for(problem: Problem, recipe: Recipe) -> Prior:
     return (SilhouettePrior if silhouettes else Prior)(problem, recipe)
 
 
-def _neighbourhood_sum(x: Tensor) -> Tensor:
-    for axis, n in enumerate(x.shape):
-        total, earlier, later = (
-            torch.empty_like(x),
-            x.narrow(axis, 0, n - 1),
-            x.narrow(axis, 1, n - 1),
-        )
-        torch.add(earlier, later, out=total.narrow(axis, 0, n - 1))
-        torch.add(x.select(axis, -1), x.select(axis, 0), out=total.select(axis, -1))
-        total.select(axis, 0).add_(x.select(axis, -1))
-        total.narrow(axis, 1, n - 1).add_(earlier)
+def _neighbourhood(x: Tensor, combine: Callable[..., Tensor]) -> Tensor:
+    """Combine each pixel with its neighbours on the periodic grid."""
+    for axis in range(x.ndim):
+        total = torch.empty_like(x)
+        rows, out = x.movedim(axis, 0), total.movedim(axis, 0)
+        combine(rows[:-1], rows[1:], out=out[:-1])
+        combine(rows[-1], rows[0], out=out[-1])
+        combine(out[1:], rows[:-1], out=out[1:])
+        combine(out[0], rows[-1], out=out[0])
         x = total
     return x

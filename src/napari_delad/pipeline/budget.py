@@ -53,14 +53,19 @@ class Tiler:
         whole = self.cost(box_shape(tile.outer))
         if whole <= budget:
             return [tile]
+        wanted = self._reach
+        if (
+            len(wanted) == 2
+        ):  # the prior carries an error in a faint halo further than a filter does
+            wanted = [max(far, 3 * k // 2) for far, k in zip(wanted, self._psf.shape, strict=True)]
         for share in (1, 0.7, 0.45, 0.2, 0):
-            bounds = zip(self._least, self._reach, strict=True)
+            bounds = zip(self._least, wanted, strict=True)
             margins = [round(least + share * (full - least)) for least, full in bounds]
             tiles = split(tile, margins, self.cost, budget)
             cost = self.cost(box_shape(tiles[0].outer))
             if cost <= budget and cost * len(tiles) <= MOST_WORK * whole:
                 break
-        self.cramped |= margins != self._reach
+        self.cramped |= margins != wanted
         return tiles
 
     def smallest(self, shape: Shape) -> Shape:
