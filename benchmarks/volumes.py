@@ -67,8 +67,8 @@ def _phantom() -> Iterator[Row]:
 
     ours = measured(lambda: restore(image, psf).image)
     yield Row("phantom3d, rl", ours, "46.1 dB, 500 FFT pairs, half of Deconwolf's time at 65")
-    brief = measured(lambda: restore(image, psf, rl_iterations=25).image)
-    yield Row("phantom3d, rl, 25 iterations", brief)
+    brief = measured(lambda: restore(image, psf, rl_iterations=22).image)
+    yield Row("phantom3d, rl, 22 iterations", brief, "47 dB in a quarter of Deconwolf's time")
     with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
         used = fresh.submit(_peak_bytes).result()
     grid = Blur(torch.tensor(psf), image.shape, tight=True).grid

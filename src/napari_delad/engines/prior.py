@@ -8,7 +8,7 @@ descent through the solver; docs/methods.md says on what.
 """
 
 from collections.abc import Callable
-from math import exp, inf, log
+from math import exp, hypot, inf, log
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ CALM_FLOOR, CALM_EXPONENT = 0.01, 0.86
 PIVOT = 0.2  # the difference at which every p gives the same weight
 SPARSITY_WEIGHT = 0.07
 OUTLINE_STEP = 0.065  # of the light
-MOST_STEP_IN_NOISE = 12  # expecting steeper outlines than this would let the noise through
+USUAL_CLARITY = 200  # the light over the noise
 FRINGE = 0.2  # of the darkest neighbour's depth
 VOLUME_SHARE = 0.25  # a volume has more filters than a plane, and sparser objects
 
@@ -109,12 +109,17 @@ class SilhouettePrior(Prior):
         self.bound_rho = 0.174 * self.level
 
     def _expected(self, measured_detail: float, problem: Problem) -> float:
-        """The spectrum tells how crowded the water is, but an outline is as steep when alone."""
+        """The spectrum tells how crowded the water is, but an outline is as steep when alone.
+
+        Expecting steep outlines also lets noise grow into specks, the more so under a narrow PSF.
+        """
+        noise = hypot(problem.statistics.noise, problem.statistics.misfit)
         light = problem.ceiling - problem.ground
         if not 0 < light < inf:
-            return measured_detail
-        usual = min(OUTLINE_STEP * light, MOST_STEP_IN_NOISE * problem.statistics.noise)
-        return max(measured_detail, usual)
+            light = measured_detail / OUTLINE_STEP
+        clarity = min(light / noise / USUAL_CLARITY, 2.5)
+        speckless = 0.51 * noise * float(problem.blur.psf.norm()) ** -0.85 * clarity**0.33
+        return float(min(max(measured_detail, OUTLINE_STEP * light), speckless))
 
     def trimmed(self, scene: Tensor, ground: float) -> Tensor:
         """Drop the faint fringe of a dark outline, which would add a pixel to every size."""

@@ -124,5 +124,5 @@ class Run:
                 )
                 self._undrawn, losses, unseen = report, [], unseen if picture is None else None
                 yield report
-            while step.progress < 1 and not self.going.wait(0.05):
+            while held and step.progress < 1 and not self.going.wait(0.05):
                 yield None

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from napari_delad.engines.differences import power as summed_power
+
 
 def differences(x: Tensor) -> Tensor:
     """The differences down and across, on a new first axis."""
@@ -16,9 +18,7 @@ def transposed(z: Tensor) -> Tensor:
 
 def laplacian_symbol(grid: tuple[int, ...], like: Tensor) -> Tensor:
     """The summed power of both differences at each frequency, kept off zero."""
-    down, across = torch.fft.fftfreq(grid[0])[:, None], torch.fft.rfftfreq(grid[1])
-    k2: Tensor = 4 * ((torch.pi * down).sin().square() + (torch.pi * across).sin().square())
-    return k2.clamp_min(1e-6).to(like)
+    return summed_power(grid, (1, 1), like).clamp_min_(1e-6)
 
 
 def power(spectrum: Tensor) -> Tensor:
