@@ -11,7 +11,7 @@ import tifffile
 
 from benchmarks.baselines import fft_pair_seconds
 from benchmarks.features import Feature, features
-from benchmarks.report import seconds
+from benchmarks.report import in_a_thread, seconds
 from benchmarks.user import User
 from napari_delad import Recipe, save_recipe
 
@@ -24,8 +24,8 @@ def rows() -> Iterator[tuple[str, ...]]:
     user, usual = User(), {}
     for times in (1, 10):
         with TemporaryDirectory() as name:
-            for feature in features(times, folder := Path(name)):
-                api = _best(feature.api)
+            for feature in in_a_thread(list, features(times, folder := Path(name))):
+                api = in_a_thread(_best, feature.api)
                 per_pixel = api / prod(feature.shape)
                 peer = feature.peer and f"{api / _best(feature.peer[1]):.2f} of {feature.peer[0]}"
                 dock = feature.dock and getattr(user, feature.dock)(feature.image, feature.settings)
@@ -33,7 +33,7 @@ def rows() -> Iterator[tuple[str, ...]]:
                     feature.name,
                     "x".join(map(str, feature.shape)),
                     _duration(api),
-                    f"{api / fft_pair_seconds(feature.shape):,.1f}",
+                    f"{api / in_a_thread(fft_pair_seconds, feature.shape):,.1f}",
                     peer or "",
                     _duration(_command(feature, folder)) if feature.command else "",
                     f"{_duration(dock)} ({dock / api:.2f})" if dock else "",

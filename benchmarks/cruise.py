@@ -59,7 +59,7 @@ def _series(name: str, simulate: Callable[[int], Pair], folder: Path) -> Iterato
     (folder / "in").mkdir()
     true: dict[bool, list[float]] = {True: [], False: []}
     for number in range(FRAMES):
-        image, truth = simulate(1000 + number)
+        image, truth = simulate(2000 + number)
         Image.fromarray(image).save(folder / f"in/{number}.png", compress_level=1)
         for bridged, sizes in true.items():
             sizes.extend(diameters(truth, bridged))

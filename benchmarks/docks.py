@@ -7,7 +7,7 @@ import napari
 import numpy as np
 import psutil
 
-from benchmarks.report import Row, seconds
+from benchmarks.report import Row, in_a_thread, seconds
 from benchmarks.user import rest, wait
 from napari_delad import deconvolve
 from napari_delad.samples import load_sample
@@ -16,7 +16,7 @@ from napari_delad.samples.plankton import simulate_plankton
 
 def rows() -> Iterator[Row]:
     sample = load_sample("plankton")
-    api = seconds(lambda: deconvolve(sample.image, recipe=sample.recipe), 2)
+    api = in_a_thread(seconds, lambda: deconvolve(sample.image, recipe=sample.recipe), 2)
     viewer = napari.Viewer()
     viewer.window.resize(1366, 768)
     viewer.open_sample("napari-delad", "plankton")

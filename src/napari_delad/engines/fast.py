@@ -54,7 +54,7 @@ class Solver:
     def __init__(self, problem: Problem, recipe: Recipe) -> None:
         self.problem, blur = problem, problem.blur
         self.prior = prior = prior_for(problem, recipe)
-        scene, self.w_data = continued(problem)
+        scene, self.w_data = continued(problem, prior.edge_depth)
         self.bands = Bands(problem, prior, scene)
         weights = (prior.wiener, prior.rho, prior.data_rho, self.bands.bound_rho)
         self.start_gain, self.gain = blur.kept.get("gains", weights, self._gains)

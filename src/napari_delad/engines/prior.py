@@ -33,6 +33,7 @@ class Prior:
 
     # How the solver converges soonest with it.
     data_rho, data_every, reweight_every = 0.11, 1, 3
+    edge_depth = 1
 
     def __init__(self, problem: Problem, recipe: Recipe) -> None:
         statistics, ndim = problem.statistics, problem.observed.ndim
@@ -101,6 +102,7 @@ class SilhouettePrior(Prior):
     """
 
     data_rho, data_every, reweight_every = 1.0, 6, 2
+    edge_depth = 4  # one pixel's noise, carried outwards, would grow into a speck
 
     def __init__(self, problem: Problem, recipe: Recipe) -> None:
         super().__init__(problem, recipe)
