@@ -15,7 +15,7 @@ from napari_delad.samples.volume import OPTICS, simulate_volume
 
 SHAPE, BUDGET_GB = (240, 2048, 2048), 2
 # The first iterations take all the memory that any will, and a whole run would take an hour.
-FLAGS = ("--axes", "ZYX", "--rl-iterations", 6)
+FLAGS = ("--axes", "ZYX", "--rl-iterations", 2)
 
 
 def rows() -> Iterator[Row]:

@@ -1,3 +1,5 @@
+import weakref
+
 import dask.array as da
 import numpy as np
 import pytest
@@ -115,6 +117,19 @@ def test_the_result_fills_in_tile_by_tile():
     untouched = [np.mean(step.snapshot().image == image) for step in steps if step.filled]
     assert len(untouched) >= 4 and untouched == sorted(untouched, reverse=True)
     assert untouched[0] > 0.5 and untouched[-1] < 0.01
+
+
+def test_a_tiles_buffers_are_gone_before_the_next_is_begun(monkeypatch):
+    engine, earlier, alive = catalogue.ENGINES["fast"], weakref.WeakSet(), []
+
+    def watched(problem, recipe):
+        alive.append(len(earlier))
+        earlier.add(problem.observed)
+        return engine.restore(problem, recipe)
+
+    monkeypatch.setitem(catalogue.ENGINES, "fast", engine._replace(restore=watched))
+    deconvolve(crossed(), PSF, method="fast", memory_gb=0.005)
+    assert len(alive) >= 4 and not any(alive)
 
 
 @pytest.mark.parametrize("most", [150**2, 0])

@@ -101,25 +101,30 @@ class Job:
             for _ in frame.raw.look_over():
                 yield Step("Looking over the image", self._progress())
             self._check(frame.survey)
-            pieces, end = restorer.pieces(frame, tile), self._done + prod(box_shape(tile.core))
-            for piece in pieces:
-                step, size = piece.step, prod(box_shape(piece.core))
-                if size == self._pixels and self.store.live:
-                    restored = step.progress == 1 and step.stop_here
-                    if restored and ENGINES[self.recipe.method].open_ended:
-                        self._open_ended = pieces
-                    progress = 1 - (1 - self._start) * (1 - step.progress)
-                    yield Step(step.phase, progress, step.loss, partial(self._alone, piece))
-                    continue
-                place = frame.stack.place(frame.index, piece.core)
-                if filled := step.progress == 1:
-                    self.store.put(place, piece.pixels(), piece.stages)
-                    self._done += size
-                snapshot = partial(self._unfinished, None if filled else piece, place)
-                progress = self._progress(0 if filled else size * step.progress)
-                yield Step(step.phase, progress, step.loss, snapshot, filled=filled)
+            yield from self._on_tile(restorer, frame, tile)
+
+    def _on_tile(self, restorer: Restorer, frame: Frame, tile: Tile) -> Iterator[Step]:
+        pieces, end = restorer.pieces(frame, tile), self._done + prod(box_shape(tile.core))
+        for piece in pieces:
+            step, size = piece.step, prod(box_shape(piece.core))
+            place = frame.stack.place(frame.index, piece.core)
+            if size == self._pixels and self.store.live:
+                restored = step.progress == 1 and step.stop_here
+                if restored and ENGINES[self.recipe.method].open_ended:
+                    self._open_ended = pieces
+                progress = 1 - (1 - self._start) * (1 - step.progress)
+                yield Step(step.phase, progress, step.loss, partial(self._alone, piece))
+            elif step.progress < 1:
+                progress = self._progress(size * step.progress)
+                yield Step(step.phase, progress, step.loss, partial(self._unfinished, piece, place))
+            else:
+                self.store.put(place, piece.pixels(), piece.stages)
+                self._done += size
+                # Whoever holds this step must not keep the engine's buffers beside the next tile's.
+                snapshot = partial(self._unfinished, None, place)
+                yield Step(step.phase, self._progress(), snapshot=snapshot, filled=True)
                 if self._done == end:
-                    break
+                    return
 
     def _pooled(self, tasks: Iterator[Task], pool: Pool) -> Iterator[Step]:
         def prepared(restorer: Restorer, frame: Frame, tile: Tile) -> Task:
