@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 # The shares of a run's time that watching it may take. Drawing counts although it has a thread of
 # its own, since it holds the interpreter's lock and, without a GPU, the solver's cores.
-LOSS_SHARE, SNAPSHOT_SHARE, PICTURE_SHARE, PROGRESS_SHARE = 0.015, 0.025, 0.05, 0.015
+LOSS_SHARE, SNAPSHOT_SHARE, PICTURE_SHARE, PROGRESS_SHARE = 0.08, 0.025, 0.05, 0.015
 SHORTEST_GAP_S, LONGEST_SILENCE_S = 0.08, 1.0
 FIRST_PICTURE_S = 0.02
 """What the first picture counts as. It adds the layer, so it says nothing of the later ones."""

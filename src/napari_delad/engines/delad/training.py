@@ -42,6 +42,8 @@ def restore(problem: Problem, recipe: Recipe) -> Iterator[Iterate]:
         output = schedule.output()
         gradient = cache(partial(schedule.loss.gradient, output))
         progress = 1.0 if step >= steps else before + (1 - before) * step / steps
+        if progress < 1:
+            gradient()  # the next step needs it anyway, so asking for the loss costs little
         yield Iterate(PHASE, progress, loss, estimate, stages, {"steps": step})
         schedule.learn(gradient(), step)
 
