@@ -19,8 +19,9 @@ if TYPE_CHECKING:
 
 # The shares of a run's time that watching it may take. Drawing counts although it has a thread of
 # its own, since it holds the interpreter's lock and, without a GPU, the solver's cores.
-LOSS_SHARE, SNAPSHOT_SHARE, PICTURE_SHARE, PROGRESS_SHARE = 0.08, 0.025, 0.05, 0.015
+LOSS_SHARE, SNAPSHOT_SHARE, PICTURE_SHARE, PROGRESS_SHARE = 0.015, 0.025, 0.05, 0.015
 SHORTEST_GAP_S, LONGEST_SILENCE_S = 0.08, 1.0
+FIRST_LOSSES_S = 0.25  # spent on losses before their share applies, so that a short run has a curve
 FIRST_PICTURE_S = 0.02
 """What the first picture counts as. It adds the layer, so it says nothing of the later ones."""
 
@@ -48,6 +49,7 @@ class Run:
         self.going.set()
         self.job: Job | None = None
         self._steps_done, self._pictured, self._filled = 0, False, False
+        self._clock, self._on_losses = clock, 0.0
         self._undrawn: Report | None = None
         self._losses = Pace(LOSS_SHARE, clock=clock)
         self._snapshots = Pace(SNAPSHOT_SHARE, clock=clock)
@@ -101,10 +103,12 @@ class Run:
             yield None
             self._steps_done += 1
             held = step.progress == 1 or not self.going.is_set()
-            plotted = held or step.phase != phase or self._losses.due
+            early, began = self._on_losses < FIRST_LOSSES_S, self._clock()
+            plotted = held or early or step.phase != phase or self._losses.due
             if step.loss is not None and plotted and not self._filled:
                 with self._losses.spending():
                     losses.append((phase := step.phase, self._steps_done, step.loss()))
+                self._on_losses += self._clock() - began
             self._filled |= step.filled  # each tile has a loss of its own; the first stands for all
             if self.destination is None:
                 wanted = held or self._snapshots.due
