@@ -85,8 +85,10 @@ def restore_files(
 
 def restore_on_worker(orders: Sequence[Order]) -> list[Outcome]:
     """If the last worker to try was killed, some of these are done already."""
-    done = list(filter(_is_done, orders))
-    left = [order for order in orders if all(order is not other for other in done)]
+    done: list[Order] = []
+    left: list[Order] = []
+    for order in orders:
+        (done if _is_done(order) else left).append(order)
     reports = restore_files(left, orders[0].recipe)
     return [
         *(Outcome(order.source.path, order.target, "done") for order in done),

@@ -99,8 +99,9 @@ class Plan:
         """From when outputs count as done: for one who overwrites, only an unfinished run's do."""
         if not self._options.overwrite:
             return -inf
-        marked = self.folder is not None and (self.folder / UNFINISHED).exists()
-        return (self.folder / UNFINISHED).stat().st_mtime if self.folder and marked else inf
+        if self.folder is None or not (self.folder / UNFINISHED).exists():
+            return inf
+        return (self.folder / UNFINISHED).stat().st_mtime
 
     def _group(self, folder: Path, pixels: Any, header: Header, target: Path) -> Group:
         header = replace(header, recipe=None, stamp=None, origin=None, time_step_s=None)

@@ -31,7 +31,7 @@ def check_output(output: Path, inputs: Sequence[Path | None], recipe: Recipe) ->
 
 
 def simulated(recipe: Recipe, planes: int | None) -> MadePsf:
-    from napari_delad.pipeline.given import by_channel
+    from napari_delad.pipeline.given import by_wavelength
     from napari_delad.psf.build import build_psf
 
     if planes is not None and planes < 1:
@@ -43,8 +43,7 @@ def simulated(recipe: Recipe, planes: int | None) -> MadePsf:
     if planes is not None and recipe.psf.psf_model in FITTED_SETTING:
         raise InputError(f"The {recipe.psf.psf_model} PSF is 2D. Leave out --planes.")
     if wavelengths := recipe.psf.channel_wavelengths_nm:
-        psfs = [build_psf(recipe.changed(wavelength_nm=nm).psf, planes) for nm in wavelengths]
-        return MadePsf(by_channel(psfs), recipe, by_channel=True)
+        return MadePsf(by_wavelength(recipe, wavelengths, planes), recipe, by_channel=True)
     return MadePsf(build_psf(recipe.psf, planes), recipe)
 
 

@@ -27,9 +27,7 @@ PHASE = "Fast solver"
 
 
 def restore(problem: Problem, recipe: Recipe) -> Iterator[Iterate]:
-    boxes = (
-        occupied_parts(problem) if recipe.sparsity and recipe.ground.background != "none" else None
-    )
+    boxes = occupied_parts(problem) if recipe.empty_ground else None
     parts = [problem] if boxes is None else [problem.part(box) for box in boxes]
     solvers, total = [Solver(part, recipe) for part in parts], recipe.fast.iterations
 

@@ -12,7 +12,7 @@ from napari_delad.errors import InputError
 from napari_delad.events import Result, Step
 from napari_delad.image import Array
 from napari_delad.pipeline.fitting import fit_width
-from napari_delad.pipeline.given import by_channel
+from napari_delad.pipeline.given import by_wavelength
 from napari_delad.pipeline.scene import Scene
 from napari_delad.psf.build import build_psf
 from napari_delad.settings.psf import FITTED_SETTING
@@ -99,8 +99,7 @@ def _simulated(scene: Scene, recipe: Recipe, planes: int | None) -> Array:
             f"There are {len(wavelengths)} channel wavelengths, but the image, with axes "
             f"{scene.stack.axes}, has {len(scene.channels)} channels."
         )
-    each = {nm: build_psf(recipe.changed(wavelength_nm=nm).psf, planes) for nm in set(wavelengths)}
-    return by_channel([each[nm] for nm in wavelengths])
+    return by_wavelength(recipe, wavelengths, planes)
 
 
 def _no_blur(scene: Scene, advice: str = NAME_THE_KIND) -> FoundPsf:

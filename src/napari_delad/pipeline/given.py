@@ -1,4 +1,4 @@
-"""Fetch the PSF that was given as an array or a file, and bring it to the image's voxel size."""
+"""Match PSFs to an image: a given one to its voxel size, and one to each of its channels."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,8 +9,10 @@ from napari_delad.errors import InputError
 from napari_delad.image import Array, check_psf_size
 from napari_delad.io.header import Header
 from napari_delad.io.images import open_image
+from napari_delad.psf.build import build_psf
 from napari_delad.psf.clean import as_psf, clean_psf, resample_psf
 from napari_delad.settings.psf import PsfSettings
+from napari_delad.settings.recipe import Recipe
 
 
 class GivenPsf(NamedTuple):
@@ -42,6 +44,12 @@ def read_given(settings: PsfSettings) -> GivenPsf | None:
         notes.append("The PSF was resampled to the image's voxel size.")
         psfs = tuple(resample_psf(psf, *spacings) for psf in psfs)
     return GivenPsf(raws[0], list(psfs), notes)
+
+
+def by_wavelength(recipe: Recipe, wavelengths: Sequence[float], planes: int | None) -> Array:
+    """Simulate a PSF for each channel."""
+    each = {nm: build_psf(recipe.changed(wavelength_nm=nm).psf, planes) for nm in set(wavelengths)}
+    return by_channel([each[nm] for nm in wavelengths])
 
 
 def by_channel(psfs: Sequence[Array]) -> Array:

@@ -178,7 +178,7 @@ class Job:
         return last.snapshot()
 
     def _check(self, survey: Survey) -> None:
-        self.store.check(survey)
+        self.store.rounding.check(survey.low, survey.high, self.scene.image.dtype)
         if survey.damaged and not survey.blank:
             self._note("NaN and infinite pixels were treated as unobserved.")
         if survey.saturated:

@@ -69,7 +69,6 @@ class Restorer:
     def __init__(self, recipe: Recipe, psf: Array, measures: Measures, kept: Kept) -> None:
         self._recipe, self._psf, self._measures, self._kept = recipe, psf, measures, kept
         self._engine = ENGINES[recipe.method]
-        self._empty_ground = recipe.sparsity > 0 and recipe.ground.background != "none"
         self.tiler = Tiler(self._engine, psf, measures.statistics, kept)
         self._fits = inf
         """In bytes: what a tile may take, once the memory has run out."""
@@ -119,7 +118,7 @@ class Restorer:
             yield Piece(tile.core, unchanged, lambda: pixels)
             return
         scale, problem = self._measures.scale, self._problem(frame, tile.outer)
-        window, lowest = problem.blur.window, problem.ground if self._empty_ground else -inf
+        window, lowest = problem.blur.window, problem.ground if self._recipe.empty_ground else -inf
 
         def grey_levels(scene: torch.Tensor) -> Array:
             """On an evened, empty ground, what overshoots it is a rim and goes."""
@@ -154,7 +153,7 @@ class Restorer:
             ceiling = scale.of(0)
         elif frame.survey.low >= 0 and recipe.ground.background in ("none", "flat-field"):
             floor = scale.of(0)
-        if self._empty_ground:
+        if self._recipe.empty_ground:
             floor = ground - GROUND_SLACK
         dark = Ramp(0 if camera is None else camera.offset)
         if recipe.method == "rl" and camera and (recipe.rl.camera_offset is None or scale.dark):

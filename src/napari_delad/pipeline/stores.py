@@ -12,7 +12,6 @@ from napari_delad.image import Array, Box, check_size
 from napari_delad.io.header import Header
 from napari_delad.io.rounding import Rounding
 from napari_delad.pipeline.stack import Stack
-from napari_delad.pipeline.survey import Survey
 from napari_delad.settings.recipe import Recipe
 
 JOURNAL = ".finished"
@@ -24,9 +23,6 @@ class Store(Protocol):
     rounding: Rounding
 
     def begin(self, stack: Stack, recipe: Recipe) -> None: ...
-
-    def check(self, survey: Survey) -> None:
-        """Refuse a frame that could not be stored faithfully."""
 
     def has(self, place: Box) -> bool:
         """Whether an earlier, interrupted run has finished this part."""
@@ -48,9 +44,6 @@ class MemoryStore:
 
     def begin(self, stack: Stack, recipe: Recipe) -> None:
         self._source = stack.image
-
-    def check(self, survey: Survey) -> None:
-        self.rounding.check(survey.low, survey.high, self._source.dtype)
 
     def has(self, place: Box) -> bool:
         return False
@@ -82,16 +75,13 @@ class DiskStore:
         # Imported here so that a run in memory does not wait for zarr.
         from napari_delad.io.canvas import Canvas
 
-        self._header, self._source = result_header(self._header, recipe), stack.image
+        self._header = result_header(self._header, recipe)
         if (self.path / JOURNAL).exists():
             self.canvas = Canvas.reopen(self.path)
             self._finished = set((self.path / JOURNAL).read_text("ascii").splitlines())
         else:
             self.canvas = Canvas(self.path, stack.shape, self.rounding.dtype, self._header)
         self._record("")
-
-    def check(self, survey: Survey) -> None:
-        self.rounding.check(survey.low, survey.high, self._source.dtype)
 
     def has(self, place: Box) -> bool:
         return _line(place) in self._finished

@@ -106,6 +106,11 @@ class Recipe(Settings):
             raise ValueError(f"axes = {axes!r} needs one Y and one X, and may use: {roles}.")
         return axes
 
+    @property
+    def empty_ground(self) -> bool:
+        """Whether objects are sparse on a ground that has been evened."""
+        return self.sparsity > 0 and self.ground.background != "none"
+
     def flat(self) -> dict[str, Any]:
         """Return every setting under its own name, which is unique across sections."""
         return {
