@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from napari_delad.errors import InputError
 
 Array = NDArray[Any]
+Shape = tuple[int, ...]
 
 Box = tuple[slice, ...]
 """A part of an array, on its last axes."""

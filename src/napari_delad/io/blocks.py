@@ -5,7 +5,7 @@ from itertools import product
 from math import prod
 from typing import Any
 
-from napari_delad.io.layout import Box, Shape
+from napari_delad.image import Box, Shape
 
 BLOCK_BYTES = 2**26
 

@@ -14,11 +14,10 @@ from numpy.typing import ArrayLike, DTypeLike
 from zarr.codecs import BloscCodec
 
 from napari_delad.errors import InputError, WriteError
-from napari_delad.image import Array
+from napari_delad.image import Array, Box, Shape
 from napari_delad.io.blocks import blocks, cells, shared_grain
 from napari_delad.io.files import written_whole
 from napari_delad.io.header import Header
-from napari_delad.io.layout import Box, Shape
 from napari_delad.io.lazy import reading, spelled_out
 from napari_delad.io.ome_zarr import attributes_of, record_in, zarr_groups
 from napari_delad.io.record import Record, record_of

@@ -6,10 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from napari_delad.image import Array
-
-Box = tuple[slice, ...]
-Shape = tuple[int, ...]
+from napari_delad.image import Array, Box, Shape
 
 
 class Layout:

@@ -10,8 +10,8 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from napari_delad.errors import InputError
-from napari_delad.image import Array, check_size
-from napari_delad.io.layout import Box, Layout, Shape
+from napari_delad.image import Array, Box, Shape, check_size
+from napari_delad.io.layout import Layout
 
 
 class Stored(Protocol):

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from napari_delad.image import Array
-from napari_delad.io.layout import Box, Shape
+from napari_delad.image import Array, Box, Shape
 
 BUFFER_BYTES = 2**22
 CHEAPER_THAN_A_SEEK = 2**15

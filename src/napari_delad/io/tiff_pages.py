@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tifffile
 
-from napari_delad.image import Array, check_size
-from napari_delad.io.layout import Box, Layout, Shape
+from napari_delad.image import Array, Box, Shape, check_size
+from napari_delad.io.layout import Layout
 from napari_delad.io.lazy import Decoded, LazyPixels, Stored, edition_of
 from napari_delad.io.raw import Raw, box_shape, fill
 
