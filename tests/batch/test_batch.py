@@ -13,7 +13,8 @@ from napari_delad import BatchSettings, InputError, Recipe, deconvolve, run_batc
 from napari_delad.batch import conveyor, plan
 from napari_delad.cli import main
 from napari_delad.io import tiff
-from napari_delad.io.images import read_image
+from napari_delad.io.header import Header
+from napari_delad.io.images import read_image, write_image
 
 RUN = ["run", "--psf", "psf.tif", "--method", "fast"]
 NAMES = {"f1", "f2", "f10", "=b é <b>"}
@@ -104,6 +105,26 @@ def test_a_changed_recipe_psf_or_input_is_noticed(folder, capsys):
     assert "an earlier state" in capsys.readouterr().err
     assert main([*RUN, "in", "-o", "out", "--strength", "2", "--overwrite"]) == 0
     assert {read_image(path).header.recipe.strength for path in Path("out").glob("*.tif")} == {2}
+
+
+@pytest.mark.parametrize(("shape", "pixel_um"), [((1, 5), 0.05), ((5, 1), 0.1)])
+def test_a_psf_of_the_same_values_in_another_voxel_size_or_shape_is_noticed(shape, pixel_um):
+    write_image(read_image("in/f1.tif").pixels, "a.tif", Header(pixel_um=0.1))
+    line, run = np.array([[1.0, 2, 4, 2, 1]]), [*RUN, "a.tif", "-o", "out"]
+    write_image(line, "psf.tif", Header(pixel_um=0.1), overwrite=True)
+    assert main(run) == main(run) == 0
+    write_image(line.reshape(shape), "psf.tif", Header(pixel_um=pixel_um), overwrite=True)
+    assert main(run) == 2
+
+
+@pytest.mark.parametrize("objects", ["bright", "dark"])
+def test_a_frame_far_dimmer_than_its_series_says_so(objects):
+    frame = tifffile.imread("in/f1.tif")
+    for name, gain in {"half": 0.5, "dim": 0.02, "blank": 0}.items():
+        tifffile.imwrite(f"in/{name}.tif", np.rint(frame * gain).astype(np.uint8))
+    shutil.copy("in/f2.tif", "in/f3.tif")
+    assert main([*RUN, "in", "-o", "out", "--fit", "once", "--objects", objects]) == 0
+    assert [Path(row["input"]).stem for row in table() if "dimmer" in row["message"]] == ["dim"]
 
 
 def test_a_full_disk_leaves_nothing_half_written_and_a_rerun_goes_on(monkeypatch):

@@ -24,13 +24,14 @@ def digest(*things: object) -> str:
 
 
 def files_stamp(recipe: Recipe) -> str:
-    """For the release, and for the pixels of the files that the recipe uses."""
+    """For the release, and for the pixels and the voxel size of the files that the recipe uses."""
     given = read_given(recipe.psf.model_copy(update={"psf_spacing_um": None}))
     flat = read_flat(recipe.ground)
     arrays = [*(() if given is None else given.psfs), *(() if flat is None else [flat])]
-    return digest(
-        version("napari-delad"), [hashlib.sha256(x.tobytes()).hexdigest() for x in arrays]
-    )
+    contents = [(x.shape, hashlib.sha256(x.tobytes()).hexdigest()) for x in arrays]
+    file = None if given is None or recipe.psf.psf_pixels is not None else recipe.psf.psf_file
+    steps = None if file is None else read_header(file).steps()
+    return digest(version("napari-delad"), contents, steps)
 
 
 def recipe_stamp(recipe: Recipe, *others: object) -> str:
