@@ -114,6 +114,11 @@ def test_a_start_of_the_wrong_width_is_refined():
     assert likeness(ring(5), ring(4)) < 0.85 < 0.95 < likeness(last.kernel, ring(4))
 
 
+def test_a_start_with_no_light_inside_the_bound_is_ignored(shaken):
+    hollow = torch.tensor(unit(1.0 * (RADIUS > 11)), dtype=torch.float32)
+    assert likeness(steps(shaken, start=hollow, psf_size=13)[-1].kernel, hook()) > 0.9
+
+
 def test_psf_size_bounds_an_optical_kernel():
     assert len(steps(blurred(spots(), bell((17, 17), 2)), psf_size=10)[-1].kernel) <= 10
 

@@ -79,6 +79,8 @@ class _Search:
         self.halo_bound = odd(min(size - 1 if size else WIDEST_HALO, side / 2))
         if start is not None:
             start = framed(start.to(observed), min(odd(max(start.shape)), self.halo_bound))
+            if start.isnan().any():  # a hollow PSF with no light inside the bound
+                start = None
         self.start = start
         edge_side = max(EDGE_SIDE, 3 * self.path_bound)
         self.regions = informative_regions(observed, valid, edge_side, EDGE_REGIONS)

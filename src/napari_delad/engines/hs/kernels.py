@@ -18,7 +18,7 @@ def odd(size: float) -> int:
 
 
 def offsets(kernel: Tensor) -> Tensor:
-    return torch.arange(len(kernel)).to(kernel) - len(kernel) // 2
+    return torch.arange(len(kernel), device=kernel.device).to(kernel) - len(kernel) // 2
 
 
 def centroid(kernel: Tensor) -> Tensor:
@@ -56,7 +56,9 @@ def framed(kernel: Tensor, size: int) -> Tensor:
 
 def resampled(kernel: Tensor, size: int, zoom: float, origin: Tensor) -> Tensor:
     """Magnify the kernel about the offset `origin`, which moves to the centre."""
-    positions = (torch.arange(size).to(kernel) - size // 2) / zoom + origin[:, None]
+    positions = (torch.arange(size, device=kernel.device).to(kernel) - size // 2) / zoom + origin[
+        :, None
+    ]
     rows, columns = cubic((positions[..., None] - offsets(kernel)) * min(zoom, 1))
     kernel = (rows @ kernel @ columns.T).clamp_min(0)
     return kernel / kernel.sum()
@@ -76,7 +78,7 @@ def trimmed(kernel: Tensor, bound: int) -> Tensor:
 
     A lopsided path can fit within the bound and still need a wider frame around its centroid.
     """
-    distance = offsets(kernel).abs().cpu().long()
+    distance = (torch.arange(len(kernel)) - len(kernel) // 2).abs()
     rings = torch.maximum(distance[:, None], distance).flatten()
     outside = 1 - torch.bincount(rings, kernel.flatten().cpu()).cumsum(0)
     whole, most = (2 * int((outside > share).sum()) + 1 for share in (1e-4, TAIL / 2))
