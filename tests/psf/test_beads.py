@@ -106,6 +106,7 @@ def test_the_faint_cones_of_a_widefield_psf_are_kept():
         (np.ones((2, 9, 32, 32)), None, "one channel"),
         (np.ones((32, 32, 3)), None, "one grey"),
         (np.ones((32, 32)), (0.2, 0.1, 0.1), "each axis"),
+        (np.ones((32, 32)), 0.1, "each axis"),
     ],
 )
 def test_what_is_wrong_is_said(stack, spacing, message):

@@ -62,7 +62,7 @@ def _checked(stack: ArrayLike, spacing_um: Sequence[float] | None) -> Array:
             f"channel and at least {SMALLEST_SIDE} px a side."
         )
     if spacing_um is not None and not (
-        len(spacing_um) == image.ndim and all(0 < step < np.inf for step in spacing_um)
+        np.shape(spacing_um) == (image.ndim,) and all(0 < step < np.inf for step in spacing_um)
     ):
         raise InputError(f"The spacing {spacing_um} must give a positive size for each axis.")
     return image
