@@ -3,7 +3,7 @@ import pytest
 import tifffile
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import integrate, special
+from scipy import integrate, signal, special
 from simulated import DATA, needs_data
 
 from napari_delad import InputError, gibson_lanni, simulate_psf
@@ -17,6 +17,14 @@ def test_the_ideal_psf_is_the_airy_pattern():
     psf = gibson_lanni((101, 101), 0.01, **OIL)
     v = 2 * np.pi * 1.4 / 0.52 * 0.01 * np.hypot(*(np.indices(psf.shape) - 50)) + 1e-9
     np.testing.assert_allclose(psf / psf.max(), (2 * special.j1(v) / v) ** 2, atol=2e-3)
+
+
+def test_coarse_pixels_average_the_airy_pattern_out_to_its_far_rings():
+    fine = 0.1 * ((np.arange(81 * 6) + 0.5) / 6 - 40.5)
+    v = 2 * np.pi * 1.4 / 0.52 * np.hypot(fine[:, None], fine)
+    expected = ((special.j1(v) / v) ** 2).reshape(81, 6, 81, 6).mean((1, 3))
+    psf = gibson_lanni((81, 81), 0.1, **OIL)
+    np.testing.assert_allclose(psf, expected / expected.sum(), rtol=0.01)
 
 
 def test_an_aberrated_psf_matches_adaptive_quadrature():
@@ -67,6 +75,16 @@ def test_the_edof_halo_is_a_mean_of_discs(sweep):
         assert psf[distance <= r].sum() == pytest.approx(expected, abs=0.015)
 
 
+@pytest.mark.parametrize("radius", [3.3, 20.6, 300])
+def test_the_halos_pixels_are_means_of_its_profile_at_any_size(radius):
+    psf = simulate_psf("edof", radius_px=radius, sweep="linear")
+    middle, inside = len(psf) // 2, (np.arange(8) - 3.5) / 8
+    r = np.hypot(np.arange(middle + 1)[:, None, None] + inside[:, None], inside)
+    expected = (radius / r - 1).clip(0).mean((1, 2))
+    np.testing.assert_allclose(psf[middle, middle:] / psf.max(), expected / expected[0], 0.01, 1e-6)
+    np.testing.assert_array_equal(psf, psf.T[::-1])
+
+
 @pytest.mark.parametrize("sweep", ["linear", "sinusoidal"])
 def test_a_long_focus_sweep_tends_to_the_geometric_halo(sweep):
     optics = {"na": 0.03, "pixel_um": 22.5, "n_immersion": 1, "sweep_um": 30_000}
@@ -84,6 +102,14 @@ def test_a_closed_pinhole_squares_the_widefield_psf_and_an_open_one_does_not():
     )
     assert widefield / closed == pytest.approx(1.39, abs=0.02)
     assert widefield / opened == pytest.approx(1, abs=0.02)
+
+
+def test_a_confocal_psf_is_the_excitation_times_the_emission_through_the_pinhole():
+    psf = simulate_psf("confocal", pixel_um=0.01, excitation_nm=520, **OIL)
+    widefield = gibson_lanni(psf.shape, 0.01, **OIL)
+    pinhole = simulate_psf("defocus", radius_px=0.61 * 0.52 / 1.4 / 0.01)
+    expected = widefield * signal.fftconvolve(widefield, pinhole, "same")
+    np.testing.assert_allclose(psf, expected / expected.sum(), atol=1e-3 * psf.max())
 
 
 @settings(max_examples=300)

@@ -6,9 +6,9 @@ from math import ceil
 import numpy as np
 
 from napari_delad.image import Array
-from napari_delad.psf.radial import pixel_average
 
 SUBDIVISIONS = 8
+CORE_PX, RIM_PX = 6, 1.5
 
 
 def gaussian(sigma_px: float) -> Array:
@@ -40,6 +40,20 @@ def swept_disc(radius_px: float, sweep: str) -> Array:
 def _round(radius_px: float, profile: Callable[[Array, float], Array]) -> Array:
     """The pixels of a `profile`, a function of the distance and the radius at which it ends."""
     radius = max(radius_px, 0.25)
-    side = 2 * ceil(radius) + 1
-    planes = pixel_average(lambda r: profile(r[:, None], radius), (side, side), SUBDIVISIONS)
-    return np.asarray(planes[0])
+    reach = ceil(radius)
+    radii = np.arange(0, radius + 1, 0.25 / SUBDIVISIONS)
+    table = profile(radii, radius)
+
+    def mean(y: Array, x: Array, offsets: Array) -> Array:
+        squares = np.add.outer(offsets, y)[:, None] ** 2 + np.add.outer(offsets, x) ** 2
+        return np.asarray(np.interp(np.sqrt(squares), radii, table).mean((0, 1)))
+
+    # One octant is enough, and between core and rim so are two points a side of the same spread.
+    y, x = np.tril_indices(reach + 1)
+    fine = (np.arange(SUBDIVISIONS) + 0.5) / SUBDIVISIONS - 0.5
+    values, r = mean(y, x, fine.std() * np.array([-1, 1])), np.sqrt(y**2 + x**2)
+    steep = (r < CORE_PX) | (np.abs(r - radius) < RIM_PX)
+    values[steep] = mean(y[steep], x[steep], fine)
+    quadrant = np.empty((reach + 1, reach + 1), np.float32)
+    quadrant[y, x] = quadrant[x, y] = values
+    return np.pad(quadrant, (reach, 0), "reflect")

@@ -5,6 +5,7 @@
 OPD is the optical path through sample, coverslip and immersion, less its design value.
 """
 
+from collections.abc import Callable
 from math import ceil
 
 import numpy as np
@@ -19,6 +20,7 @@ PANEL_NODES, PANEL_WEIGHTS = np.polynomial.legendre.leggauss(16)
 RADIANS_PER_PANEL = 12
 MOST_TABLE_ENTRIES = 2**26
 EXCITATION_RATIO = 0.94
+PINHOLE_BLOCK = 64
 
 
 class Objective:
@@ -79,9 +81,20 @@ class Objective:
         bessel = j0(np.outer(self.wavenumber * self.na * r, rho)) / panels
         return np.asarray((bessel @ pupil.real) ** 2 + (bessel @ pupil.imag) ** 2)
 
-    def intensity(self, r: Array, z: Array) -> Array:
-        """Return h as (radius, plane), with z counted from the best focus."""
-        return self._intensity(r, z + self.focus)
+    def intensity(self, r: Array, z: Array, sweep: Array | None = None) -> Array:
+        """Return h as (radius, plane), with z counted from the best focus.
+
+        With a `sweep`, each plane is the mean over those offsets from it.
+        """
+
+        def exact(radii: Array) -> Array:
+            if sweep is None:
+                return self._intensity(radii, z + self.focus)
+            return np.column_stack(
+                [self._intensity(radii, sweep + at).mean(1) for at in z + self.focus]
+            )
+
+        return _interpolated(exact, r, self.wavenumber * self.na * r.max())
 
     def reach(self, z: float) -> float:
         """The radius that holds nearly all the light `z` away from focus."""
@@ -90,11 +103,33 @@ class Objective:
         return float(cone + 8 * self.airy_radius)
 
 
+def _interpolated(profiles: Callable[[Array], Array], r: Array, radians: float) -> Array:
+    """Evaluate `profiles` at far fewer radii than `r`, and interpolate.
+
+    An intensity whose field turns by `radians` at most is a polynomial in r^2 of little more than
+    that degree, so Chebyshev nodes and the barycentric formula give it to about 1e-8.
+    """
+    count = ceil(radians + 4 * radians ** (1 / 3)) + 4
+    if count >= len(r) or count * len(r) > MOST_TABLE_ENTRIES:
+        return profiles(r)
+    angles = (np.arange(count) + 0.5) * np.pi / count
+    nodes = r.max() * np.cos(angles / 2)
+    weights = np.subtract.outer(r**2, nodes**2)
+    weights += 1e-100  # a radius may fall on a node
+    np.divide(np.sin(angles) * (-1) ** np.arange(count), weights, out=weights)
+    return np.asarray(np.maximum(weights @ profiles(nodes) / weights.sum(1, keepdims=True), 0))
+
+
 def _through_pinhole(emission: Array, r: Array, pinhole: float) -> Array:
     """Convolve radial profiles with a disc: each ring adds the arc of it that the disc covers."""
-    here, ring = np.maximum(r, 1e-9)[:, None], r + r[1] / 2
-    arc = np.arccos(np.clip((here**2 + ring**2 - pinhole**2) / (2 * here * ring), -1, 1))
-    return np.asarray((arc * ring)[:, :-1] @ (emission[:-1] + emission[1:]))
+    rings, light = r[:-1] + r[1] / 2, emission[:-1] + emission[1:]
+    blocks = []
+    for here in np.array_split(np.maximum(r, 1e-9)[:, None], ceil(len(r) / PINHOLE_BLOCK)):
+        near = slice(*np.searchsorted(rings, (here.min() - pinhole, here.max() + pinhole)))
+        ring = rings[near]
+        arc = np.arccos(np.clip((here**2 + ring**2 - pinhole**2) / (2 * here * ring), -1, 1))
+        blocks.append(arc * ring @ light[near])
+    return np.concatenate(blocks)
 
 
 def _sweep_planes(optics: PsfSettings, objective: Objective) -> Array:
@@ -116,8 +151,7 @@ def optical_psf(optics: PsfSettings, z: Array, shape: tuple[int, int], pixel: Ar
     def profiles(radii_px: Array) -> Array:
         r = radii_px * pixel[1]
         if optics.psf_model == "focus-sweep":
-            sweep = _sweep_planes(optics, objective)
-            return np.column_stack([objective.intensity(r, sweep + at).mean(1) for at in z])
+            return objective.intensity(r, z, _sweep_planes(optics, objective))
         emission = objective.intensity(r, z)
         if optics.psf_model != "confocal":
             return emission

@@ -14,7 +14,7 @@ def pixel_average(
     profiles: Callable[[Array], Array],
     shape: tuple[int, int],
     subdivisions: int,
-    aspect: float = 1,
+    aspect: float,
 ) -> Array:
     """Average radial profiles over each pixel, as a camera does.
 
@@ -27,7 +27,7 @@ def pixel_average(
     y = aspect * np.add.outer(np.arange(rows), inside)
     x = np.add.outer(np.arange(columns), inside)
     step = 0.25 / subdivisions
-    position = (np.hypot(y[:, None, :, None], x[None, :, None, :]) / step).ravel()
+    position = (np.sqrt(y[:, None, :, None] ** 2 + x[None, :, None, :] ** 2) / step).ravel()
     below = position.astype(np.int32)
     fraction = position - below
     table = profiles(np.arange(below.max() + 2) * step)
