@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -8,7 +9,8 @@ from simulated import bell, blocks, blurred
 
 from napari_delad import deconvolve, simulate_psf
 from napari_delad.cli import main
-from napari_delad.io.images import read_image
+from napari_delad.io.header import Header
+from napari_delad.io.images import read_image, write_image
 
 PSF = bell((7, 7), 1.2)
 IMAGE = blurred(blocks((40, 40)), PSF)
@@ -58,6 +60,30 @@ def test_a_psf_comes_from_beads_or_from_the_image():
     for name in ("1.tif", "2.tif"):
         assert read_image(name).pixels.max() == pytest.approx(bell((15, 15), 1.5).max(), rel=0.2)
     assert main(["psf", "-o", "beads.tif", "--beads", "beads.tif", "--overwrite"]) == 2
+
+
+def test_a_psf_never_replaces_the_flat_field(capsys):
+    tifffile.imwrite("flat.tif", np.ones(IMAGE.shape))
+    flags = ["--image=a.tif", "--psf-file=psf.tif", "--background=flat-field", "--overwrite"]
+    assert main(["psf", *flags, "--flat-file", "flat.tif", "-o", "flat.tif"]) == 2
+    assert "is an input" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("axes", ["CYX", "TYX"])
+def test_channels_or_frames_of_beads_are_not_taken_for_depths(axes, capsys):
+    write_image(100 + 1e5 * bell((15, 40, 40), 1.5), "beads.tif", Header(axes))
+    assert main(["psf", "-o", "1.tif", "--beads", "beads.tif"]) == 2
+    assert axes in capsys.readouterr().err
+    assert main(["psf", "-o", "1.tif", "--beads", "beads.tif", "--axes", "ZYX"]) == 0
+
+
+@pytest.mark.skipif(os.name == "nt", reason="a closed pipe is another error there")
+def test_info_ends_quietly_when_its_reader_has_gone(monkeypatch):
+    read, write = os.pipe()
+    os.close(read)
+    with os.fdopen(write, "w", buffering=1) as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        assert main(["info", "a.tif", "psf.tif"]) == 0
 
 
 def test_a_run_loads_no_qt():

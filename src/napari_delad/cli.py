@@ -39,9 +39,8 @@ def _loading() -> Iterator[None]:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, TextIOWrapper):
-        sys.stdout.reconfigure(
-            errors="backslashreplace"
-        )  # a log's encoding may lack a name's letters
+        # A log's encoding may lack a name's letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         options = vars(_parser().parse_args(arguments))
         return int(options.pop("command")(**options))
@@ -221,7 +220,7 @@ def _info(files: list[Path]) -> int:
     failed = False
     for path in files:
         try:
-            print(describe_file(path))
+            _say(describe_file(path))
         except InputError as error:
             failed = True
             print(f"delad: {error}", file=sys.stderr)

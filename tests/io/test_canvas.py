@@ -110,3 +110,11 @@ def test_axes_of_length_one_stay_in_the_levels_and_floats_are_not_cut_to_integer
     assert [level.shape for level in canvas.levels] == [(1, 1, 30), (1, 1, 15), (1, 1, 8)]
     with pytest.raises(TypeError, match="rounded"):
         canvas[:, :, :] = np.full((1, 1, 30), 300.5)
+
+
+def test_wider_integers_never_wrap_around(path):
+    canvas = Canvas(path, (2, 2), "uint8", Header())
+    canvas[:] = np.uint16(255)
+    with pytest.raises(InputError, match="0 to 255"):
+        canvas[:] = np.uint16(300)
+    np.testing.assert_array_equal(canvas.levels[0], 255)

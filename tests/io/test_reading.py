@@ -225,3 +225,10 @@ def test_a_missing_vendor_reader_names_the_extra(tmp_path, monkeypatch):
     (tmp_path / "a.nd2").touch()
     with pytest.raises(InputError, match=r"napari-delad\[formats\]"):
         read_image(tmp_path / "a.nd2")
+
+
+def test_an_animated_png_is_not_taken_for_its_first_frame(tmp_path):
+    first, second = (Image.new("L", (6, 5), level) for level in (0, 50))
+    first.save(tmp_path / "a.png", save_all=True, append_images=[second])
+    with pytest.raises(InputError, match="animated"):
+        read_image(tmp_path / "a.png")

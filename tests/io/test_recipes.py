@@ -82,3 +82,22 @@ def test_the_python_and_the_command_reproduce_a_result(tmp_path, settings):
     if os.name != "nt":
         assert main(shlex.split(as_command(result.recipe, str(source), str(output)))[1:]) == 0
         np.testing.assert_array_equal(read_image(output).pixels, result.image)
+
+
+def test_a_recipe_that_cannot_be_saved_says_why(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match="could not be written"):
+        save_recipe(RECIPE, "", overwrite=True)
+    with pytest.raises(InputError, match="not UTF-8"):
+        save_recipe(Recipe().changed(psf_file="caf\udce9.tif"), "r.toml")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_flat_field_file_overrides_the_one_stored_in_a_recipe(tmp_path):
+    image, flat = blurred(blocks((40, 40)), PSF), np.linspace(1, 2, 40) * np.ones((40, 1))
+    tifffile.imwrite(tmp_path / "flat.tif", flat)
+    recipe = RECIPE.changed(background="flat-field", flat_pixels=flat.T)
+    np.testing.assert_array_equal(
+        deconvolve(image, recipe=recipe, flat_file=str(tmp_path / "flat.tif")).image,
+        deconvolve(image, recipe=recipe, flat_pixels=flat).image,
+    )

@@ -1,5 +1,6 @@
 """What is written comes back, other readers understand it, and a failure leaves nothing."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -221,3 +222,28 @@ def test_a_png_carries_the_header(tmp_path, axes, dtype):
 def test_a_stack_is_no_png(tmp_path):
     with pytest.raises(InputError, match="one plane, not 3"):
         write_image(image("ZYX", "uint8"), tmp_path / "a.png", Header())
+
+
+@pytest.mark.skipif(np.longdouble().itemsize == 8, reason="there is no wider float here")
+@pytest.mark.parametrize("name", ["a.tif", "a.zarr"])
+def test_floats_that_could_not_be_read_back_are_not_written(tmp_path, name):
+    with pytest.raises(InputError, match="float64"):
+        write_image(np.ones((4, 4), np.longdouble), tmp_path / name, Header())
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(os.name == "nt", reason="links need a privilege")
+def test_replacing_a_link_to_a_zarr_leaves_its_target_and_no_scrap(tmp_path):
+    real, link = tmp_path / "real.zarr", tmp_path / "link.zarr"
+    write_image(np.ones((4, 4)), real, Header())
+    link.symlink_to(real)
+    write_image(np.zeros((4, 4)), link, Header(), overwrite=True)
+    assert read_image(real).pixels.all() and not read_image(link).pixels.any()
+    assert set(tmp_path.iterdir()) == {real, link}
+
+
+@pytest.mark.parametrize("name", ["a.tif", "a.zarr", "a.png"])
+def test_a_psf_path_that_is_not_utf8_does_not_cost_the_result(tmp_path, name):
+    recipe = Recipe().changed(psf_file="caf\udce9.tif", strength=2)
+    write_image(np.ones((4, 4), np.uint8), tmp_path / name, Header(recipe=recipe))
+    assert read_header(tmp_path / name).recipe.strength == 2

@@ -27,7 +27,8 @@ class MadePsf(NamedTuple):
 
 def check_output(output: Path, inputs: Sequence[Path | None], recipe: Recipe) -> None:
     check_output_name(output)
-    Guard([Path(p).absolute() for p in (*inputs, recipe.psf.psf_file) if p]).check(output)
+    used = (*inputs, recipe.psf.psf_file, recipe.ground.flat_file)
+    Guard([Path(path).absolute() for path in used if path]).check(output)
 
 
 def simulated(recipe: Recipe, planes: int | None) -> MadePsf:
@@ -51,6 +52,11 @@ def from_beads(path: Path, recipe: Recipe) -> MadePsf:
     from napari_delad.psf.beads import distil_psf
 
     pixels, header = read_image(path)
+    if (axes := recipe.axes or header.axes) not in (None, "YX", "ZYX"):
+        raise InputError(
+            f"{path} has the axes {axes}, and beads must be one channel's YX or ZYX. Save that "
+            "alone, or if its planes are depths, add --axes ZYX."
+        )
     pixel, step = recipe.psf.pixel_um or header.pixel_um, recipe.psf.z_step_um or header.z_step_um
     found = distil_psf(pixels)
     widths = " x ".join(f"{width:.2f}" for width in found.fwhm_px)

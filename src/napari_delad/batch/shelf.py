@@ -40,6 +40,5 @@ class Shelf:
 
 def _read_if_small(path: str, series: int) -> tuple[Any, Header]:
     pixels, header = open_image(path, series)
-    return pixels if pixels.size > HELD_PIXELS and pixels.reads_in_part else np.asarray(
-        pixels
-    ), header
+    stays_lazy = pixels.size > HELD_PIXELS and pixels.reads_in_part
+    return pixels if stays_lazy else np.asarray(pixels), header

@@ -83,6 +83,7 @@ class Canvas:
         if not np.can_cast(values.dtype, self._record.dtype, "same_kind"):
             raise TypeError(f"{values.dtype} must be rounded for a canvas of {self._record.dtype}.")
         if values.size:
+            _check_fits(values, np.dtype(self._record.dtype))
             with self._writing():
                 for place, stored in self._layout.pieces(picks):
                     self._store(stored, self._layout.folded(values[place]))
@@ -140,6 +141,14 @@ def write(pixels: Any, path: Path, header: Header) -> None:
         canvas.describe(header)
     except WriteError as error:  # `path` is a scratch name; the caller knows the real one
         raise error.__cause__ or error from None
+
+
+def _check_fits(values: Array, dtype: np.dtype[Any]) -> None:
+    """Wider integers would wrap around."""
+    if dtype.kind in "iu" and not np.can_cast(values.dtype, dtype):
+        limits = np.iinfo(dtype)
+        if values.min() < limits.min or values.max() > limits.max:
+            raise InputError(f"A canvas of {dtype} holds only {limits.min} to {limits.max}.")
 
 
 def _create(path: Path, record: Record, header: Header) -> None:

@@ -27,7 +27,7 @@ def written_whole(path: Path, overwrite: bool) -> Iterator[Path]:
 
 def scratch_path(path: Path, tag: str) -> Path:
     """A hidden name beside `path`, from which a later run can tell whose it was."""
-    return path.with_name(f".{crc32(os.fsencode(path.name)):08x}.{tag}.part")
+    return path.parent / f".{crc32(os.fsencode(path.name)):08x}.{tag}.part"
 
 
 def put_in_place(scratch: Path, path: Path, overwrite: bool) -> None:
@@ -83,7 +83,7 @@ def make_folder(path: Path) -> None:
 
 
 def _remove(scratch: Path) -> None:
-    if scratch.is_dir():
+    if scratch.is_dir() and not scratch.is_symlink():
         shutil.rmtree(scratch, ignore_errors=True)
     elif scratch.exists():
         scratch.unlink()
@@ -102,4 +102,4 @@ def _replace_folder(new: Path, path: Path) -> None:
     except OSError:
         old.rename(path)
         raise
-    shutil.rmtree(old, ignore_errors=True)
+    _remove(old)

@@ -37,6 +37,8 @@ PIXEL_SIZE = "napari-delad/pixel-um"
 
 def open_series(path: Path) -> list[Series]:
     with Image.open(path, formats=FORMATS) as picture:
+        if picture.format == "PNG" and getattr(picture, "is_animated", False):
+            raise ValueError("it is animated. Save its frames as a TIFF stack or as separate files")
         mode = _plain_mode(picture)
         shape = (picture.height, picture.width, *(() if mode in GREY_TYPES else (len(mode),)))
         dtype, decode = np.dtype(GREY_TYPES.get(mode, "uint8")), partial(_by_pillow, path, mode)
@@ -117,7 +119,7 @@ def _groups(axes: str) -> Groups:
 
 def _text_chunk(keyword: str, text: str) -> bytes:
     """Uncompressed, and with no language or translated keyword."""
-    body = b"iTXt" + keyword.encode() + bytes(5) + text.encode()
+    body = b"iTXt" + keyword.encode() + bytes(5) + text.encode(errors="replace")
     if len(body) > LONGEST_TEXT:
         raise InputError("The recipe holds an array too large for a PNG. Write a .tif instead.")
     return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))

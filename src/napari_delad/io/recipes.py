@@ -48,8 +48,11 @@ def recipe_from_toml(text: str) -> Recipe:
 
 
 def save_recipe(recipe: Recipe, path: str | Path, overwrite: bool = False) -> None:
-    with written_whole(Path(path), overwrite) as scratch:
-        scratch.write_text(recipe_to_toml(recipe), encoding="utf-8")
+    try:
+        with written_whole(Path(path), overwrite) as scratch:
+            scratch.write_text(recipe_to_toml(recipe), encoding="utf-8")
+    except UnicodeEncodeError as error:
+        raise InputError("The recipe names a file whose path is not UTF-8. Rename it.") from error
 
 
 def load_recipe(path: str | Path) -> Recipe:
@@ -87,4 +90,6 @@ def combined(recipe: RecipeSource | None, preset: str | None, settings: dict[str
         recipe = Recipe() if recipe is None else load_recipe(os.fspath(recipe))
     if "psf_file" in settings:
         settings = {"psf_model": "given", "psf_pixels": None} | settings
+    if "flat_file" in settings:
+        settings = {"flat_pixels": None} | settings
     return (recipe if preset is None else with_preset(recipe, preset)).changed(**settings)

@@ -24,7 +24,7 @@ class Record(BaseModel, frozen=True):
     axes: str
     axes_guessed: bool
     shape: tuple[int, ...]
-    dtype: str = Field(pattern=r"^(bool|u?int(8|16|32|64)|float(16|32|64|128))$")
+    dtype: str = Field(pattern=r"^(bool|u?int(8|16|32|64)|float(16|32|64))$")
     groups: Groups
     """The axes of the file in order, each with the axes of the image that are folded into it."""
     na: float | None = None
@@ -90,6 +90,8 @@ def record_of(
     shape: tuple[int, ...], dtype: np.dtype[Any], header: Header, groups_of: Callable[[str], Groups]
 ) -> Record:
     """Describe an image about to be written. `groups_of` lays out its axes for the format."""
+    if dtype.itemsize > 8:
+        raise InputError(f"No image format holds {dtype.name}. Convert the pixels to float64.")
     axes = header.axes or guess_axes(shape, 3 if header.z_step_um else 2)
     check_axes(axes, shape)
     once = axes.count("Y") == axes.count("X") == 1 and axes.count("S") <= 1
