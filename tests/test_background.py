@@ -5,6 +5,7 @@ from scipy import ndimage
 from simulated import bell, rms
 
 from napari_delad import InputError, deconvolve, estimate_background
+from napari_delad.background.correct import usual_level
 from napari_delad.background.wavelet import lowest_band
 
 
@@ -44,6 +45,13 @@ def test_the_papers_recipe_stays_under_half_the_root_of_the_image():
     ground = estimate_background(image, "bright", paper=True)
     assert np.all(ground / image.max() <= np.sqrt(image / image.max()) / 2 + 1e-6)
     assert 0.2 < ground.mean() / image.mean() < 1
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 2), (31, 45), (3, 40, 51)])
+def test_the_usual_level_is_the_median_and_leaves_the_frame_alone(shape):
+    frame = np.random.default_rng(0).random(shape)
+    frame.flags.writeable = False
+    assert usual_level(frame) == np.median(frame)
 
 
 def test_a_flat_field_divides_out_vignetting():

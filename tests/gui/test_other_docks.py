@@ -6,7 +6,7 @@ import pytest
 from npe2 import PluginManager
 from simulated import bell, blocks, blurred
 
-from napari_delad import estimate_background, simulate_psf
+from napari_delad import Recipe, estimate_background, simulate_psf
 from napari_delad.pipeline.judge import SOUND
 
 PSF = bell((11, 11), 1.5)
@@ -77,10 +77,12 @@ def test_the_background_dock_gives_the_apis_estimate(user):
     assert tuple(layer.scale) == (2, 2)
 
 
-def test_the_background_dock_takes_a_rolling_ground_from_the_neighbouring_frames(user):
-    ground = np.linspace(100, 200, 24) * np.ones((20, 1))
-    movie = np.stack([ground - 50 * np.eye(20, 24, shift) for shift in range(9)])
-    user.viewer.add_image(movie, name="movie")
+def test_the_background_dock_frees_a_rolling_ground_of_flicker_and_blank_frames(user):
+    ground = np.full((20, 24), 200.0)
+    ground[:, :5] = 120
+    flicker = (0.9, 1.2, 1.3, 0, 1, 1.1, 1.25, 0.8, 1)
+    scenes = [ground * (1 - np.eye(20, 24, shift) / 2) for shift in range(9)]
+    user.viewer.add_image(np.reshape(flicker, (9, 1, 1)) * scenes, name="movie")
     dock = user.open("Background")
     dock.bench.choose_preset("series")
     user.type(dock, "rolling_frames", "6")
@@ -89,6 +91,18 @@ def test_the_background_dock_takes_a_rolling_ground_from_the_neighbouring_frames
     layer = user.viewer.layers["movie background"]
     np.testing.assert_allclose(layer.data, ground[None], rtol=1e-5)
     assert layer.data_to_world((0, 0, 0)) == (4, 0, 0)
+    corrected = user.viewer.layers["movie corrected"].data[0]
+    np.testing.assert_allclose(corrected, 200 * scenes[4] / ground, rtol=1e-5)
+
+
+def test_the_background_dock_follows_the_flat_field_of_a_recipe(user):
+    user.viewer.add_image(IMAGE, name="cell")
+    dock = user.open("Background")
+    for flat in (np.ones((128, 128)), np.tile(np.linspace(1, 3, 128), (128, 1))):
+        dock.bench.load(Recipe().changed(background="flat-field", flat_pixels=flat))
+        user.finish(dock.lane)
+    user.click(dock, "Add as layers")
+    np.testing.assert_allclose(user.viewer.layers["cell corrected"].data, 2 * IMAGE / flat, 1e-5)
 
 
 @pytest.fixture

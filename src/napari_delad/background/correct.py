@@ -52,12 +52,6 @@ def flat_fielding(flat: Array, shape: tuple[int, ...]) -> Correction:
     return Correction(partial(_part, flat), level, divides=True)
 
 
-def without(frame: Array, ground: Array, dark: bool) -> Array:
-    return evening(partial(_part, ground), usual_level(ground), dark, frame.min()).applied(
-        frame, ()
-    )
-
-
 def flat_fielded(frame: Array, flat: Array) -> Array:
     return flat_fielding(flat, frame.shape).applied(frame, ())
 
@@ -67,5 +61,13 @@ def _part(array: Array, box: Box) -> Array:
 
 
 def usual_level(frame: Array) -> float:
+    """The median of a finite frame, thinned."""
+    values = thinned(frame).flatten()
+    # NumPy's median selects several ranks at once, which is much slower than selecting one.
+    values.partition(middle := values.size // 2)
+    return (float(values[: (values.size + 1) // 2].max()) + float(values[middle])) / 2
+
+
+def thinned(frame: Array) -> Array:
     stride = max(1, min(frame.shape[-2:]) // 256)
-    return float(np.median(frame[..., ::stride, ::stride]))
+    return frame[..., ::stride, ::stride]

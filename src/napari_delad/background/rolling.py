@@ -5,11 +5,21 @@ from functools import cache
 
 import numpy as np
 
+from napari_delad.background.correct import thinned, usual_level
 from napari_delad.image import Array, filled
 
 STRIP = 2**15  # pixels of each frame that are sorted together, within the processor's cache
 # Objects and their haze lie on one side of the ground, so the ranks that are kept lie on the other.
 KEPT_RANKS = (0.4, 0.85)
+
+
+def flicker_gain(frame: Array, level: float, dark: bool) -> float | None:
+    """What brings a neighbour's light to `level`, or None if it is blank and of no use."""
+    sparse = filled(thinned(frame).astype(np.float32))
+    if np.ptp(sparse) == 0:
+        return None
+    own = usual_level(sparse)
+    return level / own if dark and own > 0 and level > 0 else 1.0
 
 
 def rolling_background(frames: Sequence[Array], gains: Sequence[float], dark: bool) -> Array:

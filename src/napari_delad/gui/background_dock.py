@@ -1,6 +1,6 @@
 """The Background dock: see the estimate, and the image without it, as the settings change."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from napari_delad.gui.parts import Part, around, part_on_show, spans
 from napari_delad.gui.plots import Picture
 from napari_delad.gui.slot import Slot
 from napari_delad.gui.workers import Lane
-from napari_delad.image import Array, as_array, filled
+from napari_delad.image import Array, Box, as_array, filled
 
 THUMBNAIL_SIDE, REST_MS = 256, 200
 SETTINGS = ("background", "objects", "wavelet_levels", "wavelet_rounds", "rolling_frames")
@@ -25,7 +25,8 @@ SETTINGS = ("background", "objects", "wavelet_levels", "wavelet_rounds", "rollin
 
 class Split(NamedTuple):
     ground: Array
-    corrected: Array
+    corrected: Callable[[Box], Array]
+    """Of a part, since most splits are only ever seen as thumbnails."""
     dark: bool
     start: tuple[int, ...]
 
@@ -89,7 +90,8 @@ class BackgroundDock(Dock):
             self._asked, self.split, self.add_button.enabled = (), None, False
             self.message.complain(str(error))
             return
-        asked = (*(bench.values[name] for name in SETTINGS), bench.flat_layer, image, part, at)
+        names = (*SETTINGS, "flat_file", "flat_pixels")
+        asked = (*(bench.values[name] for name in names), bench.flat_layer, image, part, at)
         if asked != self._asked:
             self._asked, self.add_button.enabled = asked, False
             self.lane.request(lambda: _split(order, part, at))
@@ -107,11 +109,11 @@ class BackgroundDock(Dock):
     def _draw(self, split: Split) -> None:
         self.split, self.add_button.enabled = split, True
         stride = 1 + max(split.ground.shape) // THUMBNAIL_SIDE
-        for picture, plane in ((self.ground, split.ground), (self.corrected, split.corrected)):
-            small = plane[::stride, ::stride]
+        thin = (slice(None, None, stride),) * 2
+        ground = split.ground[thin]
+        for picture, small in ((self.ground, ground), (self.corrected, split.corrected(thin))):
             picture.draw(small, (small.min(), max(small.max(), small.min() + 1e-6)))
-        low, high = split.ground[::stride, ::stride].min(), split.ground[::stride, ::stride].max()
-        text = f"The background runs from {low:.4g} to {high:.4g}, under "
+        text = f"The background runs from {ground.min():.4g} to {ground.max():.4g}, under "
         text += "dark objects." if split.dark else "bright objects."
         if self.bench.values["background"] == "none":
             text += " Run leaves it in until you choose a correction above."
@@ -121,35 +123,41 @@ class BackgroundDock(Dock):
         image, split = self.bench.image, self.split
         if image is not None and split is not None:
             arguments = layers.placement(image, split.start) | {"rgb": False}
-            for name, plane in (("background", split.ground), ("corrected", split.corrected)):
+            for name, plane in (("background", split.ground), ("corrected", split.corrected(()))):
                 data = plane[(None,) * (image.ndim - 2)]
                 Slot(self.viewer, "derived").show(data, f"{image.name} {name}", **arguments)
 
 
 def _split(order: Order, part: Part, at: tuple[int, ...]) -> Generator[Split, None, None]:
     # Imported in the worker, so that opening a dock does not wait for SciPy.
-    from napari_delad.background.correct import flat_fielded, without
-    from napari_delad.background.rolling import rolling_background
+    from napari_delad.background.correct import evening, flat_fielding, usual_level
+    from napari_delad.background.rolling import flicker_gain, rolling_background
     from napari_delad.background.trend import objects_are_dark
     from napari_delad.background.wavelet import wavelet_background
     from napari_delad.pipeline.flat import read_flat
     from napari_delad.pipeline.stack import luma
 
     recipe, pixels = order.recipe(), as_array(part.of(order.data))
-    greys = luma(pixels) if pixels.ndim > len(part.box) else pixels.astype(np.float32)
-    plane, start = filled(greys[at]), part.frame_start((*at, 0, 0), "T" * len(at) + "YX", False)
+    greys = luma(pixels) if pixels.ndim > len(part.box) else pixels
+    plane = filled(greys[at]).astype(np.float32, copy=False)
+    start = part.frame_start((*at, 0, 0), "T" * len(at) + "YX", False)
     dark = objects_are_dark(plane) if recipe.objects == "auto" else recipe.objects == "dark"
-    if (flat := read_flat(recipe.ground)) is not None:
-        yield Split(flat, flat_fielded(plane, flat), dark, start)
-        return
-    if recipe.ground.background == "rolling":
-        others = [greys[index] for index in np.ndindex(greys.shape[:-2]) if index != at]
-        if len(others) < 2:
-            raise InputError(
-                "A rolling background comes from neighbouring frames. Open a movie to see it here; "
-                "the Batch dock takes it from neighbouring files."
-            )
-        ground = rolling_background(others, [1] * len(others), dark)
+    if (ground := read_flat(recipe.ground)) is not None:
+        correction = flat_fielding(ground, plane.shape)
     else:
-        ground = wavelet_background(plane, "dark" if dark else "bright", recipe.ground)
-    yield Split(ground, without(plane, ground, dark), dark, start)
+        if recipe.ground.background == "rolling":
+            level = usual_level(plane)
+            others = (greys[index] for index in np.ndindex(greys.shape[:-2]) if index != at)
+            lit = [(each, gain) for each in others if (gain := flicker_gain(each, level, dark))]
+            if len(lit) < 2:
+                raise InputError(
+                    "A rolling background comes from neighbouring frames. Open a movie to see it "
+                    "here; the Batch dock takes it from neighbouring files."
+                )
+            frames, gains = zip(*lit, strict=True)
+            ground = rolling_background(frames, gains, dark)
+        else:
+            ground = wavelet_background(plane, "dark" if dark else "bright", recipe.ground)
+            level = usual_level(ground)
+        correction = evening(ground.__getitem__, level, dark, plane.min())
+    yield Split(ground, lambda box: correction.applied(plane[box], box), dark, start)
