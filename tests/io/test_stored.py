@@ -1,9 +1,10 @@
 """What users stored with a release opens whole in every later one.
 
 The files under `stored` were written by the release that names their folder, from simulated
-pixels. They are never written again.
+pixels. They are never written again. The paths in the table were made relative.
 """
 
+import shutil
 import tomllib
 from dataclasses import replace
 from pathlib import Path
@@ -12,12 +13,13 @@ import numpy as np
 import pytest
 import zarr
 
-from napari_delad import load_recipe
+from napari_delad import load_recipe, run_batch
 from napari_delad.image import StoredArray
 from napari_delad.io.header import Header
 from napari_delad.io.images import open_image, read_image
 
 STORED = Path(__file__).parent / "stored" / "0.1.0"
+BATCH = STORED.with_name("0.2.0")
 PSF = np.outer([1, 2, 1], [1, 2, 1]) / 16
 
 
@@ -61,3 +63,22 @@ def test_a_saved_layer_keeps_its_type_and_axis_order(suffix):
     expected = np.arange(120, dtype=np.float16).reshape(2, 4, 5, 3)
     np.testing.assert_array_equal(np.asarray(pixels), expected, strict=True)
     assert header == Header("TYXS", oblong_pixel_um=(0.2, 0.1), time_step_s=1.5)
+
+
+@pytest.mark.parametrize("suffix", [".ome.tif", ".ome.zarr", ".png"])
+def test_a_batch_output_keeps_its_pixels_stamp_and_recipe(suffix):
+    pixels, header = read_image(BATCH / f"result{suffix}")
+    np.testing.assert_array_equal(pixels, np.load(BATCH / "result.npy"), strict=True)
+    assert replace(header, recipe=None) == Header("YX", 0.5, stamp="d7bc2f48fe91-7c3cd891d1b0")
+    expected = settings_in((BATCH / "recipe.toml").read_text("utf-8"))
+    for recipe in (header.recipe, load_recipe(BATCH / "recipe.toml")):
+        assert {name: recipe.flat()[name] for name in expected} == expected
+
+
+def test_a_later_batch_adds_to_the_table(tmp_path):
+    table = Path(shutil.copy(BATCH / "delad-results.csv", tmp_path))
+    before = table.read_text("utf-8").splitlines()
+    recipe = load_recipe(BATCH / "recipe.toml").changed(background="none")
+    list(run_batch([BATCH / "result.png"], tmp_path, recipe))
+    *kept, added = table.read_text("utf-8").splitlines()
+    assert kept == before and "result.ome.tif,done" in added
