@@ -1,11 +1,14 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
 import tifffile
-from simulated import bell, blocks, blurred
+from scipy import ndimage
+from simulated import bell, blocks, blurred, gain_db, rms
 
 from napari_delad import deconvolve, simulate_psf
 from napari_delad.cli import main
@@ -105,3 +108,98 @@ def test_a_psf_file_is_matched_to_the_image_by_voxel_size_and_channel():
     simulated = deconvolve([IMAGE, IMAGE], psf_model="gibson-lanni", **optics, **settings)
     assert "resampled" in given.notes[0]
     np.testing.assert_allclose(given.psf.max((1, 2)), simulated.psf.max((1, 2)), rtol=0.1)
+
+
+class Engine(NamedTuple):
+    """One engine through the command, on a plane or a volume."""
+
+    method: str
+    shape: tuple[int, ...]
+
+    @property
+    def psf(self):
+        return bell([7] * len(self.shape), 1.2)
+
+    @property
+    def image(self):
+        return blurred(blocks(self.shape), self.psf)
+
+    def status(self, image, psf=None, flags=()):
+        np.save("in.npy", image)
+        np.save("psf.npy", self.psf if psf is None else psf)
+        files = ["in.npy", "--psf=psf.npy", "--output=out.tif", "--overwrite"]
+        return main(["run", *files, f"--method={self.method}", *flags])
+
+    def restore(self, image, psf=None, flags=()):
+        assert self.status(image, psf, flags) == 0
+        return read_image("out.tif").pixels.reshape(image.shape)
+
+
+PLANE, VOLUME = (31, 32), (12, 17, 16)
+ENGINES = [Engine(method, shape) for method in ("fast", "delad", "rl") for shape in (PLANE, VOLUME)]
+every_engine = pytest.mark.parametrize(
+    "engine",
+    [*ENGINES, Engine("hs", (63, 64))],
+    ids=lambda engine: f"{engine.method}-{len(engine.shape)}D",
+)
+
+
+@every_engine
+def test_spots_stay_put_and_keep_their_ratio_beside_a_blank_frame(engine):
+    spot = bell(engine.shape, 1.7)
+    movie = np.multiply.outer([12_000, 60_000, 0], spot / spot.max()).round().astype(np.uint16)
+    dim, bright, blank = engine.restore(movie, flags=["--axes", "T" + "ZYX"[-spot.ndim :]])
+    np.testing.assert_allclose(ndimage.center_of_mass(bright), np.array(spot.shape) // 2, atol=0.05)
+    np.testing.assert_allclose([dim.sum(), bright.sum()], [x.sum() for x in movie[:2]], rtol=0.01)
+    # In so small a volume the dim spot is sharpened less, though its flux is kept.
+    assert bright.max() / dim.max() == pytest.approx(5, rel=0.05 if spot.ndim == 2 else 0.1)
+    assert bright.max() > 65535 and not blank.any()
+
+
+@every_engine
+def test_flat_and_ramp_images_hold_up_to_the_edge(engine):
+    np.testing.assert_allclose(engine.restore(np.full(engine.shape, 100)), 100, rtol=1e-3)
+    ramp = np.ones((*engine.shape[:-1], 1)) * np.linspace(100, 1000, 40)
+    np.testing.assert_allclose(engine.restore(ramp), ramp, rtol=0.02)
+
+
+@every_engine
+def test_scale_storage_a_sloppy_psf_and_nan_leave_the_result_as_it_is(engine):
+    image = engine.image.round()
+    clean = engine.restore(image)
+    assert gain_db(clean, image, blocks(engine.shape)) > 1
+    sloppy = 500 * np.fft.ifftshift(np.pad(engine.psf, 3))
+    assert rms(engine.restore(np.asfortranarray(image, ">u2"), sloppy), clean) < 0.05
+    assert rms(engine.restore(image / 1000) * 1000, clean) < 0.05
+    image.flat[[200, 500]] = np.nan, np.inf
+    assert rms(engine.restore(image), clean) < 0.5
+
+
+@every_engine
+def test_negative_values_and_tiny_images_give_a_finite_result(engine):
+    image = engine.image / 20 - 6
+    assert engine.restore(image).mean() == pytest.approx(image.mean(), abs=0.05)
+    assert np.isfinite(engine.restore(image[..., :2, :5])).all()
+
+
+@every_engine
+def test_bad_input_is_refused_with_its_cause(engine, capsys):
+    image, psf = engine.image, engine.psf
+    for cause, arguments in {
+        "real numbers": (image + 0j,),
+        "at least a pixel": (image[:0],),
+        "no positive value": (image, 0 * psf),
+        "NaN": (image, np.nan * psf),
+        "image itself": (image, image),
+        "micrometres": (image, psf, ["--wavelength-nm=0.52"]),
+    }.items():
+        assert engine.status(*arguments) in (1, 2)
+        assert cause in capsys.readouterr().err and not Path("out.tif").exists()
+
+
+def test_the_blind_engine_refuses_a_volume_but_takes_its_planes(capsys):
+    stack, psf = Engine("hs", (3, 40, 40)), bell((7, 7), 1.2)
+    assert stack.status(stack.image) == 1
+    assert "cannot be estimated" in capsys.readouterr().err
+    planes = stack.restore(stack.image, psf, ["--stacks=planes"])
+    np.testing.assert_allclose(planes.sum((1, 2)), stack.image.sum((1, 2)), rtol=0.01)
