@@ -11,7 +11,7 @@ from simulated import bell, blocks, blurred, gain_db, rms
 from napari_delad import deconvolve, gibson_lanni, iterate
 from napari_delad.engines.blur import Blur
 from napari_delad.engines.rl import slabs
-from napari_delad.engines.rl.coarse import gathered, interpolate_
+from napari_delad.engines.rl.coarse import Coarse
 from napari_delad.engines.rl.curvature import Curvature
 from napari_delad.samples.volume import simulate_volume
 
@@ -40,10 +40,18 @@ def test_the_blur_in_slabs_is_a_convolution_with_an_adjoint(shape, sides, monkey
     blur = Blur(psf, shape)
     x, y = torch.rand(2, *blur.grid, generator=generator)
     in_slabs = slabs.SlabBlur(blur)
-    expected = ndimage.convolve(x.numpy(), psf.numpy(), mode="wrap")[blur.window]
-    np.testing.assert_allclose(in_slabs.observe_(x.clone()), expected, rtol=1e-4)
-    expected = ndimage.correlate(blur.padded(y[blur.window]).numpy(), psf.numpy(), mode="wrap")
-    np.testing.assert_allclose(in_slabs.spread_(y), expected, atol=1e-4)
+    for slab in in_slabs.slabs:
+        in_slabs.put(slab, x[slab])
+    in_slabs.observe()
+    expected = ndimage.convolve(x.numpy(), psf.numpy(), mode="wrap")[blur.window[0]]
+    seen = torch.cat([in_slabs.get(slab) for slab in in_slabs.seen_slabs])
+    np.testing.assert_allclose(seen, expected, rtol=1e-4)
+    y = blur.padded(y[blur.window])
+    for slab in in_slabs.seen_slabs:
+        in_slabs.put(slab, y[slab])
+    in_slabs.spread()
+    spread = torch.cat([in_slabs.get(slab) for slab in in_slabs.slabs])
+    np.testing.assert_allclose(spread, ndimage.correlate(y, psf, mode="wrap"), atol=1e-4)
 
 
 def test_a_psf_wider_than_a_tight_grid_wraps_around_it():
@@ -60,18 +68,18 @@ def test_gathering_is_the_adjoint_of_interpolation(shape):
     halvings = (0, 1, 1)
     x, y = torch.rand(2, *shape, generator=torch.Generator().manual_seed(0))
     coarse = y[::2, ::4].clone()
-    assert (gathered(x.clone(), halvings) * coarse).sum() == pytest.approx(
-        float((x * interpolate_(y, halvings)).sum()), rel=1e-5
+    assert (Coarse(x.clone(), halvings).gathered() * coarse).sum() == pytest.approx(
+        float((x * Coarse(y, halvings).interpolated()).sum()), rel=1e-5
     )
     y[::2, ::4] = 3
-    np.testing.assert_allclose(interpolate_(y, halvings), 3)
+    np.testing.assert_allclose(Coarse(y, halvings).interpolated(), 3)
 
 
 def test_the_penalty_gradient_is_a_weighted_bilaplacian():
     u = torch.rand((6, 7, 8), generator=torch.Generator().manual_seed(0))
-    curvature, total, scratch = Curvature(u, (1, 1, 1), 0.1), torch.zeros_like(u), u.clone()
-    curvature.reweight(u, scratch)
-    curvature.add_gradient(total, u, 2, scratch)
+    curvature = Curvature(u, total := torch.zeros_like(u), u.clone(), (1, 1, 1), 0.1)
+    curvature.reweight()
+    curvature.add_gradient(2)
     bend = -ndimage.laplace(u.numpy(), mode="wrap") / 12
     weights = 1 / (1 + np.sqrt(ndimage.uniform_filter(bend**2, 3, mode="wrap")) / 0.1)
     expected = -2 * ndimage.laplace(weights * bend, mode="wrap") / 12

@@ -107,7 +107,7 @@ class Solver:
         return self.prior.trimmed(self.problem.bounded(self.x2 / 2), self.problem.ground)
 
     def loss(self) -> float:
-        return self.problem.residual(self.blurred2[self.problem.blur.window] / 2)
+        return self.problem.residual(self.blurred2[self.problem.blur.window], 0.5)
 
 
 def _scaled(spectrum: Tensor, gain: Tensor) -> Tensor:

@@ -4,13 +4,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from math import inf
 
-import torch
 from torch import Tensor
 
 from napari_delad.engines.blur import Blur
 from napari_delad.engines.camera import Camera
+from napari_delad.engines.flux import local_gain
 from napari_delad.engines.noise import Statistics
 from napari_delad.image import Box
+
+ALL = slice(None)
+RESIDUAL_PIXELS = 2**18
 
 
 @dataclass(frozen=True)
@@ -46,18 +49,18 @@ class Problem:
         return replace(self, observed=observed, missing=missing, saturated=saturated, blur=blur)
 
     def bounded(self, scene: Tensor) -> Tensor:
-        """Clamp `scene` in place. The light that the floor adds is taken from what lies nearby.
+        """Clamp `scene` in place. The light that the floor adds is taken from its neighbourhood.
 
         Sparsity, which has a `ground`, does not keep the flux anyway.
         """
-        blur = self.blur
-        if self.floor > -inf and not self.ground and scene[blur.window].min() < self.floor:
-            debt = blur.padded((self.floor - scene[blur.window]).clamp_(min=0))
-            light = blur.padded((scene[blur.window] - self.floor).clamp_(min=0))
-            nearby = torch.view_as_real(blur.otf).square().sum(-1).pow_(3)
-            debt /= blur.filtered(light, nearby).add_(debt, alpha=0.1).clamp_(min=1e-6)
-            scene.sub_(light.mul_(blur.filtered(debt, nearby).clamp_(0, 1)))
-        return scene.clamp_(self.floor, self.ceiling)
+        frame = scene[self.blur.window]
+        pressed = self.floor > -inf and not self.ground and frame.min() < self.floor
+        scene.clamp_(self.floor, self.ceiling)
+        if pressed:
+            blurred = self.blur(scene)[self.blur.window]
+            gain = local_gain(self.excess(blurred), blurred.sub_(self.floor))
+            frame.sub_(self.floor).mul_(gain).add_(self.floor)
+        return scene
 
     def weights(self) -> Tensor:
         """1 where the grid is observed, and 0 elsewhere."""
@@ -65,19 +68,28 @@ class Problem:
         weights[self.blur.window] = 1 if self.missing is None else ~self.missing
         return weights
 
-    def explained_by_clipping(self, blurred: Tensor) -> Tensor:
+    def explained_by_clipping(self, blurred: Tensor, rows: slice = ALL) -> Tensor:
         """True where `blurred` differs from the observation only as the sensor would clip it."""
         assert self.saturated is not None
-        return self.saturated & ((blurred > self.observed) != self.clipped_below)
+        return self.saturated[rows] & ((blurred > self.observed[rows]) != self.clipped_below)
 
-    def residual(self, blurred: Tensor) -> float:
-        """The root mean square of what `blurred` leaves unexplained, in noise deviations."""
-        left = blurred - self.observed
+    def excess(self, blurred: Tensor, rows: slice = ALL) -> Tensor:
+        """How far `blurred` lies above these rows of the observation, where that is known."""
+        excess = blurred - self.observed[rows]
         if self.saturated is not None:
-            left.masked_fill_(self.explained_by_clipping(blurred), 0)
+            excess.masked_fill_(self.explained_by_clipping(blurred, rows), 0)
         if self.missing is not None:
-            left.masked_fill_(self.missing, 0)
-        return float(left.square_().mean().sqrt()) / self.statistics.noise
+            excess.masked_fill_(self.missing[rows], 0)
+        return excess
+
+    def residual(self, blurred: Tensor, factor: float) -> float:
+        """The root mean square of what ``factor * blurred`` leaves unexplained, in deviations.
+
+        It is only for watching, so some rows of a large frame stand for all.
+        """
+        rows = slice(None, None, 1 + blurred.numel() // RESIDUAL_PIXELS)
+        excess = self.excess(blurred[rows] * factor, rows)
+        return float(excess.square_().mean().sqrt()) / self.statistics.noise
 
 
 @dataclass(frozen=True)

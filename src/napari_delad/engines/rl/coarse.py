@@ -6,31 +6,34 @@ import torch
 from torch import Tensor
 
 
-def gathered(x: Tensor, halvings: Sequence[int]) -> Tensor:
-    """Halve each axis in `halvings` in turn, sharing every odd row between its neighbours.
+class Coarse:
+    """The grid that is left of `x` once each axis in `halvings` has been halved in turn.
 
-    This works in place: the result is a view of `x`, and the odd rows keep their values.
+    It is a view of `x`, and all work is done in place.
     """
-    for axis in halvings:
-        rows = x.movedim(axis, 0)
-        even, odd = rows[::2], rows[1::2]
-        even[: len(odd)].add_(odd, alpha=0.5)
-        even[1:].add_(odd[: len(even) - 1], alpha=0.5)
-        if len(even) == len(odd):
-            even[0].add_(odd[-1], alpha=0.5)
-        x = even.movedim(0, axis)
-    return x
 
+    def __init__(self, x: Tensor, halvings: Sequence[int]) -> None:
+        self._fine = x
+        self._between: list[tuple[Tensor, Tensor, Tensor]] = []
+        """Odd rows, with the even rows before and after them."""
+        for axis in halvings:
+            rows = x.movedim(axis, 0)
+            even, odd = rows[::2], rows[1::2]
+            self._between.append((odd[: len(even) - 1], even[:-1], even[1:]))
+            if len(even) == len(odd):
+                self._between.append((odd[-1], even[-1], even[0]))
+            x = even.movedim(0, axis)
+        self._coarse = x
 
-def interpolate_(x: Tensor, halvings: Sequence[int]) -> Tensor:
-    """Fill `x` from the rows that `gathered` returns."""
-    if not halvings:
-        return x
-    rows = x.movedim(halvings[0], 0)
-    even, odd = rows[::2], rows[1::2]
-    interpolate_(even.movedim(0, halvings[0]), halvings[1:])
-    inner = len(even) - 1
-    torch.lerp(even[:-1], even[1:], 0.5, out=odd[:inner])
-    if len(even) == len(odd):
-        torch.lerp(even[-1], even[0], 0.5, out=odd[-1])
-    return x
+    def gathered(self) -> Tensor:
+        """Share every odd row between its neighbours, and return the coarse grid."""
+        for odd, before, after in self._between:
+            before.add_(odd, alpha=0.5)
+            after.add_(odd, alpha=0.5)
+        return self._coarse
+
+    def interpolated(self) -> Tensor:
+        """Fill `x` from the coarse grid, and return it."""
+        for odd, before, after in reversed(self._between):
+            torch.lerp(before, after, 0.5, out=odd)
+        return self._fine

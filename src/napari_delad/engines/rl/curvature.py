@@ -13,38 +13,42 @@ class Curvature:
     scaled so that its largest eigenvalue is 1, and w lies in 0..1.
     """
 
-    def __init__(self, like: Tensor, axis_weights: Sequence[float], knee: float) -> None:
-        self._sides = [-weight / (4 * sum(axis_weights)) for weight in axis_weights]
-        self._knee = knee
-        self._weights = torch.empty_like(like)
+    def __init__(
+        self, u: Tensor, total: Tensor, scratch: Tensor, axis_weights: Sequence[float], knee: float
+    ) -> None:
+        """The arrays are fixed, since making their views takes as long as a small frame's sums."""
+        self._u, self._total, self._scratch, self._knee = u, total, scratch, knee
+        self._weights = torch.empty_like(u)
+        sides = [-weight / (4 * sum(axis_weights)) for weight in axis_weights]
+        self._bend, self._unbend = (
+            [(*pair, side) for axis, side in enumerate(sides) for pair in _neighbours(out, x, axis)]
+            for out, x in ((scratch, u), (total, scratch))
+        )
 
-    def add_gradient(self, total: Tensor, u: Tensor, factor: float, scratch: Tensor) -> None:
-        """Add `factor` times ``L w L u`` to `total`."""
-        bend = self._laplacian(u, scratch).mul_(self._weights)
-        total.add_(bend, alpha=factor / 2)
-        for axis, side in enumerate(self._sides):
-            _add_neighbours(total, bend, axis, factor * side)
+    def add_gradient(self, factor: float) -> None:
+        """Add `factor` times ``L w L u`` to the total."""
+        self._total.add_(self._laplacian().mul_(self._weights), alpha=factor / 2)
+        for target, source, side in self._unbend:
+            target.add_(source, alpha=factor * side)
 
-    def reweight(self, u: Tensor, scratch: Tensor) -> None:
+    def reweight(self) -> None:
         # Pooled over neighbours, or the zero crossings on every object's flank would count as calm.
-        energy, spare = (self._weights, scratch) if u.ndim % 2 == 0 else (scratch, self._weights)
-        self._laplacian(u, energy).square_()
-        for axis in range(u.ndim):
-            _add_neighbours(spare.copy_(energy), energy, axis, 1)
+        energy, spare = self._laplacian().square_(), self._weights
+        for axis in range(energy.ndim):
+            for target, source in _neighbours(spare.copy_(energy), energy, axis):
+                target.add_(source)
             energy, spare = spare, energy
-        energy.sqrt_().div_(3 ** (u.ndim / 2) * self._knee).add_(1).reciprocal_()
+        size = torch.sqrt(energy, out=self._weights)
+        size.div_(3 ** (size.ndim / 2) * self._knee).add_(1).reciprocal_()
 
-    def _laplacian(self, u: Tensor, out: Tensor) -> Tensor:
-        torch.mul(u, 0.5, out=out)
-        for axis, side in enumerate(self._sides):
-            _add_neighbours(out, u, axis, side)
-        return out
+    def _laplacian(self) -> Tensor:
+        torch.mul(self._u, 0.5, out=self._scratch)
+        for target, source, side in self._bend:
+            target.add_(source, alpha=side)
+        return self._scratch
 
 
-def _add_neighbours(out: Tensor, x: Tensor, axis: int, weight: float) -> None:
-    """Add both neighbours along an axis of the periodic grid."""
-    target, source = out.movedim(axis, 0), x.movedim(axis, 0)
-    target[1:].add_(source[:-1], alpha=weight)
-    target[:-1].add_(source[1:], alpha=weight)
-    target[0].add_(source[-1], alpha=weight)
-    target[-1].add_(source[0], alpha=weight)
+def _neighbours(out: Tensor, x: Tensor, axis: int) -> list[tuple[Tensor, Tensor]]:
+    """The views that pair `out` with both neighbours in `x`, along an axis of the periodic grid."""
+    to, of = out.movedim(axis, 0), x.movedim(axis, 0)
+    return [(to[1:], of[:-1]), (to[:-1], of[1:]), (to[0], of[-1]), (to[-1], of[0])]

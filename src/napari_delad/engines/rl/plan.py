@@ -52,7 +52,7 @@ def make_plan(problem: Problem, recipe: Recipe) -> Plan:
     weight = recipe.strength * pull / knee
 
     fine_step = _fine_step(core, weight)
-    iterations = 43 * (core.norm / USUAL_NORM) ** -0.08 * photons**0.13
+    iterations = 38 * (core.norm / USUAL_NORM) ** -0.08 * photons**0.17
     iterations = min(max(iterations, FEWEST_ITERATIONS), MOST_ITERATIONS)
     return Plan(
         weight=weight,

@@ -1,6 +1,6 @@
-"""A blur applied in place, a slab at a time, so that it needs one spare array and not three."""
+"""A blur applied a slab at a time, so that it needs one spare array and works in the cache."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from math import prod
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from napari_delad.engines.blur import Blur
 
-SLAB_ELEMENTS = 2**19
+SLAB_ELEMENTS = 2**20
 MOST_SLABS = 32
 FEWEST_OUTER_PLANES = 12
 
@@ -18,56 +18,63 @@ class SlabBlur:
 
     It acts on `planes` of the blur's grid. In a volume these end some way beyond the stack, as
     light from further off is a haze that the outer planes can stand in for. In 2D, all rows count.
+    To blur, `put` every slab, `observe`, and `get` the `seen_slabs`. For the adjoint, `put` those,
+    `spread`, and `get` every slab.
     """
 
     def __init__(self, blur: Blur) -> None:
-        self.blur, depth, observed = blur, blur.grid[0], blur.window[0]
+        self._blur, depth, observed = blur, blur.grid[0], blur.window[0]
         outer = depth if len(blur.grid) == 2 else max(observed.start // 2, FEWEST_OUTER_PLANES)
         first, last = max(observed.start - outer, 0), min(observed.stop + outer, depth)
         first -= first % 4  # as for the window: coarser grids then fall alike on every tile
         self.planes, self.shape = slice(first, last), (last - first, *blur.grid[1:])
         self.window = (slice(observed.start - first, observed.stop - first), *blur.window[1:])
+
+        # An FFT across planes leaves that axis innermost, so the transfer is stored likewise.
+        blur.otf = blur.otf.movedim(0, -1).contiguous().movedim(-1, 0)
         self._spectrum = torch.empty_like(blur.otf, memory_format=torch.contiguous_format)
-        self._slabs = min(-(-prod(blur.grid) // SLAB_ELEMENTS), MOST_SLABS)
+        count = min(-(-prod(blur.grid) // SLAB_ELEMENTS), MOST_SLABS) if blur.otf.is_cpu else 1
+        thickness = -(-depth // count)
+        self.slabs = _parts(slice(0, last - first), thickness)
+        self.seen_slabs = _parts(self.window[0], thickness)
+        self._columns = [x.flatten(1).chunk(count, 1) for x in (self._spectrum, blur.otf)]
 
     def scratch(self, shape: tuple[int, ...]) -> Tensor:
-        """An array no larger than the grid, which the next call of any method overwrites."""
+        """An array no larger than the grid, in the memory that holds what was `put`."""
         return torch.view_as_real(self._spectrum).view(-1)[: prod(shape)].view(shape)
 
-    def observe_(self, x: Tensor) -> Tensor:
-        """Blur `x`, and return its window. The rest of `x` is left undefined."""
-        self._transform(x, self.planes)
-        self._multiply(self.blur.otf, self.blur.window[0])
-        self._transform_back(x[self.window[0]], self.blur.window[0])
-        return x[self.window]
+    def put(self, slab: slice, x: Tensor) -> None:
+        self._spectrum[self.planes][slab] = torch.fft.rfftn(x, dim=self._blur.dims[1:])
 
-    def spread_(self, x: Tensor) -> Tensor:
-        """Apply the adjoint of `observe_` to the window of `x`, whatever lies around it."""
-        observed = x[self.window[0]]
-        for axis, part in enumerate(self.window[1:], 1):
-            rows = observed.movedim(axis, 0)
-            rows[: part.start], rows[part.stop :] = 0, 0
-        self._transform(observed, self.blur.window[0])
-        self._multiply(self.blur.otf.conj(), self.planes)
-        self._transform_back(x, self.planes)
+    def get(self, slab: slice) -> Tensor:
+        spectrum, dims = self._spectrum[self.planes][slab], self._blur.dims[1:]
+        x: Tensor = torch.fft.irfftn(spectrum, self.shape[1:], dims)
         return x
 
-    def _transform(self, x: Tensor, planes: slice) -> None:
-        self._spectrum[: planes.start], self._spectrum[planes.stop :] = 0, 0
-        for part in self._parts(len(x)):
-            self._spectrum[planes][part] = torch.fft.rfftn(x[part], dim=self.blur.dims[1:])
+    def observe(self) -> None:
+        self._filter(self.planes, self._blur.window[0], lambda otf: otf)
 
-    def _multiply(self, transfer: Tensor, wanted: slice) -> None:
-        for part in self._parts(transfer.shape[1]):
-            filtered = torch.fft.fft(self._spectrum[:, part], dim=0).mul_(transfer[:, part])
-            self._spectrum[wanted, part] = torch.fft.ifft(filtered, dim=0)[wanted]
+    def spread(self) -> None:
+        self._filter(self._blur.window[0], self.planes, torch.conj)
 
-    def _transform_back(self, x: Tensor, planes: slice) -> None:
-        for part in self._parts(len(x)):
-            x[part] = torch.fft.irfftn(
-                self._spectrum[planes][part], x.shape[1:], self.blur.dims[1:]
-            )
+    def sharpen(self, x: Tensor, damping: float) -> None:
+        """Wiener-filter `x`, the whole grid, and keep its light. Then `get` any slab."""
 
-    def _parts(self, count: int) -> Iterator[slice]:
-        step = -(-count // self._slabs)
-        return (slice(start, start + step) for start in range(0, count, step))
+        def wiener(otf: Tensor) -> Tensor:
+            passed = torch.addcmul(otf.real.square(), otf.imag, otf.imag).add_(damping)
+            return otf.conj() * passed.reciprocal_().mul_(1 + damping)
+
+        grid = slice(0, len(x))
+        for slab in _parts(grid, self.slabs[0].stop):
+            self._spectrum[slab] = torch.fft.rfftn(x[slab], dim=self._blur.dims[1:])
+        self._filter(grid, self.planes, wiener)
+
+    def _filter(self, given: slice, wanted: slice, transfer: Callable[[Tensor], Tensor]) -> None:
+        self._spectrum[: given.start], self._spectrum[given.stop :] = 0, 0
+        for columns, otf in zip(*self._columns, strict=True):
+            filtered = torch.fft.fft(columns, dim=0).mul_(transfer(otf))
+            columns[wanted] = torch.fft.ifft(filtered, dim=0)[wanted]
+
+
+def _parts(span: slice, most: int) -> list[slice]:
+    return [slice(at, min(at + most, span.stop)) for at in range(span.start, span.stop, most)]

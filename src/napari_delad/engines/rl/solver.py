@@ -12,11 +12,13 @@ changes that scale whole neighbourhoods of u come near that bound. C picks those
 can take a longer step.
 """
 
+from math import sqrt
+
 import torch
 from torch import Tensor
 
 from napari_delad.engines.problem import Problem
-from napari_delad.engines.rl.coarse import gathered, interpolate_
+from napari_delad.engines.rl.coarse import Coarse
 from napari_delad.engines.rl.curvature import Curvature
 from napari_delad.engines.rl.plan import Plan
 from napari_delad.engines.rl.slabs import SlabBlur
@@ -26,62 +28,100 @@ FRICTION = 3
 MOST_MOMENTUM = 0.93
 LEAST_SEEN = 0.005  # keeps the step finite where the frame sees next to none of a voxel's light
 LEAST_ROOT = 1e-5  # a root of zero could never grow again
-DIMMEST_START = 0.01  # of the mean light
+DIMMEST_START = 0.002  # of the mean light
+START_DAMPING = 3  # times the transfer's root mean square
+START_SHARE = 0.1  # of the observed light, which the start keeps where its filter rings
 REWEIGHT_EVERY = 5
 
 
 class Solver:
     def __init__(self, problem: Problem, plan: Plan, ground: Tensor) -> None:
-        self.problem, self.plan, self.ground = problem, plan, ground
+        self.problem, self.plan, self.ground = problem, plan, ground.expand(problem.observed.shape)
         camera = problem.camera()
         self.pedestal = (ground.mean() - camera.offset).clamp_(min=0).add_(camera.pedestal)
-        self.blur = blur = SlabBlur(problem.blur)
+        self.blur = SlabBlur(problem.blur)
 
-        light = problem.blur.extended(problem.observed - ground)[blur.planes]
-        least = light[blur.window].mean().mul_(DIMMEST_START).clamp_(min=LEAST_ROOT**2)
-        self.u = u = torch.maximum(light, least).sqrt_()
-        del light
-        self.inverse_seen = blur.spread_(problem.weights()[blur.planes].clone())
-        self.inverse_seen.add_(LEAST_SEEN).reciprocal_()
-        self.v, self.work = torch.zeros_like(u), torch.empty_like(u)
-        self.curvature = Curvature(u, plan.axis_weights, plan.knee)
-        self.half_least_root = u.new_full((), LEAST_ROOT / 2)
+        self.u = u = self._start().sqrt_()
+        self.inverse_seen = self._seen().add_(LEAST_SEEN).reciprocal_()
+        self.v, self.force = torch.zeros_like(u), torch.empty_like(u)
+        self.unit = 1.0
+        """What `v` is kept in, so that the force can be added to it as it is."""
+        self.scratch = self.blur.scratch(self.blur.shape)
+        self.curvature = Curvature(u, self.force, self.scratch, plan.axis_weights, plan.knee)
+        self.light, self.scaling = (Coarse(x, plan.halvings) for x in (self.scratch, self.force))
+        self.least_root = u.new_full((), LEAST_ROOT)
         self.unexplained = u.new_zeros(())
 
+    def _start(self) -> Tensor:
+        """A mild Wiener estimate, which saves the iterations that would clear the coarsest haze."""
+        problem, blur = self.problem, self.blur
+        light = problem.blur.extended(problem.observed - self.ground)
+        least = light[problem.blur.window].mean().mul_(DIMMEST_START).clamp_(min=LEAST_ROOT**2)
+        blur.sharpen(light, (START_DAMPING * problem.camera().core.norm) ** 2)
+        start = light[blur.planes].mul(START_SHARE).clamp_(min=least)
+        for slab in blur.slabs:
+            start[slab].clamp_(min=blur.get(slab))
+        return start
+
+    def _seen(self) -> Tensor:
+        """Return H'M."""
+        blur, seen = self.blur, self.problem.weights()[self.blur.planes]
+        for slab in blur.seen_slabs:
+            blur.put(slab, seen[slab])
+        blur.spread()
+        return torch.cat([blur.get(slab) for slab in blur.slabs])
+
     def step(self, number: int) -> None:
-        u, v, plan, scratch = self.u, self.v, self.plan, self.blur.scratch(self.blur.shape)
+        u, v, force, scratch, plan = self.u, self.v, self.force, self.scratch, self.plan
         if number % REWEIGHT_EVERY == 1:
-            self.curvature.reweight(u, scratch)
-        force = self._correction().mul_(u)  # 2 f
-        # The penalty falls when the whole scene dims. That part of its pull would cost flux.
-        brightening = _dot(u, force)
-        self.curvature.add_gradient(force, u, -2 * plan.weight, scratch)
-        force.addcmul_(u, (brightening - _dot(u, force)) / _dot(u, u))
+            self.curvature.reweight()
+        brightening = self._pull_towards_the_data()
+        self.curvature.add_gradient(-2 * plan.weight)
 
         mu = min((number - 1) / (number - 1 + FRICTION), MOST_MOMENTUM)
-        omega = 1 + (LONGEST_STEP - 1) * mu
-        v.mul_(mu).add_(force, alpha=omega * plan.fine_step / 2)
-        light = gathered(torch.mul(u, u, out=scratch), plan.halvings)
-        gathered(force.mul_(u), plan.halvings).div_(light)
-        scaling = interpolate_(force, plan.halvings)
-        v.addcmul_(u, scaling, value=omega * (plan.coarse_step - plan.fine_step) / 2)
+        unit = (1 + (LONGEST_STEP - 1) * mu) * plan.fine_step / 2
+        torch.add(force, v, alpha=mu * self.unit / unit, out=v)
+        torch.mul(u, u, out=scratch)
+        force.mul_(u)
+        light, coarse = self.light.gathered(), self.scaling.gathered()
+        share = plan.coarse_step / plan.fine_step
+        # The penalty falls when the whole scene dims. That part of its pull would cost flux.
+        dimming = (coarse.sum() - brightening) / light.sum()
+        coarse.div_(light).mul_(share - 1).sub_(dimming, alpha=share)
+        v.addcmul_(u, self.scaling.interpolated())
 
-        halfway_down = torch.add(self.half_least_root, u, alpha=-0.5, out=scratch)
-        u.add_(torch.maximum(v, halfway_down, out=v))
+        halfway_down = torch.add(self.least_root / (2 * unit), u, alpha=-0.5 / unit, out=scratch)
+        u.add_(torch.maximum(v, halfway_down, out=v), alpha=unit)
+        self.unit = unit
 
-    def _correction(self) -> Tensor:
-        """Return g."""
-        problem = self.problem
-        blurred = self.blur.observe_(torch.mul(self.u, self.u, out=self.work)).clamp_(min=0)
-        left = self.blur.scratch(blurred.shape)
-        torch.sub(problem.observed, blurred, out=left).sub_(self.ground)
-        if problem.saturated is not None:
-            left.masked_fill_(problem.explained_by_clipping(blurred + self.ground), 0)
-        if problem.missing is not None:
-            left.masked_fill_(problem.missing, 0)
-        self.unexplained = _dot(left, left) / left.numel()
-        torch.div(left, blurred.add_(self.pedestal), out=blurred)
-        return self.blur.spread_(self.work).mul_(self.inverse_seen).clamp_(-1, 1)
+    def _pull_towards_the_data(self) -> Tensor:
+        """Set `force` to u g, and return the sum of u^2 g."""
+        blur, u = self.blur, self.u
+        for slab in blur.slabs:
+            blur.put(slab, u[slab].square())
+        blur.observe()
+        self.unexplained.zero_()
+        for slab in blur.seen_slabs:
+            blur.put(slab, self._relative_residual(blur.get(slab), slab))
+        blur.spread()
+        brightening = u.new_zeros(())
+        for slab in blur.slabs:
+            g = blur.get(slab).mul_(self.inverse_seen[slab]).clamp_(-1, 1)
+            brightening += _dot(u[slab], torch.mul(g, u[slab], out=self.force[slab]))
+        return brightening
+
+    def _relative_residual(self, light: Tensor, slab: slice) -> Tensor:
+        """Turn a slab of H u^2 into M (y - b - H u^2) / (H u^2 + p), in place."""
+        first, sideways = self.blur.window[0].start, self.blur.window[1:]
+        part = slice(slab.start - first, slab.stop - first)
+        blurred = light[(slice(None), *sideways)].clamp_(min=0)
+        excess = self.problem.excess(blurred + self.ground[part], part)
+        self.unexplained += _dot(excess, excess)
+        torch.div(excess, torch.sub(-self.pedestal, blurred, out=blurred), out=blurred)
+        for axis, seen in enumerate(sideways, 1):
+            rows = light.movedim(axis, 0)
+            rows[: seen.start], rows[seen.stop :] = 0, 0
+        return light
 
     def estimate(self) -> Tensor:
         """The scene in the window, on a grid of zeros."""
@@ -93,7 +133,8 @@ class Solver:
 
     def loss(self) -> float:
         """The residual before the last step, in noise deviations."""
-        return float(self.unexplained.sqrt()) / self.problem.statistics.noise
+        mean = float(self.unexplained) / self.problem.observed.numel()
+        return sqrt(mean) / self.problem.statistics.noise
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:
