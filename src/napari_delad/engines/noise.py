@@ -73,16 +73,18 @@ class Periodogram:
 
     def transfer(self, psf: Array) -> Array:
         """Return ``|H|^2`` as the window smears it, which fills in the zeros of ``H``."""
-        size = [2 * n - 1 for n in psf.shape]
-        lagged = fft.irfftn(np.abs(fft.rfftn(psf.astype(np.float64), size)) ** 2, size)
-        for axis, taper in enumerate(self.tapers):
-            lags = np.rint(fft.fftfreq(size[axis]) * size[axis]).astype(int)
-            overlap = np.append(np.correlate(taper, taper, "full")[len(taper) - 1 :], 0)
-            weights = overlap[np.minimum(np.abs(lags), len(taper))] / overlap[0]
-            rows = np.moveaxis(lagged, axis, 0)
-            folded = np.zeros((len(taper), *rows.shape[1:]))
-            np.add.at(folded, lags % len(taper), (rows.T * weights).T)
-            lagged = np.moveaxis(folded, 0, axis)
+        # Lags past the window have no weight, so they may wrap onto each other.
+        reaches = [min(n, side) for n, side in zip(psf.shape, self.shape, strict=True)]
+        size = [fft.next_fast_len(n + r - 1, True) for n, r in zip(psf.shape, reaches, strict=True)]
+        spectrum = fft.rfftn(psf.astype(np.float64), size, workers=-1)
+        lagged = fft.irfftn(spectrum.real**2 + spectrum.imag**2, size, workers=-1)
+        for axis, (taper, reach) in enumerate(zip(self.tapers, reaches, strict=True)):
+            overlap = np.correlate(taper, taper, "full")[len(taper) - 1 :]
+            rows = np.moveaxis(lagged, axis, -1)
+            folded = np.zeros((*rows.shape[:-1], len(taper)))
+            for lags in (np.arange(reach), np.arange(1 - reach, 0)):
+                folded[..., lags] += rows[..., lags] * (overlap[abs(lags)] / overlap[0])
+            lagged = np.moveaxis(folded, -1, axis)
         return np.asarray(np.maximum(fft.rfftn(lagged).real, 1e-12))
 
     def statistics(self, psf: Array | None, sparse: bool = False) -> Statistics:

@@ -42,6 +42,7 @@ class HaloScore:
         self._frequencies = [np.pi * np.arange(n, dtype=np.float32) / n for n in plane.shape]
         self._k2 = np.add.outer(*(f**2 for f in self._frequencies))
         self._smoothing = np.exp(-0.5 * SMOOTHING_PX**2 * self._k2)
+        self._lightly_smoothed = self._spectrum * self._smoothing**0.25
         self._tile = min(TILE, *plane.shape)
         self._calm: list[float] = []
 
@@ -53,7 +54,7 @@ class HaloScore:
         if self._blacker_than_black(transfer):
             return np.inf
         inverse = self._smoothing / transfer
-        restored = fft.idctn(self._spectrum * inverse, norm="ortho")
+        restored = fft.idctn(self._spectrum * inverse, norm="ortho", workers=-1)
         slopes = self._tiles(np.add(*np.square(np.gradient(restored))))
         heights = self._tiles(restored)
         heights = np.square(heights - np.median(heights[:, ::5], axis=1, keepdims=True))
@@ -64,14 +65,14 @@ class HaloScore:
                 factor * float(np.median(squares) + 1e-4 * squares.mean() + 1e-20)
                 for factor, squares in ((1, slopes), (2, heights))
             ]
-        busy = np.log1p(slopes / self._calm[0]) + np.log1p(heights / self._calm[1])
+        busy = np.log((1 + slopes / self._calm[0]) * (1 + heights / self._calm[1]))
         return float(np.log(busy.mean(1) + 0.01).mean())
 
     def _blacker_than_black(self, transfer: Array) -> bool:
         """Whether most objects would absorb more light than there is."""
         if not self._ground < self._black < np.inf:
             return False
-        restored = fft.idctn(self._spectrum * self._smoothing**0.25 / transfer, norm="ortho")
+        restored = fft.idctn(self._lightly_smoothed / transfer, norm="ortho", workers=-1)
         peaks = np.partition(self._tiles(restored), -5)[:, -5]
         absorbed = (peaks - self._ground) / (self._black - self._ground)
         objects = absorbed[absorbed > 0.3]

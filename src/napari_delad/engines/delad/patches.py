@@ -7,15 +7,15 @@ first order, the Hessian, and higher. A pools the power of neighbouring frequenc
 texture frees its own frequencies and leaves the others held down.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import reduce
+from itertools import product
 from math import exp, pi, prod
 
 import torch
 from torch import Tensor
 
 from napari_delad.engines.blur import Blur
-from napari_delad.engines.delad.stencil import offsets
 from napari_delad.engines.noise import USUAL_SLOPE, Statistics
 from napari_delad.settings.recipe import Recipe
 
@@ -25,16 +25,17 @@ NEIGHBOUR_SHARE = 0.12
 SPARSE_EXTRA = 2
 CALM = 0.095
 ROUGH_RELIEF = 0.6  # a scene with a flat spectrum is texture throughout, and far from sparse
-HOST_BLOCK, DEVICE_BLOCK = 2**18, 2**24  # coefficients held at once; a CPU wants them in its cache
+HOST_BLOCK, DEVICE_BLOCK = 2**21, 2**24  # coefficients held at once; a CPU wants them in its cache
 
 
 class Patches:
-    """The patches lie at every offset of the grid, which is one long row as for a `Stencil`."""
+    """The patches lie at every offset, but not across the grid's ends, which would tie each edge of
+    the frame to the opposite one. Each row of them is a matrix, so a thread keeps to its own.
+    """
 
     def __init__(self, blur: Blur, statistics: Statistics, recipe: Recipe) -> None:
         like, ndim = blur.otf.real, len(blur.grid)
         self._grid, side = blur.grid, SIDE[ndim]
-        self._offsets = offsets(blur.grid, range(side))
         index = torch.arange(side).to(like)
         cosines = torch.cos(index[:, None] * (index + 0.5) * (pi / side))
         self._cosines = cosines / cosines.square().sum(1, keepdim=True).sqrt()
@@ -48,22 +49,24 @@ class Patches:
         self.lambdas = lambdas * (weight / side**ndim)
         self._unpooling = self.pooling.T * self.lambdas
 
-        block = (HOST_BLOCK if like.device.type == "cpu" else DEVICE_BLOCK) // side**ndim
-        self._count = prod(blur.grid) - self._offsets[-1]
-        # A patch across the grid's ends would tie each edge of the frame to the opposite one.
-        self._whole = like.new_zeros(blur.grid)
-        self._whole[(slice(1 - side),) * ndim] = 1
-        self._buffers = like.new_empty(3, side**ndim, min(block, self._count))
+        self._starts = [n - side + 1 for n in blur.grid]
+        per_row = side**ndim * prod(self._starts[1:])
+        rows = max((HOST_BLOCK if like.is_cpu else DEVICE_BLOCK) // per_row, 1)
+        self._rows = min(rows, self._starts[0])
+        self._buffers = like.new_empty(3, self._rows * per_row)
 
     def add_gradient(self, gradient: Tensor, x: Tensor) -> None:
-        for start, c, pooled, spare in self._blocks(x):
-            c *= torch.mm(self._unpooling, pooled.reciprocal_(), out=spare[1:])
-            rows = torch.mm(self._basis.T, c, out=spare)
-            for offset, row in zip(self._offsets, rows, strict=True):
-                gradient.view(-1).narrow(0, start + offset, len(row)).add_(row)
+        targets = self._windows(gradient)
+        for rows, c, pooled in self._blocks(x):
+            c *= self._product(self._unpooling, pooled.reciprocal_(), 0)
+            target = targets[rows]
+            pixels = self._product(self._basis.T, c, 0).view(target.shape)
+            for at in product(range(len(self._cosines)), repeat=x.ndim):
+                pixel: tuple[slice | int, ...] = (*[slice(None)] * (x.ndim - 1), *at)
+                target[pixel].add_(pixels[pixel])
 
     def value(self, x: Tensor) -> Tensor:
-        sums = [pooled.log_().sum(1) for _, _, pooled, _ in self._blocks(x)]
+        sums = [pooled.log_().sum((0, 2)) for _, _, pooled in self._blocks(x)]
         return torch.stack(sums).sum(0).dot(self.lambdas) / 2
 
     def stiffness(self) -> Tensor:
@@ -75,18 +78,28 @@ class Patches:
             total = torch.tensordot(total, transform(self._cosines, n).abs().square(), ([0], [0]))
         return total
 
-    def _blocks(self, x: Tensor) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
-        """Yield the start of each run of patches, their c and 1 + A c^2, and a spare buffer."""
-        _, n, block = self._buffers.shape
-        side, x = len(self._cosines), x.contiguous()
-        for start in range(0, self._count, block):
-            length = min(block, self._count - start)
-            spare, c, pooled = self._buffers.flatten(1)[:, : n * length].view(3, n, length)
-            shape, first = [*[side] * x.ndim, length], x.storage_offset() + start
-            spare.view(shape).copy_(x.as_strided(shape, (*x.stride(), 1), first))
-            c = torch.mm(self._basis, spare, out=c[1:]).mul_(self._whole.view(-1)[start:][:length])
-            torch.mm(self.pooling, torch.mul(c, c, out=spare[1:]), out=pooled[1:])
-            yield start, c, pooled[1:].add_(1), spare
+    def _windows(self, x: Tensor) -> Tensor:
+        """A view of every patch, whose own axes come before the last of the grid."""
+        for axis in range(ndim := x.ndim):
+            x = x.unfold(axis, len(self._cosines), 1)
+        return x.movedim(ndim - 1, -1)
+
+    def _blocks(self, x: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Yield a few rows of patches at a time, with their c and 1 + A c^2."""
+        windows, n = self._windows(x), self._basis.shape[1]
+        for start in range(0, len(windows), self._rows):
+            block = windows[rows := slice(start, start + self._rows)]
+            pixels = self._buffer(0, block.shape).copy_(block).view(-1, n, self._starts[-1])
+            c = self._product(self._basis, pixels, 1)
+            squares = torch.mul(c, c, out=self._buffer(0, c.shape))
+            yield rows, c, self._product(self.pooling, squares, 2).add_(1)
+
+    def _product(self, matrix: Tensor, rows: Tensor, buffer: int) -> Tensor:
+        out = self._buffer(buffer, (len(rows), len(matrix), rows.shape[2]))
+        return torch.bmm(matrix.expand(len(rows), -1, -1), rows, out=out)
+
+    def _buffer(self, number: int, shape: Sequence[int]) -> Tensor:
+        return self._buffers[number, : prod(shape)].view(shape)
 
 
 def _weights(orders: Tensor, side: int, statistics: Statistics) -> tuple[Tensor, Tensor]:

@@ -8,20 +8,23 @@ This equals Wang's formula, but keeps its precision in float32 as d becomes smal
 """
 
 from functools import reduce
+from math import gcd
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from napari_delad.engines.blur import Blur
 
 WINDOW_REACH, WINDOW_SIGMA = 5, 1.5
+BLOCK = 16
 
 
 class Dissimilarity:
     """The sum of 1 - SSIM times `weights`. Where a weight is 0, b counts as equal to y."""
 
     def __init__(self, blur: Blur, y: Tensor, weights: Tensor, c1: float, c2: float) -> None:
-        self._blur, self.y, self.weights = blur, y, weights
+        self.y, self.weights = y, weights
         self._observed = weights.sign()
         bells = []
         for n in blur.grid:
@@ -29,6 +32,7 @@ class Dissimilarity:
             bell = torch.exp(-0.5 * (torch.arange(-reach, reach + 1).to(y) / WINDOW_SIGMA) ** 2)
             bells.append(bell / bell.sum())
         self.window = blur.transfer(reduce(lambda a, b: a[..., None] * b, bells))
+        self._bands = list(map(_band, bells, blur.grid))
         self._mean_y, mean_yy = self._local(y, y * y)
         self._light_y = self._mean_y.square() + c1
         self._contrast_y = (mean_yy - self._mean_y.square()).clamp_(min=0) + c2
@@ -62,4 +66,19 @@ class Dissimilarity:
         return value, gradient.mul_(self._observed).mul_(2)
 
     def _local(self, *maps: Tensor) -> list[Tensor]:
-        return [self._blur.filtered(plane, self.window) for plane in maps]
+        return [reduce(_filtered_and_turned, reversed(self._bands), plane) for plane in maps]
+
+
+def _band(bell: Tensor, side: int) -> Tensor:
+    """The matrix that filters a block of pixels, given with its neighbours on either side."""
+    block = gcd(side, BLOCK)
+    return torch.stack([pad(bell, (at, block - 1 - at)) for at in range(block)])
+
+
+def _filtered_and_turned(x: Tensor, band: Tensor) -> Tensor:
+    """Filter the last axis, which is periodic, and make it the first. That beats an FFT twofold."""
+    (block, span), side = band.shape, x.shape[-1]
+    reach = (span - block) // 2
+    rows = torch.cat([x[..., side - reach :], x, x[..., :reach]], -1).flatten(0, -2)
+    windows = rows.unfold(1, span, block).permute(1, 2, 0)
+    return torch.bmm(band.expand(len(windows), -1, -1), windows).view(side, *x.shape[:-1])

@@ -47,10 +47,10 @@ class Stencil:
         return torch.stack(dots).view(len(self._blocks), -1).sum(0)
 
 
-def offsets(grid: Sequence[int], reach: Sequence[int] = (-1, 0, 1)) -> list[int]:
-    """Where the pixels of a box lie in the one long row, if each of its sides spans `reach`."""
+def offsets(grid: Sequence[int]) -> list[int]:
+    """Where a pixel and its neighbours lie in the one long row."""
     strides = [prod(grid[axis + 1 :]) for axis in range(len(grid))]
     return [
         sum(step * stride for step, stride in zip(steps, strides, strict=True))
-        for steps in product(reach, repeat=len(grid))
+        for steps in product((-1, 0, 1), repeat=len(grid))
     ]
