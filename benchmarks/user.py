@@ -1,25 +1,30 @@
 """Work the real docks. It needs a display: on a server, use xvfb-run."""
 
 from collections.abc import Callable
-from time import perf_counter, sleep
+from time import perf_counter
 from typing import Any
 
 import napari
 import numpy as np
-from qtpy.QtWidgets import QApplication
+from qtpy.QtCore import QCoreApplication, QEvent, QEventLoop, QTimer
 
 from napari_delad import Recipe
 
 
 def wait(until: Callable[[], object]) -> tuple[float, float]:
     """Run the GUI until then; return the seconds that took, and the longest stall."""
-    start, stall = perf_counter(), 0.0
-    while not until():
-        before = perf_counter()
-        QApplication.processEvents()
-        sleep(0.005)
-        stall = max(stall, perf_counter() - before)
-    return perf_counter() - start, stall
+    loop, poll, ticks = QEventLoop(), QTimer(), [perf_counter()]
+
+    def check() -> None:
+        ticks.append(perf_counter())
+        if until():
+            loop.quit()
+
+    poll.timeout.connect(check)
+    poll.start(5)
+    loop.exec()
+    poll.stop()
+    return ticks[-1] - ticks[0], float(np.diff(ticks).max())
 
 
 def rest(seconds: float = 0.5) -> None:
@@ -58,6 +63,7 @@ class User:
     def _open(self, name: str, image: np.ndarray, settings: dict[str, Any]) -> Any:
         self.viewer.window.remove_dock_widget("all")
         self.viewer.layers.clear()
+        QCoreApplication.sendPostedEvents(None, QEvent.Type.DeferredDelete)
         rest(0.1)
         self.viewer.add_image(image)
         dock = self.viewer.window.add_plugin_dock_widget("napari-delad", name)[1]
@@ -66,7 +72,9 @@ class User:
         return dock
 
     def _timed(self, click: Callable[[], object], lane: Any) -> float:
-        start = perf_counter()
+        """This does not poll, as that would take the solver's cores and the interpreter's lock."""
+        loop, on_idle, start = QEventLoop(), lane._on_idle, perf_counter()
+        lane._on_idle = lambda: (on_idle(), loop.quit())
         click()
-        wait(lambda: not lane.busy)
+        loop.exec()
         return perf_counter() - start

@@ -202,7 +202,7 @@ def _work(
 
     settings = recipe()
     if output.suffix.lower() not in WRITERS:
-        make_folder(output)  # or, for a single input, it would be taken for a file's name
+        make_folder(output)  # or, with a dot in it, it could be taken for a file's name
         tally.table = output / TABLE_NAME
     with closing(run_batch(inputs, output, settings, options, typed)) as reports:
         for report in reports:

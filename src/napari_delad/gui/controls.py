@@ -11,7 +11,9 @@ from qtpy.QtCore import Qt, QTimer
 from qtpy.QtWidgets import QComboBox, QFileDialog, QLabel, QSizePolicy
 
 SPACING, LABEL_WIDTH = 3, 108
-ERROR_COLOUR = "#e5534b"  # legible on both of napari's themes
+# Legible on both of napari's themes.
+ERROR_COLOUR, INK = "#e5534b", "#8a8f98"
+BEFORE, AFTER, THIRD = "#e08a2e", "#2e9be0", "#4fae62"
 
 
 def tight(container: Container[Any]) -> Container[Any]:

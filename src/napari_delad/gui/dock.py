@@ -119,13 +119,21 @@ class Dock(Container[Any]):
         """
         self.viewer.window._qt_viewer.canvas.native.makeCurrent()
 
+    def _discard(self) -> None:
+        """napari leaves a closed dock's widgets to the garbage collector, which may run in a worker
+        and takes their Python side apart while Qt still calls it.
+        """
+        self.shut()
+        with suppress(RuntimeError):  # they went with the window
+            self.native.deleteLater()
+
     def _watch_parent(self, *_: object) -> None:
         parent = self.native.parent()
         while parent is not None and not isinstance(parent, QDockWidget):
             parent = parent.parent()
         if parent is not None:
             parent.setProperty(OURS, True)
-            parent.destroyed.connect(lambda *_: self.shut())
+            parent.destroyed.connect(lambda *_: self._discard())
             QTimer.singleShot(0, lambda: _share_a_tab_bar(parent))
 
 

@@ -10,10 +10,10 @@ from napari.layers import Image
 from napari_delad.errors import InputError
 from napari_delad.gui import layers
 from napari_delad.gui.compare import Compare
-from napari_delad.gui.controls import Menu, button, row, wrapped
+from napari_delad.gui.controls import AFTER, BEFORE, Menu, button, row, wrapped
 from napari_delad.gui.dock import Dock
 from napari_delad.gui.parts import part_on_show, spans
-from napari_delad.gui.plots import AFTER, BEFORE, Curves
+from napari_delad.gui.plots import Curves
 from napari_delad.gui.profile_line import ProfileLine
 from napari_delad.gui.slot import Slot
 from napari_delad.gui.workers import Lane

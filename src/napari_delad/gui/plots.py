@@ -6,10 +6,9 @@ import numpy as np
 import pyqtgraph as pg
 from qtpy.QtCore import QSize
 
+from napari_delad.gui.controls import INK
 from napari_delad.image import Array
 
-INK = "#8a8f98"
-BEFORE, AFTER, THIRD = "#e08a2e", "#2e9be0", "#4fae62"
 DECADES = 4
 
 
@@ -46,43 +45,6 @@ class Curves(_Compact):
             self._curves[name] = self.plot(pen=pg.mkPen(colour, width=2), name=name)
         self._curves[name].setData(x, y, connect="finite")
         self.show()
-
-    def wipe(self) -> None:
-        for curve in self._curves.values():
-            self.removeItem(curve)
-        self._curves.clear()
-
-
-class LossPlot(Curves):
-    """Each phase has a loss of its own, so each curve is scaled to fill the height."""
-
-    def __init__(self) -> None:
-        super().__init__("The loss against the step, scaled within each phase of the run.", "", 100)
-        self.hideAxis("left")
-        self.getAxis("bottom").showLabel(False)
-        self._legend.setColumnCount(3)
-        self._legend.anchor((1, 0), (1, 0), (-12, -8))
-        self.setYRange(0, 1.6, padding=0.02)  # leaves the top to the legend
-        self._losses: dict[str, dict[int, float]] = {}
-        self._marker = pg.InfiniteLine(pen=pg.mkPen(INK, width=1))
-        self.addItem(self._marker, ignoreBounds=True)
-
-    def extend(self, points: Sequence[tuple[str, int, float]]) -> None:
-        for phase, step, loss in points:
-            self._losses.setdefault(phase, {})[step] = loss
-        for number, (phase, losses) in enumerate(self._losses.items()):
-            values = np.array(list(losses.values()))
-            values = np.log(values) if values.min() > 0 else values
-            scaled = (values - values.min()) / (np.ptp(values) or 1)
-            self.draw(phase, (BEFORE, AFTER, THIRD)[number % 3], list(losses), scaled)
-
-    def mark(self, step: int) -> None:
-        self._marker.setValue(step)
-
-    def wipe(self) -> None:
-        super().wipe()
-        self._losses.clear()
-        self.mark(0)
 
 
 class Picture(_Compact):

@@ -7,9 +7,9 @@ from napari.layers import Image, Shapes
 
 from napari_delad.errors import InputError
 from napari_delad.gui import layers, parts
-from napari_delad.gui.controls import button
+from napari_delad.gui.controls import AFTER, BEFORE, button
 from napari_delad.gui.dock import Dock
-from napari_delad.gui.plots import AFTER, BEFORE, Curves
+from napari_delad.gui.plots import Curves
 from napari_delad.image import Array
 from napari_delad.pipeline.profile import line_profile
 

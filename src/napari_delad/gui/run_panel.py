@@ -11,6 +11,7 @@ from napari_delad.gui.controls import Bar, button, column, row, timer
 from napari_delad.gui.destination import DestinationChooser
 from napari_delad.gui.dock import Dock
 from napari_delad.gui.history_panel import HistoryPanel
+from napari_delad.gui.loss_plot import LossPlot
 from napari_delad.gui.results import ResultLayers
 from napari_delad.gui.running import Report, Run
 from napari_delad.gui.workers import Lane, Work
@@ -18,11 +19,11 @@ from napari_delad.pipeline.history import Entry
 from napari_delad.settings.psf import FITTED_SETTING
 
 if TYPE_CHECKING:
-    from napari_delad.gui.plots import LossPlot, Picture
+    from napari_delad.gui.plots import Picture
 
 MORE_STEPS = 25
 LONG_RUN_S = 8  # by then, adding the stage layers is a small share of the run
-REPAINT_MS, PLOT_DELAY_MS = 5, 200
+REPAINT_MS = 5
 METHOD_NAMES = {
     "delad": "DELAD",
     "fast": "the fast solver",
@@ -48,11 +49,12 @@ class RunPanel:
             "More steps", f"Take {MORE_STEPS} more steps, or finish a stopped store.", self.carry_on
         )
         self.progress = Bar("How far the run has come.")
-        self.history = HistoryPanel(
-            dock, self.results, lambda step: self.plot.mark(step), self.more_button
-        )
+        self.plot = LossPlot()
+        self.history = HistoryPanel(dock, self.results, self.plot.mark, self.more_button)
         self.destinations = DestinationChooser(self._bench)
         self._plots = row()
+        self._plots.native.layout().addWidget(self.plot)
+        self.plot.hide()  # until there is a run
         self.widget = column(
             self.destinations.widget,
             row(self.run_button, self.pause_button, self.stop_button),
@@ -61,20 +63,10 @@ class RunPanel:
             self._plots,
             self.history.widget,
         )
-        # pyqtgraph takes as long to load as the rest of the dock, which need not wait for it.
-        self._plot_timer = timer(self._load_plot)
-        self._plot_timer.start(PLOT_DELAY_MS)
         dock.keep_fresh(self.destinations.refresh)
         dock.listen(dock.viewer.layers.events.removed, self._layer_removed)
-        dock.on_close(self._forget, self.lane.close, self._plot_timer.stop, self._repainted.stop)
+        dock.on_close(self._forget, self.lane.close, self._repainted.stop)
         self._enable()
-
-    @cached_property
-    def plot(self) -> "LossPlot":
-        from napari_delad.gui.plots import LossPlot
-
-        self._plots.native.layout().addWidget(plot := LossPlot())
-        return plot
 
     @cached_property
     def kernel(self) -> "Picture":
@@ -85,9 +77,6 @@ class RunPanel:
         self._plots.native.layout().addWidget(picture)
         return picture
 
-    def _load_plot(self) -> None:
-        _ = self.plot
-
     def run(self) -> None:
         with self._dock.reporting():
             self._run = Run(self._bench.order(), self.destinations.new())
@@ -95,6 +84,7 @@ class RunPanel:
             if "kernel" in vars(self):
                 self.kernel.hide()
             self.plot.wipe()
+            self.plot.show()
             self.results.begin(self._bench.image)
             self._launch(self._run.start)
 
@@ -138,12 +128,11 @@ class RunPanel:
         assert self._run is not None
         self._drawing_began, self._finished = perf_counter(), report.progress == 1
         self.progress.fill(report.progress)
-        if report.losses:
-            self.plot.extend(report.losses)
-            self.plot.mark(report.step)
-        loss = f", loss {report.losses[-1][2]:.4g}" if report.losses else ""
+        self.plot.extend(report.losses)
+        self.plot.mark(report.step)
         place = f"\nWriting {self._run.destination.path}" if self._run.destination else ""
-        self._dock.message.say(f"{report.phase}: step {report.step}{loss}{place}")
+        # No step count here: a new text is laid out again, and the window painted for each box.
+        self._dock.message.say(f"{report.phase}…{place}")
         if report.kernel is not None:
             self.kernel.draw_psf(report.kernel, decades=2)
             self.kernel.show()

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # its own, since it holds the interpreter's lock and, without a GPU, the solver's cores.
 LOSS_SHARE, SNAPSHOT_SHARE, PICTURE_SHARE, PROGRESS_SHARE = 0.015, 0.025, 0.05, 0.015
 SHORTEST_GAP_S, LONGEST_SILENCE_S = 0.08, 1.0
-FIRST_LOSSES_S = 0.25  # spent on losses before their share applies, so that a short run has a curve
+FIRST_LOSSES_S = 0.15  # spent on losses before their share applies, so that a short run has a curve
 FIRST_PICTURE_S = 0.02
 """What the first picture counts as. It adds the layer, so it says nothing of the later ones."""
 
@@ -105,7 +105,8 @@ class Run:
             held = step.progress == 1 or not self.going.is_set()
             early, began = self._on_losses < FIRST_LOSSES_S, self._clock()
             plotted = held or early or step.phase != phase or self._losses.due
-            if step.loss is not None and plotted and not self._filled:
+            # The last step's loss takes most of a further step, and would hold up the result.
+            if step.loss is not None and plotted and not self._filled and step.progress < 1:
                 with self._losses.spending():
                     losses.append((phase := step.phase, self._steps_done, step.loss()))
                 self._on_losses += self._clock() - began

@@ -1,7 +1,9 @@
 """Run generators in napari thread workers, safely."""
 
 import logging
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from threading import Event
 from time import monotonic
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -38,7 +40,7 @@ def _guarded(
     """napari swallows a RuntimeError, which is how torch reports that memory ran out."""
     answered, next_beat = False, monotonic() + HEARTBEAT_S
     try:
-        for reply in replies:
+        for reply in _in_a_new_thread(replies):
             if dropped.is_set():
                 return
             answered |= reply is not None
@@ -52,6 +54,15 @@ def _guarded(
         yield _Failure(explain(error))
     finally:
         replies.close()
+
+
+def _in_a_new_thread(replies: Iterator[T]) -> Iterator[T]:
+    """Each thread that has used torch keeps an OpenMP team until it ends, as Qt's pooled ones
+    seldom do. Beside a second team, even an idle one, OpenMP stops spinning and is a sixth slower.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        while found := thread.submit(list, islice(replies, 1)).result():
+            yield from found
 
 
 class Lane(Generic[T]):
