@@ -53,7 +53,7 @@ def as_array(data: ArrayLike, what: str = "image") -> Array:
         raise
     except ValueError as error:
         raise InputError(f"The {what} is not a rectangular array of numbers.") from error
-    _check_contents(array, what)
+    check_pixels(array.shape, array.dtype, what)
     return array
 
 
@@ -69,16 +69,16 @@ def as_source(data: Any) -> Any:
     if not is_lazy(data):
         return as_array(data)
     check_size(data.shape, "image", MOST_STORED_PIXELS)
-    _check_contents(data, "image")
+    check_pixels(data.shape, data.dtype, "image")
     return data
 
 
-def _check_contents(array: Any, what: str) -> None:
-    if array.dtype.kind not in "buif":
-        raise InputError(f"The {what} holds {array.dtype} data. It must hold real numbers.")
-    if len(array.shape) < 2 or 0 in array.shape:
+def check_pixels(shape: tuple[int, ...], dtype: np.dtype[Any], what: str) -> None:
+    if dtype.kind not in "buif":
+        raise InputError(f"The {what} holds {dtype} data. It must hold real numbers.")
+    if len(shape) < 2 or 0 in shape:
         raise InputError(
-            f"The {what} has shape {array.shape}. It needs rows and columns, and at least a pixel."
+            f"The {what} has shape {shape}. It needs rows and columns, and at least a pixel."
         )
 
 

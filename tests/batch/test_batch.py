@@ -118,13 +118,17 @@ def test_a_psf_of_the_same_values_in_another_voxel_size_or_shape_is_noticed(shap
 
 
 @pytest.mark.parametrize("objects", ["bright", "dark"])
-def test_a_frame_far_dimmer_than_its_series_says_so(objects):
-    frame = tifffile.imread("in/f1.tif")
-    for name, gain in {"half": 0.5, "dim": 0.02, "blank": 0}.items():
-        tifffile.imwrite(f"in/{name}.tif", np.rint(frame * gain).astype(np.uint8))
-    shutil.copy("in/f2.tif", "in/f3.tif")
-    assert main([*RUN, "in", "-o", "out", "--fit", "once", "--objects", objects]) == 0
-    assert [Path(row["input"]).stem for row in table() if "dimmer" in row["message"]] == ["dim"]
+def test_only_a_frame_far_dimmer_than_its_series_is_restored_as_if_alone(objects):
+    frame, gains = tifffile.imread("in/f1.tif"), {"half": 0.5, "dim": 0.02}
+    for name, gain in gains.items():
+        tifffile.imwrite(f"in/{name}.tif", np.float32(frame * gain))
+    for name in ("f3", "f4"):
+        shutil.copy("in/f2.tif", f"in/{name}.tif")
+    for fit in ("once", "each"):
+        assert main([*RUN, "in", "-o", fit, "--fit", fit, "--objects", objects]) == 0
+    for name in gains:
+        once, each = (tifffile.imread(*Path(fit).glob(f"{name}*")) for fit in ("once", "each"))
+        assert np.allclose(once, each, atol=1e-3) == (name == "dim")
 
 
 def test_a_full_disk_leaves_nothing_half_written_and_a_rerun_goes_on(monkeypatch):

@@ -58,6 +58,13 @@ def test_photons_on_a_black_ground_keep_their_flux(restore, sigma):
     assert restore(image).sum() == pytest.approx(image.sum(), rel=0.01)
 
 
+@pytest.mark.parametrize(("shape", "sigma"), [((96, 96), 1.5), ((48, 48), 2), ((16, 24, 24), 1.5)])
+def test_a_lone_point_on_zeros_keeps_its_flux(restore, shape, sigma):
+    psf, clean = bell([int(8 * sigma) | 1] * len(shape), sigma), 1e4 * bell(shape, sigma)
+    for image in (clean, np.random.default_rng(0).poisson(clean)):
+        assert restore(image, psf).sum() == pytest.approx(image.sum(), rel=0.01)
+
+
 def test_a_delta_psf_gives_the_image_back(restore):
     noisy = blurred(SCENE, np.ones((1, 1)), noise=2)
     assert rms(restore(noisy, np.ones((1, 1))), SCENE) < 1.5 * rms(noisy, SCENE)
@@ -104,6 +111,12 @@ def test_channels_and_frames_keep_their_ratio(restore, axes):
     dim, bright = restore(image, axes=axes)
     assert bright.max() / dim.max() == pytest.approx(5, rel=0.05)
     np.testing.assert_allclose([dim.sum(), bright.sum()], image.sum((1, 2)), rtol=0.01)
+
+
+def test_a_frame_that_has_faded_is_not_made_worse(restore):
+    truth = 100 + np.array([20] * 7 + [0.1])[:, None, None] * SCENE
+    movie = blurred(truth, PSF, noise=3)
+    assert gain_db(restore(movie, axes="TYX")[-1], movie[-1], truth[-1]) > 1.5
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i1", "u2", ">u2", "f2", ">f4", "f8"])

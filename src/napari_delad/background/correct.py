@@ -52,10 +52,6 @@ def flat_fielding(flat: Array, shape: tuple[int, ...]) -> Correction:
     return Correction(partial(_part, flat), level, divides=True)
 
 
-def flat_fielded(frame: Array, flat: Array) -> Array:
-    return flat_fielding(flat, frame.shape).applied(frame, ())
-
-
 def _part(array: Array, box: Box) -> Array:
     return array[box[-array.ndim :]]
 

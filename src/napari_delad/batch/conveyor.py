@@ -20,7 +20,6 @@ from napari_delad.io.images import publish, write_image
 from napari_delad.pipeline.calibration import Calibration
 from napari_delad.pipeline.job import Job
 from napari_delad.pipeline.pool import Pool
-from napari_delad.pipeline.scene import Scene
 from napari_delad.pipeline.stores import (
     JOURNAL,
     DiskStore,
@@ -30,12 +29,6 @@ from napari_delad.pipeline.stores import (
 )
 from napari_delad.pipeline.survey import HELD_PIXELS
 from napari_delad.settings.recipe import Recipe
-
-DIM_SHARE = 0.1  # of the series' range; at 0.01, a frame can come out worse than it went in
-FAR_DIMMER = (
-    "This image is far dimmer than its series, whose strength may amplify its noise. "
-    "With --fit each it gets its own."
-)
 
 
 @dataclass(frozen=True)
@@ -75,8 +68,6 @@ def restore_files(
                     yield order, step.progress
                     if writing and writing[0].done():
                         yield writing.pop().result()
-                if order.calibration is not None and _far_dimmer(job.scene, order.calibration):
-                    job.notes.append(FAR_DIMMER)
                 assert step.snapshot is not None
                 result = step.snapshot()
             except Exception as error:
@@ -103,17 +94,6 @@ def restore_on_worker(orders: Sequence[Order]) -> list[Outcome]:
         *(Outcome(order.source.path, order.target, "done") for order in done),
         *(report for report in reports if isinstance(report, Outcome)),
     ]
-
-
-def _far_dimmer(scene: Scene, series: Calibration) -> bool:
-    """Judged by each channel's first frame. Empty water is as bright as the rest, and passes."""
-    for channel, measures in zip(scene.channels, series.measures, strict=True):
-        scale, survey = measures.scale, channel.first.survey
-        top = scale.origin + max(scale.span, 0)
-        bottom = 0 if scale.dark or series.recipe.empty_ground else scale.origin
-        if not survey.blank and survey.high - bottom < DIM_SHARE * (top - bottom):
-            return True
-    return False
 
 
 def _failure(order: Order, error: Exception) -> Outcome:

@@ -18,7 +18,7 @@ from napari_delad.image import Array, StoredArray, binned, filled
 from napari_delad.io.files import written_whole
 from napari_delad.pipeline.calibration import Calibration, calibrate
 from napari_delad.pipeline.channel import REFERENCE_FRAMES
-from napari_delad.pipeline.restorer import Measures
+from napari_delad.pipeline.gauge import Measures
 from napari_delad.pipeline.scene import Scene
 from napari_delad.pipeline.stack import around
 from napari_delad.settings.base import Stored

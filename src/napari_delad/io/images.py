@@ -11,11 +11,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from napari_delad.errors import InputError
-from napari_delad.image import MOST_IMAGE_PIXELS, MOST_STORED_PIXELS, Array, as_array, check_size
+from napari_delad.image import (
+    MOST_IMAGE_PIXELS,
+    MOST_STORED_PIXELS,
+    Array,
+    as_array,
+    check_pixels,
+    check_size,
+)
 from napari_delad.io.files import put_in_place, written_whole
 from napari_delad.io.header import Header
 from napari_delad.io.lazy import LazyPixels, reading
-from napari_delad.io.series import Series, check_pixels, check_stored_size
+from napari_delad.io.series import Series, check_stored_size
 
 TIFF_SUFFIXES = (".tif", ".tiff")
 WRITERS = dict.fromkeys(TIFF_SUFFIXES, "tiff") | {".zarr": "canvas", ".png": "pictures"}

@@ -5,10 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from napari_delad.errors import InputError
-from napari_delad.image import MOST_STORED_PIXELS, check_size
+from napari_delad.image import MOST_STORED_PIXELS, check_pixels, check_size
 from napari_delad.io.header import Header
 from napari_delad.io.layout import Layout
 from napari_delad.io.lazy import LazyPixels, Stored
@@ -85,15 +82,6 @@ def recorded_levels(path: Path, stored: Sequence[Stored], record: Record) -> lis
             break
         levels.append(LazyPixels.of(path, level, layout, record.dtype))
     return levels
-
-
-def check_pixels(shape: tuple[int, ...], dtype: np.dtype[Any], what: str) -> None:
-    if dtype.kind not in "buif":
-        raise InputError(f"The {what} holds {dtype} data. It must hold real numbers.")
-    if len(shape) < 2 or 0 in shape:
-        raise InputError(
-            f"The {what} has shape {shape}. It needs rows and columns, and at least a pixel."
-        )
 
 
 def check_stored_size(shape: tuple[int, ...], path: str | Path) -> None:

@@ -12,9 +12,9 @@ from napari_delad.engines.kept import Kept
 from napari_delad.engines.noise import Statistics
 from napari_delad.engines.reach import least_reach, reach
 from napari_delad.errors import InputError
-from napari_delad.image import Array, StoredArray, box_shape, whole_box
+from napari_delad.image import Array, Shape, StoredArray, box_shape, whole_box
 from napari_delad.pipeline.survey import HELD_PIXELS
-from napari_delad.pipeline.tiles import Shape, Tile, smallest_tile, split
+from napari_delad.pipeline.tiles import Tile, smallest_tile, split
 from napari_delad.settings.recipe import Recipe
 
 FRAME_COPIES = 4  # raw, corrected, their background and the result

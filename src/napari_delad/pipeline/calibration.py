@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from functools import cache
 
-from napari_delad.engines.camera import Camera, photon_limited
+from napari_delad.engines.camera import photon_limited
 from napari_delad.engines.device import choose_device
 from napari_delad.events import Result, Step
 from napari_delad.image import Array
 from napari_delad.pipeline.channel import Channel
 from napari_delad.pipeline.estimation import find_psf
-from napari_delad.pipeline.restorer import Measures
+from napari_delad.pipeline.gauge import Measures
 from napari_delad.pipeline.scene import Scene
 from napari_delad.settings.methods import DeladSettings
 from napari_delad.settings.recipe import Recipe
@@ -45,32 +44,25 @@ def calibrate(
     found = yield from find_psf(scene, recipe, choose_device(recipe.device), glimpse)
     recipe, notes = recipe.changed(**found.settings), found.notes
 
-    @cache
-    def camera(channel: Channel) -> Camera:
-        return channel.camera(scene.psf_of(channel, found.psf), recipe.rl.camera_offset)
-
     if recipe.method == "auto":
-        method, why = _best_method(scene, recipe, camera)
+        method, why = _best_method(scene, recipe, found.psf)
         recipe, notes = recipe.changed(method=method), notes + why
 
     def measured(channel: Channel) -> Measures:
         psf = scene.psf_of(channel, found.psf) if found.blurred else None
-        statistics = channel.statistics(psf, recipe.noise, found.doubt)
-        wanted = found.blurred and recipe.method in ("rl", "delad")
-        return Measures(channel.scale, statistics, camera(channel) if wanted else None, psf is None)
+        return channel.gauge.measures(psf, recipe, found.doubt)
 
-    measures = tuple(map(measured, scene.channels))
-    return Calibration(recipe, found.psf, measures, notes)
+    return Calibration(recipe, found.psf, tuple(map(measured, scene.channels)), notes)
 
 
-def _best_method(
-    scene: Scene, recipe: Recipe, camera: Callable[[Channel], Camera]
-) -> tuple[str, tuple[str, ...]]:
+def _best_method(scene: Scene, recipe: Recipe, psf: Array) -> tuple[str, tuple[str, ...]]:
     channel, wants_delad = scene.liveliest, recipe.delad != DeladSettings()
     fluorescence = scene.stack.volumes or recipe.psf.psf_model in ("gibson-lanni", "confocal")
     plain = not (channel.dark or recipe.sparsity or wants_delad)
-    if fluorescence and plain and photon_limited(camera(channel)):
-        return "rl", ("Richardson-Lucy was chosen, as the image shows photon noise.",)
+    if fluorescence and plain:
+        camera = channel.gauge.camera(scene.psf_of(channel, psf), recipe.rl.camera_offset)
+        if photon_limited(camera):
+            return "rl", ("Richardson-Lucy was chosen, as the image shows photon noise.",)
     if wants_delad or not scene.stack.volumes:
         return "delad", ()
     return "fast", ("The fast solver was chosen for this volume.",)

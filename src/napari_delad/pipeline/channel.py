@@ -1,16 +1,14 @@
-"""One channel's frames, and what is measured on them once for all."""
+"""One channel's frames, and the few that stand for them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from napari_delad.background.trend import objects_are_dark
-from napari_delad.engines.camera import Camera, measure_camera
-from napari_delad.engines.noise import Periodogram, Statistics
-from napari_delad.image import Array, filled
+from napari_delad.image import filled
 from napari_delad.pipeline.frame import Frame, Lighting, Patch
+from napari_delad.pipeline.gauge import Gauge
 from napari_delad.pipeline.stack import Index, Stack
 from napari_delad.pipeline.survey import RawFrame
 from napari_delad.settings.recipe import Recipe
@@ -18,28 +16,8 @@ from napari_delad.settings.recipe import Recipe
 REFERENCE_FRAMES = 4
 
 
-@dataclass(frozen=True)
-class Scale:
-    """Maps grey levels to about 0..1 with bright objects; the span is negative for dark ones."""
-
-    origin: float
-    span: float
-
-    @property
-    def dark(self) -> bool:
-        return self.span < 0
-
-    def of(self, level: float) -> float:
-        return (level - self.origin) / self.span
-
-    def scaled(self, grey: Array) -> Array:
-        scaled: Array = np.subtract(grey, np.float32(self.origin), order="C")
-        scaled /= np.float32(self.span)
-        return scaled
-
-
 class Channel:
-    """Polarity, scaling and spectrum, each measured on a few frames when it is first needed."""
+    """Its polarity and its `gauge` come from a few frames, when they are first needed."""
 
     def __init__(self, stack: Stack, frames: list[Index], recipe: Recipe, lighting: Lighting):
         self.stack, self.frames, self._lighting = stack, frames, lighting
@@ -59,7 +37,8 @@ class Channel:
         """Let go of the reference frames, unless that is all there is to restore."""
         if len(self.frames) > 1:
             self._references, self.first = [], RawFrame(self.stack, self.frames[0])
-            vars(self).pop("_lit", None)
+            for held in ("_lit", "gauge", "liveliest"):
+                vars(self).pop(held, None)
 
     def look_over(self) -> Iterator[None]:
         """Survey a large first frame in steps, between which a run can be stopped."""
@@ -114,30 +93,5 @@ class Channel:
         return max(samples, key=lambda patch: patch.grey.std()) if len(samples) > 1 else samples[0]
 
     @cached_property
-    def scale(self) -> Scale:
-        greys = [patch.grey for patch in self.samples]
-        low, high = float(min(map(np.min, greys))), float(max(map(np.max, greys)))
-        span = high - low or 1.0
-        return Scale(high, -span) if self.dark else Scale(low, span)
-
-    @cached_property
-    def periodogram(self) -> Periodogram:
-        return Periodogram([self.scale.scaled(patch.grey) for patch in self.samples])
-
-    def statistics(self, psf: Array | None, noise: float | None, doubt: float = 1) -> Statistics:
-        """Measure the channel for this PSF.
-
-        A `noise` in grey levels overrides the measured one. With an uncertain PSF, the noise and
-        misfit together are taken to be at least `doubt` times the noise.
-        """
-        statistics = self.periodogram.statistics(psf, self._sparse)
-        if noise is not None:
-            noise = max(noise / abs(self.scale.span), 1e-5)
-            statistics = replace(statistics, noise=noise, misfit=0)
-        least = statistics.noise * max(doubt**2 - 1, 0) ** 0.5
-        return replace(statistics, misfit=max(statistics.misfit, least))
-
-    def camera(self, psf: Array, offset: float | None) -> Camera:
-        frames = [self.scale.scaled(patch.grey) for patch in self.samples]
-        given = None if offset is None else self.scale.of(offset)
-        return measure_camera(frames, psf, self.scale.of(0), given)
+    def gauge(self) -> Gauge:
+        return Gauge([patch.grey for patch in self.samples], self.dark, self._sparse)

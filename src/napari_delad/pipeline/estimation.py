@@ -57,10 +57,10 @@ def find_psf(
     if channel.blank:
         return _no_blur(scene)
     frame = channel.liveliest
-    scaled = channel.scale.scaled(frame.grey)
+    scaled = channel.gauge.scale.scaled(frame.grey)
     low, high = np.percentile(scaled.flat[:: 1 + scaled.size // SCALE_SAMPLES], [0.05, 99.95])
     span = float(high - low) or 1.0
-    noise = channel.statistics(None, recipe.noise).noise / span
+    noise = channel.gauge.statistics(None, recipe.noise).noise / span
     unobserved = [mask for mask in (frame.missing, frame.saturated) if mask is not None]
     valid = torch.from_numpy(~np.logical_or.reduce(unobserved)).to(device) if unobserved else None
     observed = torch.from_numpy(scaled).to(device).sub_(float(low)).div_(span)

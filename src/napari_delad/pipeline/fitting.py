@@ -36,17 +36,17 @@ def fit_width(scene: Scene, recipe: Recipe) -> Generator[Step, None, float | Non
         return build_psf(recipe.psf.model_copy(update={FITTED_SETTING[model]: width}))
 
     if model == "edof":
-        black = channel.scale.of(0) if channel.dark else np.inf
+        black = channel.gauge.scale.of(0) if channel.dark else np.inf
         factor = max(1, min(round(plane.size**0.5 / WORKING_SIDE), min(plane.shape) // 128))
-        coarse = channel.scale.scaled(binned(plane, factor))
+        coarse = channel.gauge.scale.scaled(binned(plane, factor))
         widest = min(min(coarse.shape) / 4, 500 / factor)
         search = best_width(HaloScore(coarse, psf_of, black), 2, widest, 1.35)
         width = factor * (yield from _reported(search))
         if factor > 1 and width < 7 * factor:
-            score = HaloScore(channel.scale.scaled(_busiest_part(plane)), psf_of, black)
+            score = HaloScore(channel.gauge.scale.scaled(_busiest_part(plane)), psf_of, black)
             width = yield from _reported(best_width(score, 2, 10 * factor, 1.35))
     else:
-        periodogram = channel.periodogram
+        periodogram = channel.gauge.periodogram
         statistics = periodogram.statistics(None)
         if statistics.detail <= 0.06 * statistics.noise and statistics.slope < 2:
             return None

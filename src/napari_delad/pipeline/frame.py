@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from napari_delad.background.correct import Correction, evening, flat_fielding, usual_level
-from napari_delad.background.rolling import rolling_background
+from napari_delad.background.rolling import flicker_gain, rolling_background
 from napari_delad.background.wavelet import binned_background, binning, enlarged
 from napari_delad.errors import InputError
 from napari_delad.image import Array, Box, binned, filled
@@ -117,13 +117,8 @@ class Frame:
         others = []
         for other, index in nearby or [(each, self.index) for each in self._lighting.neighbours]:
             with suppress(InputError):
-                tones = other.tones(index, probe)
-                stride = max(1, min(tones.shape[-2:]) // 256)
-                sparse = filled(tones[..., ::stride, ::stride].astype(np.float32))
-                if np.ptp(sparse) > 0:
-                    own = usual_level(sparse)
-                    lit = self._dark and own > 0 and level > 0
-                    others.append((other, index, level / own if lit else 1.0))
+                if gain := flicker_gain(other.tones(index, probe), level, self._dark):
+                    others.append((other, index, gain))
         if len(others) < FEWEST_NEIGHBOURS:
             raise InputError(
                 f"A rolling background needs at least {FEWEST_NEIGHBOURS} other frames of the same "

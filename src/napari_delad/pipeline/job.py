@@ -13,7 +13,7 @@ from napari_delad.pipeline.calibration import Calibration, calibrate
 from napari_delad.pipeline.frame import Frame
 from napari_delad.pipeline.pool import Pool
 from napari_delad.pipeline.relay import relayed
-from napari_delad.pipeline.restorer import Measures, Piece, Restorer
+from napari_delad.pipeline.restorer import Piece, Restorer
 from napari_delad.pipeline.scene import Scene
 from napari_delad.pipeline.stores import MemoryStore, Store, check_fits_in_memory
 from napari_delad.pipeline.survey import HELD_PIXELS, Survey
@@ -104,7 +104,7 @@ class Job:
             yield from self._on_tile(restorer, frame, tile)
 
     def _on_tile(self, restorer: Restorer, frame: Frame, tile: Tile) -> Iterator[Step]:
-        pieces, end = restorer.pieces(frame, tile), self._done + prod(box_shape(tile.core))
+        pieces = restorer.pieces(frame, tile)
         for piece in pieces:
             step, size = piece.step, prod(box_shape(piece.core))
             place = frame.stack.place(frame.index, piece.core)
@@ -123,7 +123,7 @@ class Job:
                 # Whoever holds this step must not keep the engine's buffers beside the next tile's.
                 snapshot = partial(self._unfinished, None, place)
                 yield Step(step.phase, self._progress(), snapshot=snapshot, filled=True)
-                if self._done == end:
+                if piece.last:
                     return
 
     def _pooled(self, tasks: Iterator[Task], pool: Pool) -> Iterator[Step]:
@@ -171,8 +171,7 @@ class Job:
             psf_spacing_um=None,
             axes=self.scene.stack.axes,
         )
-        channel = self.scene.channels[0]
-        measures = Measures(channel.scale, channel.statistics(kernel, recipe.noise), None)
+        measures = self.scene.channels[0].gauge.measures(kernel, recipe)
         *_, last = Job(self.scene, recipe).steps(Calibration(recipe, kernel, (measures,)))
         assert last.snapshot is not None
         return last.snapshot()

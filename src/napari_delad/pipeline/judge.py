@@ -78,8 +78,8 @@ def judge(
     # Near the edge the result does not hold all the light that fell into the frame.
     reaches = [min(k // 2, n // 4) for k, n in zip(psf.shape, after.shape, strict=True)]
     inner = residual[tuple(slice(r, n - r) for r, n in zip(reaches, after.shape, strict=True))]
-    statistics = channel.statistics(psf, None)
-    noise = statistics.noise * abs(channel.scale.span)
+    statistics = channel.gauge.statistics(psf, None)
+    noise = statistics.noise * abs(channel.gauge.scale.span)
     size = float(np.sqrt(np.mean(inner**2))) / noise
     patterned = float(ndimage.uniform_filter(inner, 5).std()) * 5 ** (inner.ndim / 2) / noise
     gain = _noise_gain(before, after)

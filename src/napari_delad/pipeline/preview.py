@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from napari_delad.image import Array, box_shape, check_size, whole_box
 from napari_delad.pipeline.estimation import known_psf
-from napari_delad.pipeline.restorer import Measures, Restorer
+from napari_delad.pipeline.restorer import Restorer
 from napari_delad.pipeline.scene import Scene
 from napari_delad.pipeline.stack import Index, Region
 from napari_delad.pipeline.tiles import widened
@@ -37,8 +37,8 @@ def preview(
     margins = [0] * stack.volumes + [max(psf.shape[-2:]) // 2 + LEAST_MARGIN] * 2
     tile = widened((*whole_box(frame.shape)[:-2], *region), margins, frame.shape)
     check_size(box_shape(tile.outer), "region to preview", MOST_PIXELS)
-    measures = Measures(channel.scale, channel.statistics(psf, recipe.noise), None)
-    restorer = Restorer(recipe.changed(method="fast"), psf, measures, scene.kept)
+    recipe = recipe.changed(method="fast")
+    restorer = Restorer(recipe, psf, channel.gauge.measures(psf, recipe), scene.kept)
     rough = ROUGH_ITERATIONS if prod(box_shape(tile.outer)) > ONE_GO_PIXELS else 0
     for done, piece in enumerate(restorer.attempt(frame, tile), 1):
         exact = piece.step.progress == 1

@@ -1,9 +1,8 @@
 """Run an engine on the tiles of one channel's frames. All that they share is fixed beforehand."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
-from math import inf, prod
+from math import inf
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -18,14 +17,13 @@ from napari_delad.engines.device import (
     release_device_memory,
 )
 from napari_delad.engines.kept import Kept
-from napari_delad.engines.noise import Statistics
 from napari_delad.engines.problem import Iterate, Problem
 from napari_delad.engines.rl.ground import Ramp, ground_under
 from napari_delad.errors import InputError
 from napari_delad.image import Array, Box, StoredArray, box_shape, whole_box
 from napari_delad.pipeline.budget import Tiler
-from napari_delad.pipeline.channel import Scale
 from napari_delad.pipeline.frame import Frame
+from napari_delad.pipeline.gauge import Gauge, Measures
 from napari_delad.pipeline.stack import Index
 from napari_delad.pipeline.tiles import Tile
 from napari_delad.settings.recipe import Recipe
@@ -35,21 +33,10 @@ from napari_delad.settings.recipe import Recipe
 GROUND_SLACK = 0.12
 
 
-@dataclass(frozen=True)
-class Measures:
-    """What a channel's frames are restored by."""
-
-    scale: Scale
-    statistics: Statistics
-    camera: Camera | None
-    """The fast solver has no need of it."""
-    sharp: bool = False
-    """Whether no blur was found, so that frames pass through as they are."""
-
-
 class Levels(NamedTuple):
-    """What one frame's tiles share, on the channel's scale."""
+    """What one frame's tiles share, on the scale of its `measures`."""
 
+    measures: Measures
     floor: float
     ceiling: float
     ground: float
@@ -63,6 +50,8 @@ class Piece(NamedTuple):
     step: Iterate
     pixels: Callable[[], Array]
     stages: Callable[[], list[Array]] = list
+    last: bool = True
+    """Whether no other core of the tile follows."""
 
 
 class Restorer:
@@ -82,7 +71,7 @@ class Restorer:
             waiting += reversed(rest)
             try:
                 for piece in self.attempt(frame, first):
-                    yield piece
+                    yield piece._replace(last=not waiting)
                     if piece.step.progress == 1 and first.core != whole_box(frame.shape):
                         break
                 continue
@@ -102,11 +91,11 @@ class Restorer:
 
     def finished(self, frame: Frame, tile: Tile) -> list[tuple[Box, Array]]:
         """The restored core of `tile`, in parts."""
-        parts, left = [], prod(box_shape(tile.core))
+        parts = []
         for piece in self.pieces(frame, tile):
             if piece.step.progress == 1:
                 parts.append((piece.core, piece.pixels()))
-                if (left := left - prod(box_shape(piece.core))) == 0:
+                if piece.last:
                     break
         return parts
 
@@ -117,7 +106,7 @@ class Restorer:
             pixels = stack.unarranged(stack.pixels(index, tile.core).astype(np.float32))
             yield Piece(tile.core, unchanged, lambda: pixels)
             return
-        scale, problem = self._measures.scale, self._problem(frame, tile.outer)
+        scale, problem = self._levels_of(frame).measures.scale, self._problem(frame, tile.outer)
         window, lowest = problem.blur.window, problem.ground if self._recipe.empty_ground else -inf
 
         def grey_levels(scene: torch.Tensor) -> Array:
@@ -146,7 +135,12 @@ class Restorer:
         return self._levels[1]
 
     def _measure_levels(self, frame: Frame) -> Levels:
-        recipe, scale, camera = self._recipe, self._measures.scale, self._measures.camera
+        recipe, measures = self._recipe, self._measures
+        greys = [patch.grey for patch in frame.samples]
+        own = Gauge(greys, measures.scale.dark, recipe.sparsity > 0)
+        if not measures.suit(own.signal):
+            measures = own.measures(self._psf, recipe, measures.doubt)
+        scale, camera = measures.scale, measures.camera
         ground = scale.of(frame.ground) if recipe.sparsity else 0.0
         floor, ceiling = -inf, inf
         if frame.survey.low >= 0 and scale.dark:
@@ -157,18 +151,18 @@ class Restorer:
             floor = ground - GROUND_SLACK
         dark = Ramp(0 if camera is None else camera.offset)
         if recipe.method == "rl" and camera and (recipe.rl.camera_offset is None or scale.dark):
-            samples = [torch.from_numpy(scale.scaled(patch.grey)) for patch in frame.samples]
+            samples = [torch.from_numpy(scale.scaled(grey)) for grey in greys]
             dark = ground_under(samples, frame.shape, camera)
-        return Levels(floor, ceiling, ground, dark)
+        return Levels(measures, floor, ceiling, ground, dark)
 
     def _problem(self, frame: Frame, box: Box) -> Problem:
-        device, shape, measures = choose_device(self._recipe.device), box_shape(box), self._measures
+        device, shape = choose_device(self._recipe.device), box_shape(box)
 
         def on_device(array: Array) -> torch.Tensor:
             return torch.from_numpy(np.ascontiguousarray(array)).to(device)
 
         levels, patch = self._levels_of(frame), frame.read(box)
-        tight, spare = self._engine.tight, self.tiler.spare(shape)
+        measures, tight, spare = levels.measures, self._engine.tight, self.tiler.spare(shape)
         key = (StoredArray(self._psf), shape, tight, spare, device)
         step, pixel = self._recipe.psf.z_step_um, self._recipe.psf.pixel_um
         return Problem(

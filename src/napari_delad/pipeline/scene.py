@@ -73,7 +73,7 @@ class Scene:
         lit = [channel for channel in self.channels if not channel.blank]
         if len(lit) < 2:
             return (lit or self.channels)[0]
-        return min(lit, key=lambda channel: channel.statistics(None, None).noise)
+        return min(lit, key=lambda channel: channel.gauge.statistics(None, None).noise)
 
     def _given_psfs(self, recipe: Recipe) -> list[Array]:
         given = self.kept.get("given PSF", recipe.psf, lambda: read_given(recipe.psf))

@@ -6,10 +6,10 @@ from math import log, prod
 from typing import NamedTuple
 
 from napari_delad.engines.blur import ALIGNMENT
-from napari_delad.image import Box, box_shape
+from napari_delad.image import Box, Shape, box_shape, whole_box
+from napari_delad.io.blocks import cells
 
 LEAST_CORE = 16
-Shape = tuple[int, ...]
 
 
 class Tile(NamedTuple):
@@ -89,12 +89,7 @@ def _along(core: slice, outer: slice, side: int, count: int) -> list[tuple[slice
 
 def blocks(shape: Shape, most: int) -> list[Box]:
     """Cut a frame into blocks of at most `most` pixels, with sides that are powers of two."""
-    sides = block_shape(shape, most)
-    cuts = (
-        [slice(start, min(start + side, n)) for start in range(0, n, side)]
-        for n, side in zip(shape, sides, strict=True)
-    )
-    return list(product(*cuts))
+    return list(cells(whole_box(shape), block_shape(shape, most)))
 
 
 def block_shape(shape: Shape, most: int) -> Shape:

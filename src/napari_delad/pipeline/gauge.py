@@ -1,0 +1,109 @@
+"""The scaling, noise and camera of some frames, from which the engines set their weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from napari_delad.engines.camera import Camera, measure_camera
+from napari_delad.engines.noise import Periodogram, Statistics
+from napari_delad.image import Array
+from napari_delad.settings.recipe import Recipe
+
+LARGEST_CHANGE = 8  # in signal; at a hundredth, a shared strength makes a frame worse
+SIGNAL_PIXELS = 2**18
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Maps grey levels to about 0..1 with bright objects; the span is negative for dark ones."""
+
+    origin: float
+    span: float
+
+    @property
+    def dark(self) -> bool:
+        return self.span < 0
+
+    def of(self, level: float) -> float:
+        return (level - self.origin) / self.span
+
+    def scaled(self, grey: Array) -> Array:
+        scaled: Array = np.subtract(grey, np.float32(self.origin), order="C")
+        scaled /= np.float32(self.span)
+        return scaled
+
+
+@dataclass(frozen=True)
+class Measures:
+    """What a channel's frames are restored by."""
+
+    scale: Scale
+    statistics: Statistics
+    camera: Camera | None
+    """The fast solver has no need of it."""
+    sharp: bool = False
+    """Whether no blur was found, so that frames pass through as they are."""
+    doubt: float = 1
+    """That of the PSF, as `Gauge.statistics` takes it."""
+    signal: float | None = None
+    """That of the frames that were measured."""
+
+    def suit(self, signal: float) -> bool:
+        """Whether these serve a frame with so much `signal`."""
+        usual = self.signal
+        return not usual or usual / LARGEST_CHANGE <= signal <= usual * LARGEST_CHANGE
+
+
+class Gauge:
+    """Each quantity is measured when it is first needed."""
+
+    def __init__(self, greys: Sequence[Array], dark: bool, sparse: bool) -> None:
+        self._greys, self._dark, self._sparse = greys, dark, sparse
+        self._cameras: dict[tuple[bytes, float | None], Camera] = {}
+
+    @cached_property
+    def scale(self) -> Scale:
+        low, high = float(min(map(np.min, self._greys))), float(max(map(np.max, self._greys)))
+        span = high - low or 1.0
+        return Scale(high, -span) if self._dark else Scale(low, span)
+
+    @cached_property
+    def signal(self) -> float:
+        """The greatest contrast; for silhouettes the light, so that clear water is no outlier."""
+        measure = np.mean if self._dark and self._sparse else np.std
+        rows = (grey[..., :: 1 + grey.size // SIGNAL_PIXELS, :] for grey in self._greys)
+        return max(abs(float(measure(part, dtype=np.float64))) for part in rows)
+
+    @cached_property
+    def periodogram(self) -> Periodogram:
+        return Periodogram([self.scale.scaled(grey) for grey in self._greys])
+
+    def statistics(self, psf: Array | None, noise: float | None, doubt: float = 1) -> Statistics:
+        """Measure the frames for this PSF.
+
+        A `noise` in grey levels overrides the measured one. With an uncertain PSF, the noise and
+        misfit together are taken to be at least `doubt` times the noise.
+        """
+        statistics = self.periodogram.statistics(psf, self._sparse)
+        if noise is not None:
+            noise = max(noise / abs(self.scale.span), 1e-5)
+            statistics = replace(statistics, noise=noise, misfit=0)
+        least = statistics.noise * max(doubt**2 - 1, 0) ** 0.5
+        return replace(statistics, misfit=max(statistics.misfit, least))
+
+    def camera(self, psf: Array, offset: float | None) -> Camera:
+        if (key := (psf.tobytes(), offset)) not in self._cameras:
+            frames = [self.scale.scaled(grey) for grey in self._greys]
+            given = None if offset is None else self.scale.of(offset)
+            self._cameras[key] = measure_camera(frames, psf, self.scale.of(0), given)
+        return self._cameras[key]
+
+    def measures(self, psf: Array | None, recipe: Recipe, doubt: float = 1) -> Measures:
+        """All that the recipe's method needs. Without a `psf`, the frames are sharp."""
+        camera = None
+        if psf is not None and recipe.method in ("rl", "delad"):
+            camera = self.camera(psf, recipe.rl.camera_offset)
+        statistics = self.statistics(psf, recipe.noise, doubt)
+        return Measures(self.scale, statistics, camera, psf is None, doubt, self.signal)
