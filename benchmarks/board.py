@@ -3,11 +3,13 @@
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from math import prod
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import tifffile
+from scipy.fft import next_fast_len
 
 from benchmarks.baselines import fft_pair_seconds
 from benchmarks.features import Feature, features
@@ -26,14 +28,17 @@ def rows() -> Iterator[tuple[str, ...]]:
         with TemporaryDirectory() as name:
             for feature in in_a_thread(list, features(times, folder := Path(name))):
                 api = in_a_thread(_best, feature.api)
+                smooth = tuple(8 * next_fast_len(-(-n // 8), real=True) for n in feature.shape)
                 per_pixel = api / prod(feature.shape)
                 peer = feature.peer and f"{api / _best(feature.peer[1]):.2f} of {feature.peer[0]}"
-                dock = feature.dock and getattr(user, feature.dock)(feature.image, feature.settings)
+                dock = feature.dock and _least(
+                    partial(getattr(user, feature.dock), feature.image, feature.settings), 1
+                )
                 yield (
                     feature.name,
                     "x".join(map(str, feature.shape)),
                     _duration(api),
-                    f"{api / in_a_thread(fft_pair_seconds, feature.shape):,.1f}",
+                    f"{api / in_a_thread(fft_pair_seconds, smooth):,.1f}",
                     peer or "",
                     _duration(_command(feature, folder)) if feature.command else "",
                     f"{_duration(dock)} ({dock / api:.2f})" if dock else "",
@@ -55,9 +60,13 @@ def rows() -> Iterator[tuple[str, ...]]:
 
 
 def _best(work: Callable[[], object]) -> float:
-    """Quick work is repeated, since its first run also loads what it needs."""
-    first = seconds(work)
-    return first if first > 4 else min(first, seconds(work, 1 if first > 0.5 else 4))
+    return _least(partial(seconds, work), 4)
+
+
+def _least(timed: Callable[[], float], repeats: int) -> float:
+    """Work is repeated unless it is slow, since its first run also loads what it needs."""
+    first = timed()
+    return min([first, *(timed() for _ in range(repeats if first < 0.5 else int(first < 15)))])
 
 
 def _command(feature: Feature, folder: Path) -> float:

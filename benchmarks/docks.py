@@ -51,6 +51,11 @@ def rows() -> Iterator[Row]:
     yield Row("a second run", shown, "1.15")
     yield Row("longest stall of a second run", f"{1000 * stall:.0f} ms", "100 ms")
     rest()
+    start = perf_counter()
+    viewer.add_image(np.array(runs.results.estimate.layer.data))
+    wait(lambda: True)
+    yield Row("napari alone, adding and drawing such a layer", f"{perf_counter() - start:.2f} s")
+    rest()
     stops = []
     for share in (1, 10, 40):
         runs.run()

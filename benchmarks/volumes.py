@@ -39,7 +39,7 @@ SIMULATED = {
     "confocal": (OIL | {"psf_model": "confocal", "pixel_um": 0.07, "z_step_um": 0.2}, (30, 3000)),
 }
 HAND_STRENGTHS = (0.25, 0.5, 1, 2, 4)
-HAND_ITERATIONS = 120
+HAND_ITERATIONS, BRIEF = 120, 24
 restore = partial(deconvolve, method="rl", device="cpu")
 
 
@@ -67,8 +67,8 @@ def _phantom() -> Iterator[Row]:
 
     ours = measured(lambda: restore(image, psf).image)
     yield Row("phantom3d, rl", ours, "46.1 dB, 500 FFT pairs, half of Deconwolf's time at 65")
-    brief = measured(lambda: restore(image, psf, rl_iterations=22).image)
-    yield Row("phantom3d, rl, 22 iterations", brief, "47 dB in a quarter of Deconwolf's time")
+    brief = measured(lambda: restore(image, psf, rl_iterations=BRIEF).image)
+    yield Row(f"phantom3d, rl, {BRIEF} iterations", brief, "47 dB in a quarter of Deconwolf's time")
     with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
         used = fresh.submit(_peak_bytes).result()
     grid = Blur(torch.tensor(psf), image.shape, tight=True).grid

@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+from torch.nn.functional import interpolate
 
 from napari_delad.engines.blur import ALIGNMENT as CELL
 
@@ -17,9 +17,12 @@ def local_gain(excess: Tensor, light: Tensor) -> Tensor:
     """
     cells = _smoothed(torch.stack([_cell_sums(excess), _cell_sums(light)]))
     gain = 1 - (cells[:1] / cells[1:].clamp(min=LEAST_LIGHT)).clamp_(-1, 1)
-    mode = "trilinear" if light.ndim == 3 else "bilinear"
-    gain = functional.interpolate(_smoothed(gain)[None], scale_factor=CELL, mode=mode)
-    return gain[0, 0][tuple(map(slice, light.shape))]
+    gain = _smoothed(gain)
+    if light.ndim == 3:  # older releases of torch have no trilinear mode on Apple GPUs
+        planes = interpolate(gain.flatten(2)[None], scale_factor=(CELL, 1), mode="bilinear")
+        gain = planes.view(-1, *gain.shape[2:])
+    gain = interpolate(gain[None], scale_factor=CELL, mode="bilinear")[0]
+    return gain.view(gain.shape[-light.ndim :])[tuple(map(slice, light.shape))]
 
 
 def _cell_sums(x: Tensor) -> Tensor:
