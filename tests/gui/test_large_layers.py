@@ -121,3 +121,12 @@ def test_the_other_tools_read_only_the_part_on_show_or_refuse(user, dock, monkey
     np.testing.assert_allclose(judge.residual.layer.data_to_world((0, 0)), corner)
     user.click(judge, "Curtain")
     assert [level.shape[1] for level in judge.compare.before.layer.data] == [170, 42]
+
+
+def test_the_background_dock_takes_its_part_of_a_whole_flat_field(user, dock):
+    flat = np.linspace(1, 3, IMAGE.size).reshape(IMAGE.shape)
+    user.viewer.add_shapes([np.array([(150, 160), (189, 209)])], **PLACED)
+    dock.bench.set(background="flat-field", flat_pixels=flat)
+    ground = user.open("Background")
+    user.finish(ground.lane)
+    np.testing.assert_allclose(ground.split.corrected(()), (2 * IMAGE / flat)[86:254, 96:274], 1e-5)

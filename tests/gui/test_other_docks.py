@@ -105,6 +105,25 @@ def test_the_background_dock_follows_the_flat_field_of_a_recipe(user):
     np.testing.assert_allclose(user.viewer.layers["cell corrected"].data, 2 * IMAGE / flat, 1e-5)
 
 
+def test_the_background_dock_shows_the_plane_of_a_3d_flat_field(user):
+    flat = np.linspace(1, 3, 5 * 20 * 24).reshape(5, 20, 24)
+    user.viewer.add_image(np.stack([50 * flat, 90 * flat], 1), axis_labels=tuple("zcyx"))
+    dock = user.open("Background")
+    user.viewer.dims.point = (3, 1, 0, 0)
+    dock.bench.set(background="flat-field", flat_pixels=flat)
+    user.finish(dock.lane)
+    np.testing.assert_allclose(dock.split.ground, flat[3], 1e-5)
+    np.testing.assert_allclose(dock.split.corrected(()), 2 * 90, 1e-5)
+
+
+def test_the_background_dock_takes_the_same_neighbours_as_a_run(user):
+    user.viewer.add_image(np.ones((12, 8, 8)), axis_labels=tuple("tyx"))
+    dock = user.open("Background")
+    user.viewer.dims.point = (6, 0, 0)
+    dock.bench.set(background="rolling", rolling_frames=3)
+    assert dock._planes(dock.bench.image)[0].box[0] == slice(5, 9)
+
+
 @pytest.fixture
 def judged(user):
     source = user.viewer.add_image(IMAGE, name="cell")

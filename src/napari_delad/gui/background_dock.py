@@ -1,6 +1,7 @@
 """The Background dock: see the estimate, and the image without it, as the settings change."""
 
 from collections.abc import Callable, Generator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from napari_delad.gui.plots import Picture
 from napari_delad.gui.slot import Slot
 from napari_delad.gui.workers import Lane
 from napari_delad.image import Array, Box, as_array, filled
+from napari_delad.pipeline.stack import luma
 
 THUMBNAIL_SIDE, REST_MS = 256, 200
 SETTINGS = ("background", "objects", "wavelet_levels", "wavelet_rounds", "rolling_frames")
@@ -90,11 +92,12 @@ class BackgroundDock(Dock):
             self._asked, self.split, self.add_button.enabled = (), None, False
             self.message.complain(str(error))
             return
-        names = (*SETTINGS, "flat_file", "flat_pixels")
-        asked = (*(bench.values[name] for name in names), bench.flat_layer, image, part, at)
+        names = (*SETTINGS, "flat_file", "flat_pixels", "stacks")
+        axes = bench.axes
+        asked = (*(bench.values[name] for name in names), bench.flat_layer, image, axes, part, at)
         if asked != self._asked:
             self._asked, self.add_button.enabled = asked, False
-            self.lane.request(lambda: _split(order, part, at))
+            self.lane.request(lambda: _split(order, axes, part, at))
 
     def _planes(self, image: Image) -> tuple[Part, tuple[int, ...]]:
         """The plane on show with any neighbours in time that it needs, and its place among them."""
@@ -128,22 +131,28 @@ class BackgroundDock(Dock):
                 Slot(self.viewer, "derived").show(data, f"{image.name} {name}", **arguments)
 
 
-def _split(order: Order, part: Part, at: tuple[int, ...]) -> Generator[Split, None, None]:
+def _split(
+    order: Order, axes: str, part: Part, at: tuple[int, ...]
+) -> Generator[Split, None, None]:
     # Imported in the worker, so that opening a dock does not wait for SciPy.
     from napari_delad.background.correct import evening, flat_fielding, usual_level
     from napari_delad.background.rolling import flicker_gain, rolling_background
     from napari_delad.background.trend import objects_are_dark
     from napari_delad.background.wavelet import wavelet_background
     from napari_delad.pipeline.flat import read_flat
-    from napari_delad.pipeline.stack import luma
 
     recipe, pixels = order.recipe(), as_array(part.of(order.data))
     greys = luma(pixels) if pixels.ndim > len(part.box) else pixels
     plane = filled(greys[at]).astype(np.float32, copy=False)
     start = part.frame_start((*at, 0, 0), "T" * len(at) + "YX", False)
     dark = objects_are_dark(plane) if recipe.objects == "auto" else recipe.objects == "dark"
-    if (ground := read_flat(recipe.ground)) is not None:
-        correction = flat_fielding(ground, plane.shape)
+    if (flat := read_flat(recipe.ground)) is not None:
+        depth = [axes.find("Z")] if "Z" in axes[: len(at)] and recipe.stacks == "volume" else []
+        frame = tuple(order.data.shape[axis] for axis in (*depth, len(at), len(at) + 1))
+        whole = flat_fielding(flat, frame)
+        planes = (slice(start[axis], start[axis] + 1) for axis in depth)
+        ground = whole.ground((*planes, *part.box[-2:])).reshape(plane.shape)
+        correction = replace(whole, ground=ground.__getitem__)
     else:
         if recipe.ground.background == "rolling":
             level = usual_level(plane)

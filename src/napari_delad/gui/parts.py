@@ -11,6 +11,7 @@ from napari.layers import Image, Shapes
 from napari_delad.errors import InputError
 from napari_delad.gui import layers
 from napari_delad.image import box_shape, is_lazy
+from napari_delad.pipeline import stack
 
 MOST_LOADED_PIXELS = 2**25
 MOST_PLANES = 64
@@ -95,9 +96,9 @@ def part_on_show(viewer: Viewer, layer: Image, axes: str, spans: Mapping[str, in
 
 
 def around(middle: int, count: int, size: int) -> slice:
-    """The `count` entries nearest to `middle` on an axis of `size`."""
-    first = max(min(middle - count // 2, size - count), 0)
-    return slice(first, min(first + count, size))
+    """`count` entries on an axis of `size`: `middle`, and the neighbours that a run would take."""
+    near = [middle, *stack.around(middle, size, count - 1)]
+    return slice(min(near), max(near) + 1)
 
 
 def region_on_show(viewer: Viewer, layer: Image) -> Region | None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyqtgraph as pg
 from qtpy.QtCore import QSize
+from qtpy.QtWidgets import QSizePolicy
 
 from napari_delad.gui.controls import INK
 from napari_delad.image import Array
@@ -17,6 +18,7 @@ class _Compact(pg.PlotWidget):  # type: ignore[misc]
         super().__init__(background=None, enableMenu=False)
         self.setToolTip(tooltip)
         self.setFixedHeight(height)
+        self.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Fixed)
         self.setMouseEnabled(False, False)
         self.hideButtons()
         self.setStyleSheet("background: transparent; border: none;")
