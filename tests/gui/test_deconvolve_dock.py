@@ -118,6 +118,19 @@ def test_a_paused_run_ends_and_lets_go_when_its_ground_is_taken_away(user, victi
     assert victim == "dock" or dock.runs.run_button.enabled
 
 
+@pytest.mark.parametrize("name", ["Deconvolve", "PSF", "Background", "Judge", "Batch"])
+def test_a_closed_dock_is_deleted_at_once_and_hears_no_more(user, name):
+    user.viewer.add_image(IMAGE)
+    dock = user.open(name)
+    user.close(dock)
+    user.wait_for_workers()
+    with pytest.raises(RuntimeError, match="deleted"):
+        dock.message.native.text()
+    dock.bench.set(strength=2)
+    user.viewer.add_image(np.stack([IMAGE] * 5)).name = "renamed"
+    user.viewer.scene.camera.zoom *= 2
+
+
 def test_closing_the_viewer_ends_a_paused_run(user):
     other = type(user)(napari.Viewer(), user.qtbot)
     _, dock = endless(other)

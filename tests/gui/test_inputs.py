@@ -30,6 +30,9 @@ def restored(user, dock, data, psf, psf_layer=None, **layer):
     ("data", "layer", "axes", "method"),
     [
         (DAMAGED.astype(">f4"), {}, "YX", "rl"),
+        (DAMAGED.astype("f2")[:31, ::-1], {}, "YX", "delad"),
+        (np.stack([DAMAGED, 0 * PLANE]), {"axis_labels": tuple("tyx")}, "TYX", "hs"),
+        (da.from_array((VOLUME * 250).astype("u2")), {}, "ZYX", "delad"),
         (RGBA, {"rgb": True}, "YXS", "fast"),
         (RGBA[..., :3], {"rgb": False}, "YXC", "fast"),
         (VOLUME[..., :3], {"rgb": False}, "ZYX", "fast"),
@@ -51,6 +54,23 @@ def test_each_kind_of_layer_gives_the_apis_result_in_its_place(user, data, layer
     if source.ndim > 2:
         box = dock.native.findChild(QLineEdit, "axes")
         assert (box.text() or box.placeholderText()) == axes
+
+
+@pytest.mark.parametrize(
+    ("data", "psf", "method", "said"),
+    [
+        (VOLUME, PSF_3D, "hs", "cannot be estimated"),
+        (PLANE[:1, :1], PSF, "rl", "Done"),
+        (0 * VOLUME, PSF_3D, "fast", "Done"),
+        (0 * PLANE, PSF, "hs", "Done"),
+    ],
+)
+def test_an_awkward_image_gives_a_result_or_a_cause(user, data, psf, method, said):
+    dock = user.open()
+    dock.bench.set(method=method)
+    _, result = restored(user, dock, data, psf)
+    assert said in dock.message.value and dock.runs.run_button.enabled
+    assert result is None or (result.data.shape == data.shape and np.isfinite(result.data).all())
 
 
 def test_a_colour_result_looks_like_its_source_on_the_canvas(user):

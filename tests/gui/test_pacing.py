@@ -45,3 +45,11 @@ def test_reports_do_not_pile_up_behind_a_busy_gui():
     seconds = iter(range(10**6))
     reports = filter(None, Run(None, clock=lambda: next(seconds)).follow(steps))
     assert [report.step for report in reports] == [1, 1000]
+
+
+def test_each_phase_gets_a_curve_however_slow_its_losses_are():
+    steps = (Step("AB"[done > 10], done / 20, lambda: 1.0) for done in range(1, 21))
+    seconds = iter(range(10**6))
+    reports = filter(None, Run(None, clock=lambda: next(seconds)).follow(steps))
+    phases = Counter(phase for report in reports for phase, _, _ in report.losses)
+    assert min(phases["A"], phases["B"]) >= 3

@@ -21,20 +21,22 @@ class LossPlot(QWidget):  # type: ignore[misc]
         self.setToolTip("The loss against the step, scaled within each phase of the run.")
         self.setFixedHeight(HEIGHT)
         self.losses: dict[str, dict[int, float]] = {}
-        self.marked = 0
+        self.marked = self._reached = 0
 
     def extend(self, points: Sequence[tuple[str, int, float]]) -> None:
         for phase, step, loss in points:
-            self.losses.setdefault(phase, {})[step] = loss
+            if np.isfinite(loss):
+                self.losses.setdefault(phase, {})[step] = loss
         self.update()
 
     def mark(self, step: int) -> None:
-        self.marked = step
+        self.marked, self._reached = step, max(step, self._reached)
         self.update()
 
     def wipe(self) -> None:
         self.losses.clear()
-        self.mark(0)
+        self.marked = self._reached = 0
+        self.update()
 
     @property
     def caption(self) -> str:
@@ -46,7 +48,7 @@ class LossPlot(QWidget):  # type: ignore[misc]
             return
         line = self.fontMetrics().height()
         area = QRectF(self.rect()).adjusted(MARGIN, line + MARGIN, -MARGIN, -line - MARGIN)
-        last = max(self.marked, *map(max, self.losses.values()))
+        last = max(self._reached, *map(max, self.losses.values()))
 
         def across(step: int) -> float:
             return float(area.left() + area.width() * (step - 1) / max(last - 1, 1))
@@ -64,7 +66,9 @@ class LossPlot(QWidget):  # type: ignore[misc]
                 painter.drawText(left, self.fontMetrics().ascent(), phase)
                 left += self.fontMetrics().horizontalAdvance(phase) + line
                 heights = area.bottom() - area.height() * _shares(list(losses.values()))
-                painter.drawPolyline(QPolygonF(list(map(QPointF, map(across, losses), heights))))
+                points = list(map(QPointF, map(across, losses), heights))
+                painter.drawPolyline(QPolygonF(points))
+                painter.drawEllipse(points[-1], 1.5, 1.5)  # a single loss makes no line
 
 
 def _shares(losses: list[float]) -> np.ndarray:

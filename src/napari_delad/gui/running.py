@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 LOSS_SHARE, SNAPSHOT_SHARE, PICTURE_SHARE, PROGRESS_SHARE = 0.015, 0.025, 0.05, 0.015
 SHORTEST_GAP_S, LONGEST_SILENCE_S = 0.08, 1.0
 FIRST_LOSSES_S = 0.15  # spent on losses before their share applies, so that a short run has a curve
+LONGEST_LOSS_GAP = 0.12  # of the progress, so that every phase has a curve however slow it is
 FIRST_PICTURE_S = 0.02
 """What the first picture counts as. It adds the layer, so it says nothing of the later ones."""
 
@@ -98,17 +99,19 @@ class Run:
     def follow(self, steps: Iterator[Step]) -> Generator[Report | None, None, None]:
         losses: list[tuple[str, int, float]] = []
         unseen: Result | None = None
-        phase = ""
+        phase, plotted_at = "", 0.0
         for step in steps:
             yield None
             self._steps_done += 1
             held = step.progress == 1 or not self.going.is_set()
             early, began = self._on_losses < FIRST_LOSSES_S, self._clock()
-            plotted = held or early or step.phase != phase or self._losses.due
+            overdue = step.phase != phase or step.progress > plotted_at + LONGEST_LOSS_GAP
+            plotted = held or early or overdue or self._losses.due
             # The last step's loss takes most of a further step, and would hold up the result.
             if step.loss is not None and plotted and not self._filled and step.progress < 1:
                 with self._losses.spending():
-                    losses.append((phase := step.phase, self._steps_done, step.loss()))
+                    losses.append((step.phase, self._steps_done, step.loss()))
+                phase, plotted_at = step.phase, step.progress
                 self._on_losses += self._clock() - began
             self._filled |= step.filled  # each tile has a loss of its own; the first stands for all
             if self.destination is None:
