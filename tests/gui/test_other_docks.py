@@ -166,3 +166,17 @@ def test_the_curtain_and_the_grid_link_contrast_and_clean_up(user, judged):
     user.click(dock, "Grid")
     assert not user.viewer.canvas.grid.enabled
     assert sorted(layer.visible for layer in layers) == sorted(visible)
+
+
+@pytest.mark.parametrize("view", ["Curtain", "Grid", "Preview"])
+def test_closing_a_dock_takes_its_view_away(user, judged, view):
+    dock = user.open() if view == "Preview" else judged[2]
+
+    def shown():
+        return {layer.name: layer.visible for layer in user.viewer.layers}
+
+    before = shown()
+    user.click(dock, view)
+    user.wait(lambda: shown() != before)
+    user.close(dock)
+    assert shown() == before and not user.viewer.canvas.grid.enabled

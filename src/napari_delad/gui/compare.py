@@ -36,6 +36,7 @@ class Compare:
         self.edge.changed.connect(self._moved)
         self._ending = timer(self.end)
         dock.listen(self._viewer.layers.events.removed, self._layer_removed)
+        dock.on_dismissal(self.end)
         dock.on_close(self._unlink, self._ending.stop)
 
     def end(self) -> None:

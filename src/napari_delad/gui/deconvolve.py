@@ -35,7 +35,7 @@ class DeconvolveDock(Dock):
         self.runs = RunPanel(self)
         self.preview = Preview(self)
         self.recipes = RecipePanel(self)
-        self.runs.run_button.changed.connect(lambda: setattr(self.preview.switch, "value", False))
+        self.runs.run_button.changed.connect(self.preview.end)
         main = Form(bench, ("axes", "stacks", "strength"), self._applies)
         more = Form(bench, (*GENERAL, *ENGINE_OF, *OTHER, "device"), self._applies)
         self.keep_fresh(presets.reset_choices, main.refresh, more.refresh)

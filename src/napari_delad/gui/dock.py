@@ -31,6 +31,7 @@ class Dock(Container[Any]):
         self._message = Message()
         self._refreshers: list[Callable[[], object]] = []
         self._closers: list[Callable[[], object]] = [lambda: leave_bench(self.bench)]
+        self._tidiers: list[Callable[[], object]] = []
         self.on_close(self._empty_menus)
         self.native_parent_changed.connect(self._watch_parent)
         self.listen(self.bench.changed, self._refresh)
@@ -62,6 +63,10 @@ class Dock(Container[Any]):
 
     def on_close(self, *closers: Callable[[], object]) -> None:
         self._closers += closers
+
+    def on_dismissal(self, tidy: Callable[[], object]) -> None:
+        """Call this if the dock is closed and the viewer stays."""
+        self._tidiers.append(tidy)
 
     def listen(self, signal: Any, slot: Callable[..., object]) -> None:
         """Connect to something that outlives the dock."""
@@ -123,9 +128,12 @@ class Dock(Container[Any]):
         """napari leaves a closed dock's widgets to the garbage collector, which may run in a worker
         and takes their Python side apart while Qt still calls it.
         """
-        self.shut()
+        tidiers, self._tidiers = self._tidiers, []
         with suppress(RuntimeError):  # they went with the window
+            for tidy in tidiers if self.native.parent() is None else ():
+                tidy()
             self.native.deleteLater()
+        self.shut()
 
     def _watch_parent(self, *_: object) -> None:
         parent = self.native.parent()

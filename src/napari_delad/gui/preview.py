@@ -55,7 +55,11 @@ class Preview:
             dock.listen(event, self._schedule)
         dock.listen(self._viewer.layers.events, self._layer_event)
         dock.keep_fresh(self._schedule)
+        dock.on_dismissal(self.end)
         dock.on_close(self.lane.close, self._timer.stop, self._release)
+
+    def end(self) -> None:
+        self.switch.value = False
 
     def _switched(self, on: bool) -> None:
         if on:
