@@ -1,27 +1,29 @@
-"""The gain that keeps each neighbourhood's light."""
+"""The gain that keeps each object's light."""
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import ndimage
 
+from napari_delad.engines.blur import Blur
 from napari_delad.engines.flux import local_gain
 
-shapes = st.lists(st.integers(1, 45), min_size=2, max_size=3)
 
-
-@given(shapes, st.floats(0.2, 1.9))
+@given(st.lists(st.integers(1, 30), min_size=2, max_size=3), st.floats(0.2, 5))
 def test_an_even_excess_gets_an_even_gain(shape, factor):
-    light = torch.rand(shape, generator=torch.Generator().manual_seed(0)) + 0.1
-    gain = local_gain(light - factor * light, light)
-    np.testing.assert_allclose(gain, np.full(shape, factor), rtol=1e-4)
+    generator = torch.Generator().manual_seed(0)
+    psf = torch.rand([3] * len(shape), generator=generator)
+    light, blur = torch.rand(shape, generator=generator) + 0.1, Blur(psf / psf.sum(), shape)
+    np.testing.assert_allclose(local_gain(blur, (1 - factor) * light, light), factor, rtol=1e-4)
 
 
-@pytest.mark.parametrize("shape", [(160, 20), (20, 160), (160, 9, 12), (9, 160, 12)])
-def test_spots_far_apart_each_get_their_own(shape):
-    light, observed = (torch.zeros(shape).movedim(shape.index(160), 0) for _ in range(2))
-    light[18:22], light[138:142] = 1.2, 40
-    observed[18:22], observed[138:142] = 1, 50
-    light, observed = (x.movedim(0, shape.index(160)) for x in (light, observed))
-    np.testing.assert_allclose(light * local_gain(light - observed, light), observed, rtol=0.01)
+@given(st.integers(0, 1000), st.sampled_from([2, 3]))
+def test_any_scene_clear_of_the_edges_gets_the_observed_flux(seed, ndim):
+    rng = np.random.default_rng(seed)
+    psf, (scene, observed) = rng.random([3] * ndim), 0.1 + rng.random((2, *[5] * ndim))
+    psf, scene, observed = psf / psf.sum(), np.pad(scene, 7), np.pad(observed, 7)
+    light, blur = ndimage.convolve(scene, psf), Blur(torch.tensor(psf), scene.shape)
+    gain = local_gain(blur, torch.tensor(light - observed), torch.tensor(light))[blur.window]
+    assert (scene * gain.numpy()).sum() == pytest.approx(observed.sum(), rel=1e-4)

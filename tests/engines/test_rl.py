@@ -34,7 +34,7 @@ def spots(peak, shape=(72, 72)):
 
 @pytest.mark.parametrize(("shape", "sides"), [((17, 20), (5, 7)), ((6, 11, 14), (5, 3, 7))])
 def test_the_blur_in_slabs_is_a_convolution_with_an_adjoint(shape, sides, monkeypatch):
-    monkeypatch.setattr(slabs, "SLAB_ELEMENTS", 200)
+    monkeypatch.setitem(slabs.SLAB_ELEMENTS, len(shape), 200)
     generator = torch.Generator().manual_seed(0)
     psf = torch.rand(sides, generator=generator)
     blur = Blur(psf, shape)

@@ -65,6 +65,13 @@ def test_a_lone_point_on_zeros_keeps_its_flux(restore, shape, sigma):
         assert restore(image, psf).sum() == pytest.approx(image.sum(), rel=0.01)
 
 
+def test_a_dim_spot_keeps_its_flux_beside_a_bright_one(restore):
+    shape = (64, 80)
+    light = 3e4 * bell(shape, 2.1, (32, 25)) + 1e3 * bell(shape, 2.1, (32, 43))
+    image, dim = np.random.default_rng(0).poisson(light), np.s_[25:40, 36:51]
+    assert restore(image, bell((17, 17), 2))[dim].sum() == pytest.approx(image[dim].sum(), rel=0.02)
+
+
 def test_a_delta_psf_gives_the_image_back(restore):
     noisy = blurred(SCENE, np.ones((1, 1)), noise=2)
     assert rms(restore(noisy, np.ones((1, 1))), SCENE) < 1.5 * rms(noisy, SCENE)
@@ -117,6 +124,14 @@ def test_a_frame_that_has_faded_is_not_made_worse(restore):
     truth = 100 + np.array([20] * 7 + [0.1])[:, None, None] * SCENE
     movie = blurred(truth, PSF, noise=3)
     assert gain_db(restore(movie, axes="TYX")[-1], movie[-1], truth[-1]) > 1.5
+
+
+def test_a_fade_has_no_step_in_it(restore):
+    light = np.array([1, *np.geomspace(1 / 4, 1 / 24, 11), 1, 1, 1])[:, None, None]
+    sharp = 3e4 * bell((32, 32), 0.8)
+    movie = 100 + light * blurred(sharp, PSF, 0) + np.random.default_rng(0).normal(0, 1, (32, 32))
+    peaks = ((restore(movie, axes="TYX") - 100) / light).max((1, 2))[1:-3]
+    assert np.abs(np.diff(peaks)).max() < 0.12 * peaks.mean()
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i1", "u2", ">u2", "f2", ">f4", "f8"])

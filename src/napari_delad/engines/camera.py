@@ -75,8 +75,8 @@ def measure_camera(
     light = max(mean - offset, noise / 100)
     peak = max(float(levels.max()) - offset, light)
     pedestal = min(variance_at(offset) / gain if gain else np.inf, LARGEST_PEDESTAL * peak)
-    if not np.median(variances):  # most of the frame is black, and free of noise
-        pedestal = 0
+    if np.count_nonzero(variances) < min(FEWEST_BLOCKS, len(variances) / 2):
+        pedestal = 0  # a few points on a ground without any noise
     pedestal = max(pedestal, LEAST_PEDESTAL * light)
     return Camera(offset, gain, pedestal, noise, light, peak, measure_core(psf, frames[0].shape))
 

@@ -23,5 +23,5 @@ ENGINES = {
     "delad": Engine(delad.restore, (96, 120), open_ended=True),
     "fast": _FAST,
     "hs": _FAST,
-    "rl": Engine(rl.restore, (18, 13), open_ended=True, tight=True),
+    "rl": Engine(rl.restore, (18, 14), open_ended=True, tight=True),
 }

@@ -14,6 +14,7 @@ from napari_delad.image import Box
 
 ALL = slice(None)
 RESIDUAL_PIXELS = 2**18
+LEAST_LIGHT = 0.01  # of the noise
 
 
 @dataclass(frozen=True)
@@ -49,18 +50,17 @@ class Problem:
         return replace(self, observed=observed, missing=missing, saturated=saturated, blur=blur)
 
     def bounded(self, scene: Tensor) -> Tensor:
-        """Clamp `scene` in place. The light that the floor adds is taken from its neighbourhood.
+        """Clamp `scene` in place. Where it comes near the floor, its flux is then set right.
 
-        Sparsity, which has a `ground`, does not keep the flux anyway.
+        Sparsity over a raised `ground` does not keep the flux anyway.
         """
-        frame = scene[self.blur.window]
-        pressed = self.floor > -inf and not self.ground and frame.min() < self.floor
-        scene.clamp_(self.floor, self.ceiling)
-        if pressed:
-            blurred = self.blur(scene)[self.blur.window]
-            gain = local_gain(self.excess(blurred), blurred.sub_(self.floor))
-            frame.sub_(self.floor).mul_(gain).add_(self.floor)
-        return scene
+        floor, window, noise = self.floor, self.blur.window, self.statistics.noise
+        if floor > -inf and not self.ground and scene[window].min() < floor + noise:
+            # Nothing could be made of an exact zero.
+            blurred = self.blur(scene.clamp_(min=floor + LEAST_LIGHT * noise))[window]
+            gain = local_gain(self.blur, self.excess(blurred), blurred - floor)
+            scene.sub_(floor).mul_(gain).add_(floor)
+        return scene.clamp_(floor, self.ceiling)
 
     def weights(self) -> Tensor:
         """1 where the grid is observed, and 0 elsewhere."""

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import log
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,8 +13,11 @@ from napari_delad.engines.noise import Periodogram, Statistics
 from napari_delad.image import Array
 from napari_delad.settings.recipe import Recipe
 
-LARGEST_CHANGE = 8  # in signal; at a hundredth, a shared strength makes a frame worse
+# Between these changes in its signal, a frame goes over from its channel's weights to its own. At a
+# hundredth, the channel's would make it worse, and a sudden switch would put a step in a fade.
+ALIKE, UNLIKE = 6, 18
 SIGNAL_PIXELS = 2**18
+T = TypeVar("T", Statistics, Camera)
 
 
 @dataclass(frozen=True)
@@ -49,11 +54,6 @@ class Measures:
     """That of the PSF, as `Gauge.statistics` takes it."""
     signal: float | None = None
     """That of the frames that were measured."""
-
-    def suit(self, signal: float) -> bool:
-        """Whether these serve a frame with so much `signal`."""
-        usual = self.signal
-        return not usual or usual / LARGEST_CHANGE <= signal <= usual * LARGEST_CHANGE
 
 
 class Gauge:
@@ -107,3 +107,30 @@ class Gauge:
             camera = self.camera(psf, recipe.rl.camera_offset)
         statistics = self.statistics(psf, recipe.noise, doubt)
         return Measures(self.scale, statistics, camera, psf is None, doubt, self.signal)
+
+
+def adapted(usual: Measures, greys: Sequence[Array], psf: Array, recipe: Recipe) -> Measures:
+    """The measures for a frame, given its samples: the `usual` ones, unless it is far unlike."""
+    gauge = Gauge(greys, usual.scale.dark, recipe.sparsity > 0)
+    if not usual.signal or not gauge.signal:
+        return usual
+    share = (abs(log(gauge.signal / usual.signal)) - log(ALIKE)) / log(UNLIKE / ALIKE)
+    if share <= 0:
+        return usual
+    if share >= 1:
+        return gauge.measures(psf, recipe, usual.doubt)
+    gauge.scale = usual.scale
+    own = gauge.measures(psf, recipe, usual.doubt)
+    camera = usual.camera and own.camera and _between(usual.camera, own.camera, share)
+    return replace(
+        usual, statistics=_between(usual.statistics, own.statistics, share), camera=camera
+    )
+
+
+def _between(first: T, second: T, share: float) -> T:
+    mixed: dict[str, Any] = {
+        name: value + share * (getattr(second, name) - value)
+        for name, value in vars(first).items()
+        if isinstance(value, int | float)
+    }
+    return replace(first, **mixed)

@@ -23,7 +23,7 @@ from napari_delad.errors import InputError
 from napari_delad.image import Array, Box, StoredArray, box_shape, whole_box
 from napari_delad.pipeline.budget import Tiler
 from napari_delad.pipeline.frame import Frame
-from napari_delad.pipeline.gauge import Gauge, Measures
+from napari_delad.pipeline.gauge import Measures, adapted
 from napari_delad.pipeline.stack import Index
 from napari_delad.pipeline.tiles import Tile
 from napari_delad.settings.recipe import Recipe
@@ -135,11 +135,8 @@ class Restorer:
         return self._levels[1]
 
     def _measure_levels(self, frame: Frame) -> Levels:
-        recipe, measures = self._recipe, self._measures
-        greys = [patch.grey for patch in frame.samples]
-        own = Gauge(greys, measures.scale.dark, recipe.sparsity > 0)
-        if not measures.suit(own.signal):
-            measures = own.measures(self._psf, recipe, measures.doubt)
+        recipe, greys = self._recipe, [patch.grey for patch in frame.samples]
+        measures = adapted(self._measures, greys, self._psf, recipe)
         scale, camera = measures.scale, measures.camera
         ground = scale.of(frame.ground) if recipe.sparsity else 0.0
         floor, ceiling = -inf, inf

@@ -26,6 +26,7 @@ SPARSE_EXTRA = 2
 CALM = 0.095
 ROUGH_RELIEF = 0.6  # a scene with a flat spectrum is texture throughout, and far from sparse
 HOST_BLOCK, DEVICE_BLOCK = 2**21, 2**24  # coefficients held at once; a CPU wants them in its cache
+MOST_GRIDS = 6  # in such a block, so that a small tile keeps to its budget
 
 
 class Patches:
@@ -51,8 +52,8 @@ class Patches:
 
         self._starts = [n - side + 1 for n in blur.grid]
         per_row = side**ndim * prod(self._starts[1:])
-        rows = max((HOST_BLOCK if like.is_cpu else DEVICE_BLOCK) // per_row, 1)
-        self._rows = min(rows, self._starts[0])
+        block = min(HOST_BLOCK if like.is_cpu else DEVICE_BLOCK, MOST_GRIDS * prod(blur.grid))
+        self._rows = max(block // per_row, 1)
         self._buffers = like.new_empty(3, self._rows * per_row)
 
     def add_gradient(self, gradient: Tensor, x: Tensor) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from napari_delad.engines.blur import Blur
 
-SLAB_ELEMENTS = 2**20
+SLAB_ELEMENTS = {2: 2**20, 3: 2**19}  # a volume has less memory to spare
 MOST_SLABS = 32
 FEWEST_OUTER_PLANES = 12
 
@@ -33,7 +33,7 @@ class SlabBlur:
         # An FFT across planes leaves that axis innermost, so the transfer is stored likewise.
         blur.otf = blur.otf.movedim(0, -1).contiguous().movedim(-1, 0)
         self._spectrum = torch.empty_like(blur.otf, memory_format=torch.contiguous_format)
-        count = min(-(-prod(blur.grid) // SLAB_ELEMENTS), MOST_SLABS) if blur.otf.is_cpu else 1
+        count = min(-(-prod(blur.grid) // SLAB_ELEMENTS[len(blur.grid)]), MOST_SLABS)
         thickness = -(-depth // count)
         self.slabs = _parts(slice(0, last - first), thickness)
         self.seen_slabs = _parts(self.window[0], thickness)
