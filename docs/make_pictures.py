@@ -34,8 +34,10 @@ def shoot(name: str) -> None:
 
 
 def dock(name: str):
-    frame, widget = viewer.window.add_plugin_dock_widget("napari-delad", name)
-    frame.raise_()
+    widget = viewer.window.dock_widgets.get(f"{name} (DELAD)")
+    if widget is None:
+        widget = viewer.window.add_plugin_dock_widget("napari-delad", name)[1]
+    widget.native.parent().raise_()
     return widget
 
 

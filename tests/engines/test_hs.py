@@ -70,7 +70,7 @@ def test_every_step_shows_a_centred_kernel(shaken):
         np.testing.assert_allclose(ndimage.center_of_mass(kernel), len(kernel) // 2, atol=0.2)
     progress = [step.progress for step in run]
     assert progress == sorted(progress) and progress[-1] == 1
-    assert sum(step.level_done for step in run) >= 3
+    assert sum(step.usable for step in run) >= 3
 
 
 def test_the_published_formula_finds_a_shake(shaken):

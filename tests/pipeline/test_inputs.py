@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import ndimage
 from simulated import bell, blocks, blurred, gain_db, rms
 
-from napari_delad import InputError, deconvolve
+from napari_delad import InputError, deconvolve, iterate
 from napari_delad.cli import main
 from napari_delad.io.images import read_image
 from napari_delad.io.snippets import flag
@@ -236,6 +236,14 @@ def test_blind_deconvolution_leaves_flat_and_noisy_images_alone(shape, noise):
     result = deconvolve(image)
     np.testing.assert_array_equal(result.image, image)
     assert "No blur was found" in result.notes[-1]
+
+
+def test_no_picture_of_a_blind_run_is_worse_than_its_input():
+    scene = blocks((160, 160))
+    image = blurred(scene, np.eye(9) / 9)
+    steps = (step for step in iterate(image) if step.phase == "Blind HS" and step.snapshot)
+    gains = [gain_db(step.snapshot().image, image, scene) for step in steps]
+    assert len(gains) > 1 and min(gains) > 0
 
 
 @pytest.mark.parametrize("method", ["hs", "delad"])

@@ -13,7 +13,7 @@ from napari_delad.engines.noise import Statistics
 from napari_delad.image import Box
 
 ALL = slice(None)
-RESIDUAL_PIXELS = 2**18
+WATCHED_PIXELS = 2**18  # from which a loss is taken
 LEAST_LIGHT = 0.01  # of the noise
 
 
@@ -87,7 +87,7 @@ class Problem:
 
         It is only for watching, so some rows of a large frame stand for all.
         """
-        rows = slice(None, None, 1 + blurred.numel() // RESIDUAL_PIXELS)
+        rows = slice(None, None, 1 + blurred.numel() // WATCHED_PIXELS)
         excess = self.excess(blurred[rows] * factor, rows)
         return float(excess.square_().mean().sqrt()) / self.statistics.noise
 

@@ -38,7 +38,7 @@ class Curves(_Compact):
             self.getAxis(side).setPen(INK)
             self.getAxis(side).setTextPen(INK)
             self.getAxis(side).enableAutoSIPrefix(False)
-        self._legend = self.addLegend(offset=(-2, 1), labelTextColor=INK, verSpacing=-8)
+        self.addLegend(offset=(-2, 1), labelTextColor=INK, verSpacing=-8)
         self._curves: dict[str, pg.PlotDataItem] = {}
         self.hide()  # until there is something to draw
 

@@ -193,6 +193,8 @@ class RunPanel:
         """Offer what the run found out about the blur to the next run."""
         if self._blind and result.psf.size > 1:
             self.results.show_psf(result.psf)
+            if self._finished and "kernel" in vars(self):  # the last draft may have been rejected
+                self.kernel.draw_psf(result.psf, decades=2)
             self._blind = False
         bench, name = self._bench, FITTED_SETTING.get(result.recipe.psf.psf_model)
         if name and bench.values[name] is None and bench.image is self.results.source:

@@ -70,7 +70,7 @@ def find_psf(
         return step.kernel.cpu().numpy()
 
     for step in estimate_kernel(observed, valid, noise, recipe.hs, start):
-        show = step.level_done and scene.stack.count == 1 and scaled.size <= GLIMPSED_PIXELS
+        show = step.usable and scene.stack.count == 1 and scaled.size <= GLIMPSED_PIXELS
         snapshot = partial(glimpse, kernel(step)) if show and glimpse else None
         loss = partial(float, step.loss)
         yield Step("Blind HS", step.progress, loss, snapshot, partial(kernel, step))

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from napari_delad.engines.blur import Blur
 from napari_delad.engines.noise import USUAL_SLOPE, Statistics
+from napari_delad.engines.problem import WATCHED_PIXELS
 from napari_delad.settings.recipe import Recipe
 
 SIDE = {2: 4, 3: 3}
@@ -58,7 +59,7 @@ class Patches:
 
     def add_gradient(self, gradient: Tensor, x: Tensor) -> None:
         targets = self._windows(gradient)
-        for rows, c, pooled in self._blocks(x):
+        for rows, c, pooled in self._blocks(self._windows(x)):
             c *= self._product(self._unpooling, pooled.reciprocal_(), 0)
             target = targets[rows]
             pixels = self._product(self._basis.T, c, 0).view(target.shape)
@@ -67,8 +68,11 @@ class Patches:
                 target[pixel].add_(pixels[pixel])
 
     def value(self, x: Tensor) -> Tensor:
-        sums = [pooled.log_().sum((0, 2)) for _, _, pooled in self._blocks(x)]
-        return torch.stack(sums).sum(0).dot(self.lambdas) / 2
+        """It is only for watching, so some rows of a large grid stand for all."""
+        every = self._windows(x)
+        some = every[:: 1 + x.numel() // WATCHED_PIXELS]
+        sums = [pooled.log_().sum((0, 2)) for _, _, pooled in self._blocks(some)]
+        return torch.stack(sums).sum(0).dot(self.lambdas) * (len(every) / len(some) / 2)
 
     def stiffness(self) -> Tensor:
         """The curvature at each frequency where the scene is flat, which is the most it can be."""
@@ -85,9 +89,9 @@ class Patches:
             x = x.unfold(axis, len(self._cosines), 1)
         return x.movedim(ndim - 1, -1)
 
-    def _blocks(self, x: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    def _blocks(self, windows: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Yield a few rows of patches at a time, with their c and 1 + A c^2."""
-        windows, n = self._windows(x), self._basis.shape[1]
+        n = self._basis.shape[1]
         for start in range(0, len(windows), self._rows):
             block = windows[rows := slice(start, start + self._rows)]
             pixels = self._buffer(0, block.shape).copy_(block).view(-1, n, self._starts[-1])

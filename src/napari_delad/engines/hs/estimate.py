@@ -20,6 +20,7 @@ SPECTRUM_SIDE, SPECTRUM_REGIONS = 512, 8
 LONGEST_PATH, WIDEST_HALO = 81, 181  # the bounds on the kernel when none is given
 GROWTH = 1.25  # how much wider than the first kernel the second search looks
 ROUNDS_PER_PICTURE = 4
+USABLE_ZOOM = 1.5  # restoring with a coarser kernel turns the image into a maze
 FREE_MISFIT, OPTICAL_MISFIT = 0.004, 0.002  # what a kernel's errors add to the noise
 
 SCHEDULES: dict[str, dict[Method, float]] = {
@@ -37,7 +38,8 @@ class KernelStep:
     """At the image's resolution, with odd sides, a sum of 1 and its centroid at ``n // 2``."""
     progress: float
     loss: float
-    level_done: bool
+    usable: bool
+    """Whether a level has just ended, and is fine enough to restore the image with."""
     blur_found: bool
     """Meaningful on the last step: False if the image is best left as it is."""
     misfit: float
@@ -59,7 +61,7 @@ def estimate_kernel(
     step = KernelStep(observed.new_ones(1, 1), 0, 0, False, False, noise)
     if min(observed.shape) >= LEAST_SIDE:
         step = yield from _Search(observed, valid, settings, start, step).run()
-    yield replace(step, progress=1, level_done=True)
+    yield replace(step, progress=1, usable=True)
 
 
 class _Search:
@@ -141,7 +143,7 @@ class _Search:
                 progress=before + share * draft.progress,
                 loss=float(draft.loss),
             )
-            yield replace(self.step, level_done=draft.level_done)
+            yield replace(self.step, usable=draft.level_done and draft.zoom < USABLE_ZOOM)
         self.step = replace(self.step, kernel=self._presentable(draft))
         return self.step.kernel
 

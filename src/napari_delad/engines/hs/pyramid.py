@@ -21,6 +21,7 @@ COARSE_REFINEMENTS = 12
 FINAL_REFINEMENTS = (16, 16)
 
 Method = Literal["annealed", "cartoon", "paper"]
+LEVEL_COST = 0.3  # however small a level is, over the time for the pixels of the finest
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def drafts(
         kernel = _reframed(start, 1 / RATIO, bound / RATIO)
     zooms = [RATIO**level for level in range(depth, -1, -1)]
     passes = () if method == "paper" else FINAL_REFINEMENTS
-    done, total = 0.0, sum(1 / zoom for zoom in zooms) + len(passes) / 2
+    done, total = 0.0, sum(LEVEL_COST + 1 / zoom for zoom in zooms) + len(passes) / 2
 
     for zoom in zooms:
         if done:
@@ -56,7 +57,7 @@ def drafts(
         rounds = _rounds(regions.shrunk(1 / zoom), kernel, noise, zoom, method)
         for kernel, loss in rounds:
             yield Draft(kernel, zoom, done / total, loss, False)
-        kernel, done = pruned(kernel), done + 1 / zoom
+        kernel, done = pruned(kernel), done + LEVEL_COST + 1 / zoom
         yield Draft(kernel, zoom, done / total, loss, True)
 
     for count in passes:
