@@ -16,7 +16,6 @@ from napari_delad.settings.recipe import Recipe
 # Between these changes in its signal, a frame goes over from its channel's weights to its own. At a
 # hundredth, the channel's would make it worse, and a sudden switch would put a step in a fade.
 ALIKE, UNLIKE = 6, 18
-SIGNAL_PIXELS = 2**18
 T = TypeVar("T", Statistics, Camera)
 
 
@@ -73,8 +72,7 @@ class Gauge:
     def signal(self) -> float:
         """The greatest contrast; for silhouettes the light, so that clear water is no outlier."""
         measure = np.mean if self._dark and self._sparse else np.std
-        rows = (grey[..., :: 1 + grey.size // SIGNAL_PIXELS, :] for grey in self._greys)
-        return max(abs(float(measure(part, dtype=np.float64))) for part in rows)
+        return max(abs(float(measure(grey, dtype=np.float64))) for grey in self._greys)
 
     @cached_property
     def periodogram(self) -> Periodogram:
@@ -122,9 +120,8 @@ def adapted(usual: Measures, greys: Sequence[Array], psf: Array, recipe: Recipe)
     gauge.scale = usual.scale
     own = gauge.measures(psf, recipe, usual.doubt)
     camera = usual.camera and own.camera and _between(usual.camera, own.camera, share)
-    return replace(
-        usual, statistics=_between(usual.statistics, own.statistics, share), camera=camera
-    )
+    statistics = _between(usual.statistics, own.statistics, share)
+    return replace(usual, statistics=statistics, camera=camera)
 
 
 def _between(first: T, second: T, share: float) -> T:

@@ -56,9 +56,8 @@ def framed(kernel: Tensor, size: int) -> Tensor:
 
 def resampled(kernel: Tensor, size: int, zoom: float, origin: Tensor) -> Tensor:
     """Magnify the kernel about the offset `origin`, which moves to the centre."""
-    positions = (torch.arange(size, device=kernel.device).to(kernel) - size // 2) / zoom + origin[
-        :, None
-    ]
+    steps = torch.arange(size, device=kernel.device).to(kernel) - size // 2
+    positions = steps / zoom + origin[:, None]
     rows, columns = cubic((positions[..., None] - offsets(kernel)) * min(zoom, 1))
     kernel = (rows @ kernel @ columns.T).clamp_min(0)
     return kernel / kernel.sum()

@@ -19,9 +19,9 @@ ROOM = 5  # pixels by which the kernel can outgrow its extent on one level
 SLACK = 2  # beyond the bound, since a coarse kernel is thicker than the true one
 COARSE_REFINEMENTS = 12
 FINAL_REFINEMENTS = (16, 16)
+LEVEL_COST = 0.3  # however small a level is, over the time for the pixels of the finest
 
 Method = Literal["annealed", "cartoon", "paper"]
-LEVEL_COST = 0.3  # however small a level is, over the time for the pixels of the finest
 
 
 @dataclass(frozen=True)
