@@ -51,19 +51,19 @@ def rows() -> Iterator[Row]:
     yield Row("a second run", shown, "1.15")
     yield Row("longest stall of a second run", f"{1000 * stall:.0f} ms", "100 ms")
     rest()
-    layer, start = runs.results.estimate.layer, perf_counter()
-    viewer.add_image(np.array(layer.data), scale=layer.scale, units=layer.units)
-    wait(lambda: True)
-    yield Row("napari alone, adding and drawing such a layer", f"{perf_counter() - start:.2f} s")
-    rest()
     stops = []
-    for share in (1, 10, 40):
+    for share in (1, 30, 60):
         runs.run()
         wait(lambda share=share: runs.progress.value >= share)
         shown = seconds(runs.stop)
         stops.append((shown, shown + wait(lambda: not runs.lane.busy)[0]))
     shown, idle = np.max(stops, 0)
     yield Row("Stop, slowest of three", f"{shown:.2f} s; the worker ends in {idle:.2f} s", "0.5 s")
+    rest()
+    layer, start = runs.results.estimate.layer, perf_counter()
+    viewer.add_image(np.array(layer.data), scale=layer.scale, units=layer.units)
+    wait(lambda: True)
+    yield Row("napari alone, adding and drawing such a layer", f"{perf_counter() - start:.2f} s")
 
     viewer.layers.clear()
     viewer.add_image(simulate_plankton(3, 2560, 50).image)

@@ -65,11 +65,13 @@ class Solver:
 
     def _seen(self) -> Tensor:
         """Return H'M."""
-        blur, seen = self.blur, self.problem.weights()[self.blur.planes]
+        blur, seen = self.blur, self.problem.weights()[self.blur.planes].clone()
         for slab in blur.seen_slabs:
             blur.put(slab, seen[slab])
         blur.spread()
-        return torch.cat([blur.get(slab) for slab in blur.slabs])
+        for slab in blur.slabs:
+            seen[slab] = blur.get(slab)
+        return seen
 
     def step(self, number: int) -> None:
         u, v, force, scratch, plan = self.u, self.v, self.force, self.scratch, self.plan
