@@ -30,7 +30,7 @@ class Channel:
         for frame in (*self._references, self._latest):
             if frame is not None and frame.stack is self.stack and frame.index == index:
                 return frame
-        self._latest = frame = Frame(self._raw(index), self._lighting, self.dark)
+        self._latest = frame = self._framed(self._raw(index))
         return frame
 
     def forget(self) -> None:
@@ -55,7 +55,7 @@ class Channel:
     @property
     def references(self) -> list[Frame]:
         if not self._references:
-            self._references = [Frame(raw, self._lighting, self.dark) for raw in self._lit]
+            self._references = list(map(self._framed, self._lit))
         return self._references
 
     def measure_with(self, others: Sequence["Channel"]) -> None:
@@ -65,6 +65,9 @@ class Channel:
         lit = [channel.references for channel in (self, *others) if not channel.blank]
         share = -(-REFERENCE_FRAMES // max(len(lit), 1))
         self._references = [frame for own in lit for frame in own[:share]]
+
+    def _framed(self, raw: RawFrame) -> Frame:
+        return Frame(raw, self._lighting, self.dark, self._sparse)
 
     def _raw(self, index: Index) -> RawFrame:
         return self.first if index == self.first.index else RawFrame(self.stack, index)
@@ -94,4 +97,6 @@ class Channel:
 
     @cached_property
     def gauge(self) -> Gauge:
+        if len(self.references) == 1:
+            return self.references[0].gauge
         return Gauge([patch.grey for patch in self.samples], self.dark, self._sparse)

@@ -13,6 +13,7 @@ from napari_delad.background.rolling import flicker_gain, rolling_background
 from napari_delad.background.wavelet import binned_background, binning, enlarged
 from napari_delad.errors import InputError
 from napari_delad.image import Array, Box, binned, filled
+from napari_delad.pipeline.gauge import Gauge
 from napari_delad.pipeline.stack import Index, Stack
 from napari_delad.pipeline.survey import RawFrame, Survey
 from napari_delad.settings.methods import BackgroundSettings
@@ -41,12 +42,12 @@ class Lighting:
 class Frame:
     """Nothing is read until it is needed, and pickling leaves the pixels behind."""
 
-    def __init__(self, raw: RawFrame, lighting: Lighting, dark: bool) -> None:
-        self.raw, self._lighting, self._dark = raw, lighting, dark
+    def __init__(self, raw: RawFrame, lighting: Lighting, dark: bool, sparse: bool) -> None:
+        self.raw, self._lighting, self._dark, self._sparse = raw, lighting, dark, sparse
         self.stack, self.index, self.shape = raw.stack, raw.index, raw.shape
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: kept for name, kept in vars(self).items() if name != "samples"}
+        return {name: kept for name, kept in vars(self).items() if name not in ("samples", "gauge")}
 
     @property
     def survey(self) -> Survey:
@@ -56,6 +57,10 @@ class Frame:
     def samples(self) -> list[Patch]:
         """The whole frame if it is held, or else parts that stand for it."""
         return [self._corrected(box) for box in self.survey.samples]
+
+    @cached_property
+    def gauge(self) -> Gauge:
+        return Gauge([patch.grey for patch in self.samples], self._dark, self._sparse)
 
     @cached_property
     def ground(self) -> float:

@@ -68,6 +68,12 @@ class Gauge:
         span = high - low or 1.0
         return Scale(high, -span) if self._dark else Scale(low, span)
 
+    def on(self, scale: Scale) -> "Gauge":
+        """The same frames, measured on another `scale`."""
+        other = Gauge(self._greys, self._dark, self._sparse)
+        other.scale = scale
+        return other
+
     @cached_property
     def signal(self) -> float:
         """The greatest contrast; for silhouettes the light, so that clear water is no outlier."""
@@ -107,9 +113,8 @@ class Gauge:
         return Measures(self.scale, statistics, camera, psf is None, doubt, self.signal)
 
 
-def adapted(usual: Measures, greys: Sequence[Array], psf: Array, recipe: Recipe) -> Measures:
-    """The measures for a frame, given its samples: the `usual` ones, unless it is far unlike."""
-    gauge = Gauge(greys, usual.scale.dark, recipe.sparsity > 0)
+def adapted(usual: Measures, gauge: Gauge, psf: Array, recipe: Recipe) -> Measures:
+    """The measures for a frame, given its `gauge`: the `usual` ones, unless it is far unlike."""
     if not usual.signal or not gauge.signal:
         return usual
     share = (abs(log(gauge.signal / usual.signal)) - log(ALIKE)) / log(UNLIKE / ALIKE)
@@ -117,8 +122,7 @@ def adapted(usual: Measures, greys: Sequence[Array], psf: Array, recipe: Recipe)
         return usual
     if share >= 1:
         return gauge.measures(psf, recipe, usual.doubt)
-    gauge.scale = usual.scale
-    own = gauge.measures(psf, recipe, usual.doubt)
+    own = gauge.on(usual.scale).measures(psf, recipe, usual.doubt)
     camera = usual.camera and own.camera and _between(usual.camera, own.camera, share)
     statistics = _between(usual.statistics, own.statistics, share)
     return replace(usual, statistics=statistics, camera=camera)

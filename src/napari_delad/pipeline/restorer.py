@@ -135,8 +135,8 @@ class Restorer:
         return self._levels[1]
 
     def _measure_levels(self, frame: Frame) -> Levels:
-        recipe, greys = self._recipe, [patch.grey for patch in frame.samples]
-        measures = adapted(self._measures, greys, self._psf, recipe)
+        recipe = self._recipe
+        measures = adapted(self._measures, frame.gauge, self._psf, recipe)
         scale, camera = measures.scale, measures.camera
         ground = scale.of(frame.ground) if recipe.sparsity else 0.0
         floor, ceiling = -inf, inf
@@ -148,7 +148,7 @@ class Restorer:
             floor = ground - GROUND_SLACK
         dark = Ramp(0 if camera is None else camera.offset)
         if recipe.method == "rl" and camera and (recipe.rl.camera_offset is None or scale.dark):
-            samples = [torch.from_numpy(scale.scaled(grey)) for grey in greys]
+            samples = [torch.from_numpy(scale.scaled(patch.grey)) for patch in frame.samples]
             dark = ground_under(samples, frame.shape, camera)
         return Levels(measures, floor, ceiling, ground, dark)
 
