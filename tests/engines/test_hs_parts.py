@@ -6,9 +6,9 @@ import torch
 from scipy import ndimage, optimize, signal
 from simulated import bell, blocks, blurred
 
-from napari_delad.engines.blur import Blur
+from napari_delad.engines.blur import Blur, squared
 from napari_delad.engines.hs import variational
-from napari_delad.engines.hs.filters import differences, power, transposed
+from napari_delad.engines.hs.filters import differences, transposed
 from napari_delad.engines.hs.kernels import blur_width, centred, trimmed
 from napari_delad.engines.hs.quadratic import improved_kernel
 from napari_delad.engines.hs.regions import Regions, informative_regions
@@ -45,7 +45,7 @@ def test_kernel_program_matches_nonnegative_least_squares():
     xs, ys = blur.forward(tensor(x)), blur.forward(tensor(y))
     for _ in range(20):
         slope = xs.conj() * (xs * blur.transfer(kernel) - ys)
-        kernel = improved_kernel(kernel, blur, power(xs), slope)
+        kernel = improved_kernel(kernel, blur, squared(xs), slope)
     np.testing.assert_allclose(kernel.flatten(), expected / expected.sum(), atol=2e-3)
 
 

@@ -105,6 +105,11 @@ class Blur:
         return x
 
 
+def squared(spectrum: Tensor) -> Tensor:
+    """The squared size at each frequency."""
+    return spectrum.real.square().addcmul_(spectrum.imag, spectrum.imag)
+
+
 def padding(psf: Tensor, tight: bool) -> list[int]:
     """The least by which the grid exceeds the frame on each axis."""
     if psf.ndim == 3 and tight:

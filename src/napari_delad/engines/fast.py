@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from napari_delad.engines.bands import Bands
+from napari_delad.engines.blur import squared
 from napari_delad.engines.differences import power
 from napari_delad.engines.empty import occupied_parts
 from napari_delad.engines.prior import prior_for
@@ -65,7 +66,7 @@ class Solver:
 
     def _gains(self) -> tuple[Tensor, Tensor]:
         prior, blur, like = self.prior, self.problem.blur, self.w_data
-        passed = torch.view_as_real(blur.otf).square().sum(-1)
+        passed = squared(blur.otf)
         start = 2 / (passed + power(blur.grid, prior.wiener, like))
         rest = power(blur.grid, prior.rho, like) + self.bands.bound_rho
         return start, 2 / passed.mul_(prior.data_rho).add_(rest)

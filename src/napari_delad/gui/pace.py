@@ -17,12 +17,15 @@ class Pace:
         """`least` and `most` bound the rest, in seconds."""
         self._share, self._least, self._most, self._clock = share, least, most, clock
         self._next = -inf
+        self.total = 0.0
+        """The seconds spent so far."""
 
     @property
     def due(self) -> bool:
         return self._clock() >= self._next
 
     def spent(self, seconds: float) -> None:
+        self.total += seconds
         rest = seconds / self._share - seconds
         self._next = self._clock() + min(max(rest, self._least), self._most)
 

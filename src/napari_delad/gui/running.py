@@ -50,7 +50,6 @@ class Run:
         self.going.set()
         self.job: Job | None = None
         self._steps_done, self._pictured, self._filled = 0, False, False
-        self._clock, self._on_losses = clock, 0.0
         self._undrawn: Report | None = None
         self._losses = Pace(LOSS_SHARE, clock=clock)
         self._snapshots = Pace(SNAPSHOT_SHARE, clock=clock)
@@ -104,7 +103,7 @@ class Run:
             yield None
             self._steps_done += 1
             held = step.progress == 1 or not self.going.is_set()
-            early, began = self._on_losses < FIRST_LOSSES_S, self._clock()
+            early = self._losses.total < FIRST_LOSSES_S
             overdue = step.phase != phase or step.progress > plotted_at + LONGEST_LOSS_GAP
             plotted = held or early or overdue or self._losses.due
             # The last step's loss takes most of a further step, and would hold up the result.
@@ -112,7 +111,6 @@ class Run:
                 with self._losses.spending():
                     losses.append((step.phase, self._steps_done, step.loss()))
                 phase, plotted_at = step.phase, step.progress
-                self._on_losses += self._clock() - began
             self._filled |= step.filled  # each tile has a loss of its own; the first stands for all
             if self.destination is None:
                 wanted = held or self._snapshots.due

@@ -54,9 +54,8 @@ class Tiler:
         if whole <= budget:
             return [tile]
         wanted = self._reach
-        if (
-            len(wanted) == 2
-        ):  # the prior carries an error in a faint halo further than a filter does
+        if len(wanted) == 2:
+            # The prior carries an error in a faint halo further than a filter does.
             wanted = [max(far, 3 * k // 2) for far, k in zip(wanted, self._psf.shape, strict=True)]
         for share in (1, 0.7, 0.45, 0.2, 0):
             bounds = zip(self._least, wanted, strict=True)

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from napari_delad.engines.camera import Camera, measure_camera
+from napari_delad.engines.kept import Kept
 from napari_delad.engines.noise import Periodogram, Statistics
-from napari_delad.image import Array
+from napari_delad.image import Array, StoredArray
 from napari_delad.settings.recipe import Recipe
 
 # Between these changes in its signal, a frame goes over from its channel's weights to its own. At a
@@ -60,7 +61,7 @@ class Gauge:
 
     def __init__(self, greys: Sequence[Array], dark: bool, sparse: bool) -> None:
         self._greys, self._dark, self._sparse = greys, dark, sparse
-        self._cameras: dict[tuple[bytes, float | None], Camera] = {}
+        self._kept = Kept()
 
     @cached_property
     def scale(self) -> Scale:
@@ -98,11 +99,12 @@ class Gauge:
         return replace(statistics, misfit=max(statistics.misfit, least))
 
     def camera(self, psf: Array, offset: float | None) -> Camera:
-        if (key := (psf.tobytes(), offset)) not in self._cameras:
+        def measured() -> Camera:
             frames = [self.scale.scaled(grey) for grey in self._greys]
             given = None if offset is None else self.scale.of(offset)
-            self._cameras[key] = measure_camera(frames, psf, self.scale.of(0), given)
-        return self._cameras[key]
+            return measure_camera(frames, psf, self.scale.of(0), given)
+
+        return self._kept.get("camera", (StoredArray(psf), offset), measured)
 
     def measures(self, psf: Array | None, recipe: Recipe, doubt: float = 1) -> Measures:
         """All that the recipe's method needs. Without a `psf`, the frames are sharp."""

@@ -5,6 +5,7 @@ from math import inf
 import torch
 from torch import Tensor
 
+from napari_delad.engines.blur import squared
 from napari_delad.engines.camera import Camera
 from napari_delad.engines.delad.loss import Loss, Penalty
 from napari_delad.engines.delad.network import OUTPUT_GAIN, Network, as_output
@@ -53,7 +54,7 @@ class DefaultSchedule:
 
         variance = statistics.noise**2 + statistics.misfit**2
         correlated = statistics.misfit**2 / variance
-        squared, ssim = (white * (all_ / white) ** correlated for white, all_ in (SQUARED, SSIM))
+        by_squares, ssim = (white * (all_ / white) ** correlated for white, all_ in (SQUARED, SSIM))
         c2 = C2_IN_VARIANCES * variance
         camera = problem.camera()
         weights, heaviest = observed, 1.0
@@ -62,8 +63,8 @@ class DefaultSchedule:
             heaviest /= LEAST_VARIANCE
         del blurred
         dissimilarity = Dissimilarity(blur, y, weights, C1_OVER_C2 * c2, c2)
-        curvature = (1 - dissimilarity.window.abs().square()).mul_(ssim).add_(squared)
-        curvature *= heaviest * blur.otf.abs().square()
+        curvature = (1 - squared(dissimilarity.window)).mul_(ssim).add_(by_squares)
+        curvature *= heaviest * squared(blur.otf)
 
         patches = Patches(blur, statistics, recipe)
         penalties: list[Penalty] = [patches]
@@ -81,7 +82,7 @@ class DefaultSchedule:
             sparse = prior.sparse_weights(height).mul_(height.abs_().clamp_(min=rounding))
             penalties.append(Sparsity(sparse, problem.ground, rounding))
             curvature += prior.sparse_weights(start.new_zeros(()))
-        self.loss = Loss(blur, dissimilarity, penalties, ssim * c2 / 2, squared)
+        self.loss = Loss(blur, dissimilarity, penalties, ssim * c2 / 2, by_squares)
 
         curvature.clamp_(min=LEAST_CURVATURE).mul_(self.network.step_gain())
         self._preconditioner = curvature.reciprocal_().to(blur.otf.dtype)

@@ -9,7 +9,7 @@ The unknowns are x(0), the three m and the four layers C, each with a bias.
 import torch
 from torch import Tensor
 
-from napari_delad.engines.blur import Blur
+from napari_delad.engines.blur import Blur, squared
 from napari_delad.engines.delad.stencil import Stencil
 
 GAMMA = 0.8
@@ -27,7 +27,7 @@ class Network:
     def __init__(self, blur: Blur, y: Tensor) -> None:
         """`y` covers the blur's grid, which makes a Landweber step a single filtering."""
         self.blur, taps = blur, 3**y.ndim
-        self._kept = (1 - GAMMA * blur.otf.abs().square()).to(blur.otf.dtype)
+        self._kept = (1 - GAMMA * squared(blur.otf)).to(blur.otf.dtype)
         self._pull = GAMMA * blur.adjoint(y)
 
         self.images = y.new_zeros(1 + STAGES, *y.shape)

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from napari_delad.engines.blur import Blur
-from napari_delad.engines.hs.filters import differences, laplacian_symbol, power, transposed
+from napari_delad.engines.blur import Blur, squared
+from napari_delad.engines.hs.filters import differences, laplacian_symbol, transposed
 from napari_delad.engines.hs.quadratic import extrapolated, haze_price, improved_kernel
 from napari_delad.engines.hs.regions import Regions
 
@@ -36,7 +36,7 @@ def cartoon_rounds(regions: Regions, kernel: Tensor) -> Iterator[tuple[Tensor, T
         unexplained = blur.forward(differences(residual) * known)
         unexplained += blur.forward(differences(blur.inverse(scene)) - edges) * blur.otf
         ridge = RIDGE * regions.pixels.numel()
-        curvature = power(spectrum).sum((0, 1)) + ridge
+        curvature = squared(spectrum).sum((0, 1)) + ridge
         slope = ridge * blur.otf - (spectrum.conj() * unexplained).sum((0, 1))
         solved = improved_kernel(kernel, blur, curvature, slope, haze_price(kernel, curvature))
         kernel = extrapolated(kernel, solved, MOMENTUM)
@@ -46,7 +46,7 @@ def cartoon_rounds(regions: Regions, kernel: Tensor) -> Iterator[tuple[Tensor, T
 
 def _cartoon(blur: Blur, y_spectrum: Tensor, k2: Tensor, cost: float) -> tuple[Tensor, Tensor]:
     """Return the spectrum and the edges of a scene with few of them, by half-quadratic steps."""
-    gain, data = power(blur.otf), y_spectrum * blur.otf.conj()
+    gain, data = squared(blur.otf), y_spectrum * blur.otf.conj()
     scene, coupling = data * (gain + 6 * cost * k2).reciprocal_(), 2 * cost
     while True:
         edges = differences(blur.inverse(scene))

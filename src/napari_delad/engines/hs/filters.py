@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from napari_delad.engines.differences import power as summed_power
+from napari_delad.engines.differences import power
 
 
 def differences(x: Tensor) -> Tensor:
@@ -18,8 +18,4 @@ def transposed(z: Tensor) -> Tensor:
 
 def laplacian_symbol(grid: tuple[int, ...], like: Tensor) -> Tensor:
     """The summed power of both differences at each frequency, kept off zero."""
-    return summed_power(grid, (1, 1), like).clamp_min_(1e-6)
-
-
-def power(spectrum: Tensor) -> Tensor:
-    return spectrum.real.square().addcmul_(spectrum.imag, spectrum.imag)
+    return power(grid, (1, 1), like).clamp_min_(1e-6)

@@ -20,7 +20,7 @@ from scipy import ndimage
 from scipy.special import j1
 from torch import Tensor
 
-from napari_delad.engines.hs.filters import power
+from napari_delad.engines.blur import squared
 from napari_delad.engines.hs.kernels import framed, odd, resampled
 from napari_delad.engines.hs.spectrum import Spectrum
 from napari_delad.image import Array
@@ -122,7 +122,7 @@ def _family_transfer(family: Family, width: float) -> Array:
 def _ring_transfer(kernel: Array) -> Array:
     """The frequencies of rings and the mean ``|H|^2`` on them, as two rows."""
     n = 128 if len(kernel) < 20 else 256 if len(kernel) < 48 else 512
-    gain = power(torch.fft.rfft2(torch.from_numpy(kernel / kernel.sum()).float(), (n, n)))
+    gain = squared(torch.fft.rfft2(torch.from_numpy(kernel / kernel.sum()).float(), (n, n)))
     labels, counts, frequency = _ring_labels(n)
     return np.asarray(torch.stack([frequency, torch.bincount(labels, gain.flatten()) / counts]))
 

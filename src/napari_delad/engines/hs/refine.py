@@ -16,8 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from napari_delad.engines.blur import Blur
-from napari_delad.engines.hs.filters import differences, laplacian_symbol, power, transposed
+from napari_delad.engines.blur import Blur, squared
+from napari_delad.engines.hs.filters import differences, laplacian_symbol, transposed
 from napari_delad.engines.hs.quadratic import improved_kernel
 from napari_delad.engines.hs.regions import Regions
 
@@ -77,7 +77,7 @@ class Refinement:
         return scene
 
     def update_message(self) -> None:
-        blur, gain = self.blur, power(self.blur.otf)
+        blur, gain = self.blur, squared(self.blur.otf)
         prior = 1 / (self.gamma * self.k2)
         spread = gain * (prior + self.grain) + self.sigma2
         expected = blur.otf * self.x0
@@ -110,16 +110,16 @@ class Refinement:
         return mean, response.clamp(0.01, 0.95)
 
     def update_kernel(self) -> None:
-        blur, kernel, gain = self.blur, self.kernel, power(self.blur.otf)
+        blur, kernel, gain = self.blur, self.kernel, squared(self.blur.otf)
         count, pixels = len(self.y), self.y[0].numel()
         prior = self.stretch[self.sectors] / (self.gamma * self.k2) + self.grain
         spread = gain * prior + self.sigma2
         error = self.y_spectrum - blur.otf * self.x0
-        excess = power(error).mean(0) / (pixels * spread) - self.known.mean()
+        excess = squared(error).mean(0) / (pixels * spread) - self.known.mean()
         share = prior / spread
         slope = -(self.x0.conj() * error).sum(0) / spread
         slope -= blur.otf * (count * pixels * share * excess)
-        curvature = power(self.x0).sum(0) / spread + 1.5 * count * pixels * gain * share**2
+        curvature = squared(self.x0).sum(0) / spread + 1.5 * count * pixels * gain * share**2
         slope[0, 0] = curvature[0, 0] = 0
         curvature *= CAUTION
         roughness = ROUGHNESS_PRICE * self.k2 / kernel.square().sum()

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from napari_delad.engines.hs.filters import laplacian_symbol, power
+from napari_delad.engines.blur import squared
+from napari_delad.engines.hs.filters import laplacian_symbol
 from napari_delad.engines.hs.regions import Regions
 from napari_delad.image import Array
 
@@ -32,7 +33,7 @@ class Spectrum:
         slopes -= rows @ (rows.T @ slopes @ columns) @ columns.T  # uneven light is no blur
         taper = torch.from_numpy(np.outer(*(_flat_top(n - 1) for n in regions.shape))).float()
         self.shape, self.count = regions.shape, len(pixels)
-        total = power(torch.fft.rfft2(slopes * taper.to(pixels), self.shape)).sum((0, 1)).cpu()
+        total = squared(torch.fft.rfft2(slopes * taper.to(pixels), self.shape)).sum((0, 1)).cpu()
         self.k2 = laplacian_symbol(self.shape, total)
         self.power = total / (self.count * taper.square().sum() * self.k2) + 1e-12
         self.down, self.across = torch.meshgrid(
@@ -103,7 +104,7 @@ class Spectrum:
 
     def _transfer(self, kernel: Tensor) -> Tensor:
         """``|H|^2``, with its zeros filled in as far as an estimated kernel misplaces them."""
-        gain = power(torch.fft.rfft2(kernel, self.shape))
+        gain = squared(torch.fft.rfft2(kernel, self.shape))
         down, across = (torch.fft.fftfreq(n) * n for n in self.shape)
         near = (-(down[:, None] ** 2 + across**2) / 8).exp()
         smooth = torch.fft.rfft2(torch.fft.irfft2(gain, self.shape) * near).real.clamp_min(0)

@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from napari_delad.engines.blur import Blur
-from napari_delad.engines.hs.filters import differences, power
+from napari_delad.engines.blur import Blur, squared
+from napari_delad.engines.hs.filters import differences
 from napari_delad.engines.hs.quadratic import extrapolated, haze_price, improved_kernel
 from napari_delad.engines.hs.regions import Regions
 
@@ -41,7 +41,7 @@ class Posterior:
         self.y_spectrum = blur.forward(self.y)
         self.kernel = kernel
         self.w = torch.full_like(self.y, weight)
-        self.m = blur.inverse(self.y_spectrum * blur.otf.conj() / (power(blur.otf) + weight))
+        self.m = blur.inverse(self.y_spectrum * blur.otf.conj() / (squared(blur.otf) + weight))
 
     def variance(self, deviation: float) -> Tensor:
         return (self.w + self.kernel.square().sum()).reciprocal_().mul_(deviation**2)
@@ -52,7 +52,7 @@ class Posterior:
     def update_mean(self) -> None:
         """Take a few preconditioned conjugate-gradient steps from the last mean."""
         blur, m, w = self.blur, self.m, self.w
-        gain = power(blur.otf).to(blur.otf)
+        gain = squared(blur.otf).to(blur.otf)
         residual = blur.inverse(self.y_spectrum * blur.otf.conj() - blur.forward(m).mul_(gain))
         residual.addcmul_(w, m, value=-1)
         preconditioner = (w + 3 * self.kernel.square().sum()).reciprocal_()
@@ -76,7 +76,7 @@ class Posterior:
         # What was not observed takes its predicted value, which keeps every product circulant.
         self.y_spectrum = blur.forward(predicted.add_(residual))
         variance = _dot(self.variance(deviation), self.known)
-        curvature = power(spectrum).sum((0, 1)) + (1 if paper else VARIANCE_SHARE) * variance
+        curvature = squared(spectrum).sum((0, 1)) + (1 if paper else VARIANCE_SHARE) * variance
         slope = curvature * blur.otf - (spectrum.conj() * self.y_spectrum).sum((0, 1))
         price = 0 if paper else haze_price(kernel, curvature)
         solved = improved_kernel(kernel, blur, curvature, slope, price)

@@ -6,8 +6,8 @@ from math import log
 import torch
 from torch import Tensor
 
-from napari_delad.engines.blur import Blur
-from napari_delad.engines.hs.filters import differences, laplacian_symbol, power
+from napari_delad.engines.blur import Blur, squared
+from napari_delad.engines.hs.filters import differences, laplacian_symbol
 from napari_delad.engines.hs.kernels import blur_width, framed
 from napari_delad.engines.hs.optical import Fit
 from napari_delad.engines.hs.regions import Regions
@@ -42,7 +42,7 @@ def sharpening(regions: Regions, kernel: Tensor, noise: float) -> float:
     """
     blur = Blur(kernel, regions.shape)
     spectrum = blur.forward(regions.on_grid(blur)[0])
-    k2, gain = laplacian_symbol(blur.grid, kernel), power(blur.otf)
+    k2, gain = laplacian_symbol(blur.grid, kernel), squared(blur.otf)
     inverse = 1 / (gain + k2 * (noise / TYPICAL_DIFFERENCE) ** 2 + 1e-4)
     rim = min(regions.shape) // 16
     rows, columns = (slice(part.start + rim, part.stop - rim) for part in blur.window)

@@ -6,7 +6,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from napari_delad.engines.blur import Blur
+from napari_delad.engines.blur import Blur, squared
 
 SLAB_ELEMENTS = {2: 2**20, 3: 2**19}  # a volume has less memory to spare
 MOST_SLABS = 32
@@ -61,7 +61,7 @@ class SlabBlur:
         """Wiener-filter `x`, the whole grid, and keep its light. Then `get` any slab."""
 
         def wiener(otf: Tensor) -> Tensor:
-            passed = torch.addcmul(otf.real.square(), otf.imag, otf.imag).add_(damping)
+            passed = squared(otf).add_(damping)
             return otf.conj() * passed.reciprocal_().mul_(1 + damping)
 
         grid = slice(0, len(x))
