@@ -1,4 +1,6 @@
-"""The error that users are meant to read."""
+"""The errors and warnings that users are meant to read."""
+
+WARNING = "Warning: "
 
 
 class InputError(ValueError):
@@ -7,3 +9,12 @@ class InputError(ValueError):
 
 class WriteError(InputError):
     """The system refused a write, as it does when the disk is full."""
+
+
+def warning(text: str) -> str:
+    """Return `text` as a note that casts doubt on the result, unlike a routine one."""
+    return WARNING + text
+
+
+def is_warning(note: str) -> bool:
+    return note.startswith(WARNING)

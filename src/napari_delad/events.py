@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from napari_delad.errors import is_warning
 from napari_delad.image import Array
 from napari_delad.settings.recipe import Recipe
 
@@ -22,6 +23,11 @@ class Result:
     """Every setting, with the method, axes and fitted widths filled in."""
     notes: tuple[str, ...] = ()
     """What was guessed, repaired or found along the way."""
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """The notes that cast doubt on the result."""
+        return tuple(filter(is_warning, self.notes))
 
 
 @dataclass(frozen=True)
