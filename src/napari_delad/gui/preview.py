@@ -106,8 +106,8 @@ class Preview:
         self, order: Order, part: Part, at: tuple[int, ...], region: Region
     ) -> Generator[Patch | None, None, None]:
         # Imported in the worker, so that opening a dock does not wait for torch.
-        from napari_delad.pipeline.estimation import known_psf
         from napari_delad.pipeline.fitting import missing_width
+        from napari_delad.pipeline.known import known_psf
         from napari_delad.pipeline.preview import glance, preview
         from napari_delad.pipeline.scene import Scene
 

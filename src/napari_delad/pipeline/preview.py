@@ -5,7 +5,7 @@ from math import prod
 from typing import NamedTuple
 
 from napari_delad.image import Array, box_shape, check_size, whole_box
-from napari_delad.pipeline.estimation import known_psf
+from napari_delad.pipeline.known import known_psf
 from napari_delad.pipeline.restorer import Restorer
 from napari_delad.pipeline.scene import Scene
 from napari_delad.pipeline.stack import Index, Region

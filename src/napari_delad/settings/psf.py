@@ -9,6 +9,9 @@ from napari_delad.settings.base import Settings, Stored
 PsfModel = Literal[
     "given", "edof", "gaussian", "defocus", "gibson-lanni", "confocal", "focus-sweep"
 ]
+Mode = Literal[
+    "widefield", "confocal", "spinning-disk", "two-photon", "light-sheet", "sted", "transmitted"
+]
 
 _OPTICS = (
     "pixel_um",
@@ -122,6 +125,12 @@ class PsfSettings(Settings):
         None,
         title="By channel (nm)",
         description="One emission wavelength for each channel, which then gets a PSF of its own.",
+    )
+    channel_modes: tuple[Mode, ...] | None = Field(
+        None,
+        title="Mode by channel",
+        description="How each channel was imaged, which decides its PSF model: widefield, "
+        "confocal, spinning-disk, two-photon, light-sheet, sted or transmitted.",
     )
     n_immersion: float = Field(
         1.515,

@@ -128,6 +128,14 @@ class Recipe(Settings):
             (nested[section] if (section := _SECTION_OF[name]) else nested)[name] = value
         return self.checked(nested)
 
+    def fitted(self, **settings: Any) -> Self:
+        """Return a copy with what a run has found in its image, such as a method or a width."""
+        return self.changed(**settings)
+
+    def assumed(self, **settings: Any) -> Self:
+        """Return a copy with what a run has guessed, such as the axes."""
+        return self.changed(**settings)
+
 
 _SECTION_OF = {name: "" for name in Recipe.model_fields if name not in SECTIONS} | {
     name: section for section, model in SECTIONS.items() for name in model.model_fields
