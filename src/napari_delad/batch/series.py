@@ -57,7 +57,7 @@ class Series:
         if group.begun:
             with suppress(OSError, ValidationError):
                 saved = Saved.model_validate_json(path.read_bytes())
-                recipe = group.recipe.changed(**saved.filled_in)
+                recipe = group.recipe.fitted(**saved.filled_in)
                 return Calibration(recipe, saved.psf.values.copy(), saved.measures, saved.notes)
         found = yield from self._measure()
         if found.measures[0].sharp:

@@ -35,18 +35,18 @@ def calibrate(
     scene: Scene, recipe: Recipe, glimpse: Callable[[Array], Result] | None = None
 ) -> Generator[Step, None, Calibration]:
     """Yield the steps of any search, and return the outcome. `glimpse` restores with a PSF."""
-    recipe = recipe.changed(axes=scene.stack.axes)
+    recipe = recipe.assumed(axes=scene.stack.axes)
     if recipe.method == "auto" and scene.given_psf is None and recipe.psf.psf_model == "given":
-        recipe = recipe.changed(method="hs")
+        recipe = recipe.fitted(method="hs")
     for channel in scene.channels:
         for _ in channel.look_over():
             yield Step("Looking over the image", 0)
     found = yield from find_psf(scene, recipe, choose_device(recipe.device), glimpse)
-    recipe, notes = recipe.changed(**found.settings), found.notes
+    recipe, notes = recipe.fitted(**found.settings), found.notes
 
     if recipe.method == "auto":
         method, why = _best_method(scene, recipe, found.psf)
-        recipe, notes = recipe.changed(method=method), notes + why
+        recipe, notes = recipe.fitted(method=method), notes + why
 
     def measured(channel: Channel) -> Measures:
         psf = scene.psf_of(channel, found.psf) if found.blurred else None
