@@ -23,6 +23,8 @@ class Result:
     """Every setting, with the method, axes and fitted widths filled in."""
     notes: tuple[str, ...] = ()
     """What was guessed, repaired or found along the way."""
+    finished: bool = True
+    """False while some frames or tiles are still as they came in. No recipe gives that image."""
 
     @property
     def warnings(self) -> tuple[str, ...]:

@@ -70,7 +70,9 @@ class Job:
         """Carry a finished run on one whole frame further."""
         assert self._open_ended is not None
         for done, piece in enumerate(islice(self._open_ended, count), 1):
-            yield Step(piece.step.phase, done / count, piece.step.loss, partial(self._alone, piece))
+            yield Step(
+                piece.step.phase, done / count, piece.step.loss, partial(self._alone, piece, False)
+            )
 
     def _estimating(self, step: Step) -> Step:
         self._start = ESTIMATION_SHARE * min(HELD_PIXELS / self._pixels, 1) / self.scene.stack.count
@@ -113,7 +115,9 @@ class Job:
                 if restored and ENGINES[self.recipe.method].open_ended:
                     self._open_ended = pieces
                 progress = 1 - (1 - self._start) * (1 - step.progress)
-                yield Step(step.phase, progress, step.loss, partial(self._alone, piece))
+                yield Step(
+                    step.phase, progress, step.loss, partial(self._alone, piece, progress == 1)
+                )
             elif step.progress < 1:
                 progress = self._progress(size * step.progress)
                 yield Step(step.phase, progress, step.loss, partial(self._unfinished, piece, place))
@@ -145,10 +149,12 @@ class Job:
         share = (self._done + more) / self._pixels
         return min(self._start + (1 - self._start) * share, ALMOST_DONE)
 
-    def _alone(self, piece: Piece) -> Result:
+    def _alone(self, piece: Piece, planned: bool) -> Result:
         """The iterate of a run that has one tile, with the recipe that ends on it."""
         self.store.put((), piece.pixels(), piece.stages)
-        return self._result(self.recipe.changed(**piece.step.stop_here), finished=True)
+        # Any end but the planned one is the user's choice, and so holds for other images too.
+        ending = self.recipe.fitted if planned else self.recipe.changed
+        return self._result(ending(**piece.step.stop_here), finished=True)
 
     def _unfinished(self, piece: Piece | None, place: Box) -> Result:
         if piece is not None and self.store.live:
@@ -159,7 +165,7 @@ class Job:
 
     def _result(self, recipe: Recipe, finished: bool) -> Result:
         image, *stages = self.store.images(finished)
-        return Result(image, self._psf, tuple(stages), recipe, tuple(self.notes))
+        return Result(image, self._psf, tuple(stages), recipe, tuple(self.notes), finished)
 
     def _glimpse(self, kernel: Array) -> Result:
         """A quick restoration with a PSF that is still being estimated."""
