@@ -13,12 +13,13 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from napari_delad.errors import InputError
+from napari_delad.errors import InputError, is_warning
 from napari_delad.io.snippets import flag
 from napari_delad.settings.base import Settings
 from napari_delad.settings.batch import BatchSettings
 from napari_delad.settings.presets import PRESETS
-from napari_delad.settings.recipe import SECTIONS, Recipe
+from napari_delad.settings.recipe import FIELDS, SECTIONS, Recipe
+from napari_delad.settings.text import from_text, is_list
 
 
 def run_command() -> int:
@@ -112,8 +113,7 @@ def _as_flag(field: FieldInfo) -> dict[str, Any]:
     described: dict[str, Any] = {"help": f"{field.description}{default}".replace("%", "%%")}
     if get_origin(field.annotation) is Literal:
         return described | {"choices": get_args(field.annotation)}
-    several = any(get_origin(option) is tuple for option in get_args(field.annotation))
-    return described | {"metavar": "VALUE", "nargs": "+" if several else None}
+    return described | {"metavar": "VALUE", "nargs": "+" if is_list(field) else None}
 
 
 def _demo() -> int:
@@ -136,8 +136,10 @@ def _say(line: str) -> None:
 def _recipe(recipe: Path | None, preset: str | None, settings: dict[str, Any]) -> Recipe:
     from napari_delad.io.recipes import combined
 
-    for name in {"psf_file", "flat_file"} & settings.keys():
-        settings[name] = str(Path(settings[name]).absolute())
+    for name, given in settings.items():
+        text = " ".join(given) if isinstance(given, list) else str(given)
+        is_file = name.endswith("_file")
+        settings[name] = str(Path(text).absolute()) if is_file else from_text(FIELDS[name], text)
     return combined(recipe, preset, settings)
 
 
@@ -159,7 +161,7 @@ def _run(
     options = BatchSettings.checked({name: settings.pop(name) for name in names})
     if psf is not None:
         settings["psf_file"] = psf
-    batch = run_batch(inputs, output, _recipe(recipe, preset, settings), options, set(settings))
+    batch = run_batch(inputs, output, _recipe(recipe, preset, settings), options)
     tally, last_message = Counter[str](), ""
     style = "{desc} {percentage:3.0f}% {bar} {elapsed} gone{postfix}"
     with (
@@ -167,6 +169,9 @@ def _run(
         closing(batch),
     ):
         for phase, progress, seconds_left, outcome in batch:
+            if is_warning(phase):
+                bar.write(f"delad: {phase}", sys.stderr)
+                continue
             left = "" if seconds_left is None else f"{tqdm.format_interval(seconds_left)} left"
             bar.set_description_str(phase, refresh=False)
             bar.set_postfix_str(left, refresh=False)
@@ -206,7 +211,7 @@ def _psf(
     if beads is not None:
         made = psf_files.from_beads(beads, chosen)
     elif image is not None:
-        made = psf_files.from_image(image, chosen, set(settings))
+        made = psf_files.from_image(image, chosen)
     else:
         made = psf_files.simulated(chosen, planes)
     made.write(Path(output), overwrite)

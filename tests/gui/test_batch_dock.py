@@ -52,7 +52,8 @@ def test_a_folder_gets_the_docks_settings_but_not_the_open_images(user, dock, tm
     assert "3 kept" in run(user, dock)
 
     user.type(main, "strength", "3")
-    assert "recipe has changed" in run(user, dock)
+    said = run(user, dock)
+    assert "recipe has changed" in said and "Replace earlier outputs" in said and "--" not in said
     user.click(dock, "Replace earlier outputs")
     assert "3 restored" in run(user, dock)
 

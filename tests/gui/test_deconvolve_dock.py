@@ -147,10 +147,10 @@ def test_faults_show_in_the_dock_and_run_works_again(user, monkeypatch):
     user.click(dock, "Run")
     assert "Open an image" in dock.message.value
     prepared(user)
-    user.type(dock, "strength", "1,5")
+    user.type(dock, "strength", "1x5")
     user.click(dock, "Run")
-    assert "strength = '1,5'" in dock.message.value
-    user.type(dock, "strength", "1.5")
+    assert "strength = '1x5' is not a number" in dock.message.value
+    user.type(dock, "strength", "1,5")
 
     def exhausted(*_, **__):
         raise RuntimeError("CUDA out of memory")
@@ -169,6 +169,9 @@ def test_without_a_psf_the_blur_is_estimated_and_can_be_reused(user):
     dock = user.open()
     assert gain_db(user.run(dock).data, image, scene) > 3
     assert dock.runs.kernel.isVisible()
+    psf_dock = user.open("PSF")
+    user.finish(psf_dock.lane)
+    np.testing.assert_array_equal(psf_dock.drawing.psf, user.viewer.layers["shaken PSF"].data)
     user.choose(dock.psf.menu, "shaken PSF")
     again = user.run(dock)
     assert recipe_of(again).method == "delad" and gain_db(again.data, image, scene) > 3

@@ -10,6 +10,7 @@ from simulated import bell, blocks, blurred, rms
 
 from napari_delad import deconvolve
 from napari_delad.gui import layers
+from napari_delad.gui.headers import header_of
 
 PSF, PSF_3D = bell((7, 7), 1.2), bell((3, 5, 5), 1)
 PLANE, VOLUME = blurred(blocks((32, 36)), PSF), blurred(blocks((6, 20, 24)), PSF_3D)
@@ -117,5 +118,5 @@ def test_a_bad_psf_layer_is_refused_with_its_cause(user):
 )
 def test_axes_are_read_from_labels_and_units(labels, units, axes):
     layer = Image(np.ones((2, 2, 5, 5)), axis_labels=labels.split(), units=units.split())
-    header = layers.header_of(layer)
+    header = header_of(layer)
     assert (header.axes, header.pixel_um) == (axes, 1 if "um" in units else None)

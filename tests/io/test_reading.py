@@ -39,7 +39,8 @@ def test_ome_units_are_converted(tif):
     tifffile.imwrite(tif, STACK, ome=True, metadata=metadata)
     pixels, header = read_image(tif)
     np.testing.assert_array_equal(pixels, STACK)
-    assert header == Header("ZCYX", 0.065, 0.3, None, None, ("DAPI", "GFP"), (450, 500), True)
+    stated = Header("ZCYX", 0.065, 0.3, None, None, ("DAPI", "GFP"), (450, 500), True)
+    assert header == stated.with_modes(["spinning-disk"] * 2)
 
 
 @pytest.mark.parametrize(

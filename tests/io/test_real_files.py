@@ -68,3 +68,20 @@ def test_a_truncated_file_is_refused(tmp_path, name, kept):
     (tmp_path / name).write_bytes(whole[: int(kept * len(whole))])
     with pytest.raises(InputError, match=name):
         read_image(tmp_path / name, len(series_names(real(name))) - 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "modes", "pinholes", "excitations", "deconvolved"),
+    [
+        ("example-cerevisiae.nd2", (None, "spinning-disk"), (None, 1.267), (405, 488), False),
+        ("xyzc_16bit*.tif", ("confocal", "widefield"), (1.24, 1), (405, 405), False),
+        ("xyz_8bit__mitotic*.tif", ("confocal",), (1.003,), None, False),
+        (CZI, ("confocal",), (8.7,), (561,), True),
+        ("toxo.dv", (None, None), None, None, True),
+    ],
+)
+def test_the_optics_of_each_channel(name, modes, pinholes, excitations, deconvolved):
+    header = read_header(real(name))
+    assert header.modes_of(len(modes)) == modes
+    assert header.pinholes_airy == (pinholes and about(pinholes))
+    assert (header.excitations_nm, bool(header.deconvolved)) == (excitations, deconvolved)

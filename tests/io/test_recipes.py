@@ -48,8 +48,8 @@ def test_a_windows_path_works_or_is_named_as_one(tmp_path):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"strength = 2", "version = 1"),
-        (b"version = 2", "Upgrade"),
+        (b"strength = 2", "version = 2"),
+        (b"version = 3", "Upgrade"),
         (b"version = 1\nstrength = 1,5", "line 2"),
         (b"version = 1\nstrenght = 2", "strenght"),
         (b'version = 1\n[psf]\npsf_pixels = "AAAA"', "damaged"),

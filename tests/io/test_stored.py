@@ -13,13 +13,15 @@ import numpy as np
 import pytest
 import zarr
 
-from napari_delad import load_recipe, run_batch
+from napari_delad import InputError, load_recipe, run_batch
 from napari_delad.image import StoredArray
 from napari_delad.io.header import Header
 from napari_delad.io.images import open_image, read_image
+from napari_delad.pipeline.resolve import resolve
 
 STORED = Path(__file__).parent / "stored" / "0.1.0"
 BATCH = STORED.with_name("0.2.0")
+OPTICAL = STORED.with_name("0.3.0")
 PSF = np.outer([1, 2, 1], [1, 2, 1]) / 16
 
 
@@ -82,3 +84,18 @@ def test_a_later_batch_adds_to_the_table(tmp_path):
     list(run_batch([BATCH / "result.png"], tmp_path, recipe))
     *kept, added = table.read_text("utf-8").splitlines()
     assert kept == before and "result.ome.tif,done" in added
+
+
+@pytest.mark.parametrize("suffix", [".ome.tif", ".ome.zarr"])
+def test_a_result_with_read_optics_opens_whole_and_its_recipe_suits_only_its_file(suffix):
+    pixels, header = read_image(OPTICAL / f"result{suffix}")
+    np.testing.assert_array_equal(pixels, np.load(OPTICAL / "result.npy"), strict=True)
+    stated = Header("CZYX", 0.1, 0.3, 1.2, 1.333, ("DAPI", "GFP"), (450, 520), True)
+    assert replace(header, recipe=None) == replace(stated, stamp="cdcc3f1d17d6-e36d38c60d46")
+    expected = settings_in((OPTICAL / "recipe.toml").read_text("utf-8"))
+    for recipe in (header.recipe, load_recipe(OPTICAL / "recipe.toml")):
+        assert {name: recipe.flat()[name] for name in expected} == expected
+        again = resolve(recipe, *read_image(OPTICAL / "input.ome.tif"))
+        assert expected.items() <= again.recipe.flat().items() and not again.warnings
+        with pytest.raises(InputError, match=r"\(450, 520\), but the file says \(450, 600\)"):
+            resolve(recipe, pixels, replace(stated, wavelengths_nm=(450, 600)))

@@ -18,8 +18,10 @@ from napari_delad.io.files import claimed, make_folder, remove_leftovers, scratc
 from napari_delad.io.header import Header
 from napari_delad.io.images import publish, write_image
 from napari_delad.pipeline.calibration import Calibration
+from napari_delad.pipeline.excerpt import Excerpt
 from napari_delad.pipeline.job import Job
 from napari_delad.pipeline.pool import Pool
+from napari_delad.pipeline.resolve import Resolved
 from napari_delad.pipeline.stores import (
     JOURNAL,
     DiskStore,
@@ -64,7 +66,7 @@ def restore_files(
             try:
                 job, header = prepared.result()
                 claim.enter_context(claimed(order.target))
-                for step in job.steps(order.calibration, pool, order.budget):
+                for step in job.steps(_of_image(order.calibration, job), pool, order.budget):
                     yield order, step.progress
                     if writing and writing[0].done():
                         yield writing.pop().result()
@@ -96,6 +98,13 @@ def restore_on_worker(orders: Sequence[Order]) -> list[Outcome]:
     ]
 
 
+def _of_image(calibration: Calibration | None, job: Job) -> Calibration | None:
+    """A series' calibration, whose recipe now belongs to one of its images."""
+    if calibration is None:
+        return None
+    return replace(calibration, recipe=calibration.recipe.of_image(job.recipe.image))
+
+
 def _failure(order: Order, error: Exception) -> Outcome:
     outcome = failure(order.source.path, order.target, error)
     begun = scratch_path(order.target, order.stamp)
@@ -118,14 +127,16 @@ def _prepare(order: Order, shelf: Shelf) -> tuple[Job, Header]:
     make_folder(order.target.parent)
     scene, header = shelf.scene(order.source, order.neighbours, order.recipe)
     header = replace(header, stamp=order.stamp)
+    resolved = Resolved(order.recipe, tuple(order.notes)).with_pixels(Excerpt(scene.image), header)
+    recipe, notes = resolved.recipe, resolved.notes
     if scene.image.size > HELD_PIXELS:
         store = DiskStore(scratch_path(order.target, order.stamp), header, order.dtype)
-        return Job(scene, order.recipe, order.notes, store), header
+        return Job(scene, recipe, notes, store), header
     if order.calibration is not None:
         order.calibration.apply_to(scene)
     if not shelf.lazy:
         scene.channels[0].frame(scene.channels[0].frames[0]).prepare()
-    return Job(scene, order.recipe, order.notes, MemoryStore(False, order.dtype)), header
+    return Job(scene, recipe, notes, MemoryStore(False, order.dtype)), header
 
 
 def _write(
@@ -137,7 +148,8 @@ def _write(
             publish(store.path, target, order.overwrite)
             (target / JOURNAL).unlink()
         else:
-            write_image(result.image, target, result_header(header, result.recipe), order.overwrite)
+            header = result_header(header, result.recipe, result.image.shape)
+            write_image(result.image, target, header, order.overwrite)
             if isinstance(store, DiskStore):
                 shutil.rmtree(store.path, ignore_errors=True)
     except Exception as error:

@@ -11,11 +11,12 @@ from napari_delad.batch import stamps
 from napari_delad.batch.reports import Outcome, failure
 from napari_delad.batch.targets import Targets
 from napari_delad.engines.device import choose_device
-from napari_delad.errors import InputError
+from napari_delad.errors import InputError, is_warning
 from napari_delad.io.files import scratch_path, scratch_paths
 from napari_delad.io.header import Header
 from napari_delad.io.images import open_images
-from napari_delad.pipeline.metadata import with_header
+from napari_delad.pipeline.excerpt import Excerpt
+from napari_delad.pipeline.resolve import Resolver
 from napari_delad.pipeline.stores import has_finished_parts
 from napari_delad.pipeline.survey import HELD_PIXELS
 from napari_delad.settings.batch import BatchSettings
@@ -59,9 +60,10 @@ class Plan:
         output: str | Path,
         recipe: Recipe,
         options: BatchSettings,
-        typed: set[str],
+        overwrite_name: str,
     ) -> None:
-        self._recipe, self._options, self._typed = recipe, options, typed
+        """`overwrite_name` is what messages call the option to overwrite."""
+        self._recipe, self._options, self._overwrite_name = recipe, options, overwrite_name
         self._targets = Targets(inputs, output, recipe, options)
         self.folder = self._targets.folder
         choose_device(recipe.device)
@@ -82,7 +84,7 @@ class Plan:
             for series, (pixels, header) in enumerate(images if self.folder else images[:1]):
                 source, target = Source(path, series), self._targets.of(path, series)
                 try:
-                    group = self._group(path.parent, pixels, header, target)
+                    group = self._group(path.parent, pixels, header, target, len(images))
                     stamp = f"{group.stamp}-{stamps.input_stamp(*source)}"
                 except (InputError, OSError) as error:
                     self.settled.append(failure(path, target, InputError(error)))
@@ -103,11 +105,21 @@ class Plan:
             return inf
         return (self.folder / UNFINISHED).stat().st_mtime
 
-    def _group(self, folder: Path, pixels: Any, header: Header, target: Path) -> Group:
-        header = replace(header, recipe=None, stamp=None, origin=None, time_step_s=None)
+    def warnings(self) -> list[str]:
+        """Return those of the images that are still to be restored."""
+        groups = dict.fromkeys(entry.group for entry in self.pending)
+        return list(dict.fromkeys(n for group in groups for n in group.notes if is_warning(n)))
+
+    def _group(self, folder: Path, pixels: Any, header: Header, target: Path, count: int) -> Group:
+        ours = None if header.recipe is None else Recipe()  # any recipe marks a result alike
+        header = replace(header, recipe=ours, stamp=None, origin=None, time_step_s=None)
         key = (folder, pixels.shape, pixels.dtype, header)
         if key not in self._groups:
-            recipe, notes = with_header(self._recipe, header, self._typed)
+            # A lone image may be the recipe's own. Of several, each is looked at in its turn.
+            lone = len(self._targets.first) == 1 and (count == 1 or self.folder is None)
+            excerpt = Excerpt(pixels) if lone else None
+            resolved = Resolver(self._recipe, pixels.shape, header, excerpt).resolved()
+            recipe, notes = resolved.recipe, list(resolved.notes)
             series = recipe.psf.psf_model == "edof" or recipe.ground.background == "rolling"
             once = self._options.fit == "once" or (self._options.fit == "auto" and series)
             dtype = _output_type(self._options.dtype, pixels, target)
@@ -127,26 +139,26 @@ class Plan:
         elif self._options.overwrite:
             self.pending.append(entry)
         elif made_from and made_with != entry.group.stamp:
-            raise _changed(f"{target} was made", earlier.recipe, entry.group.recipe)
+            raise self._changed(f"{target} was made", earlier.recipe, entry.group.recipe)
         elif os.path.lexists(target):
             why = ", from another input or an earlier state of this one" if made_from else ""
-            message = f"{target} already exists{why}. Choose another name, or add --overwrite."
+            advice = f"Choose another name, or overwrite it ({self._overwrite_name})."
+            message = f"{target} already exists{why}. {advice}"
             self.settled.append(Outcome(path, target, "failed", message=message))
         else:
             for begun in scratch_paths(target) if entry.group.pixels > HELD_PIXELS else ():
                 if begun != scratch_path(target, entry.stamp) and has_finished_parts(begun):
-                    raise _changed(f"{target} was begun", None, entry.group.recipe)
+                    raise self._changed(f"{target} was begun", None, entry.group.recipe)
             self.pending.append(entry)
 
-
-def _changed(since: str, old: Recipe | None, new: Recipe) -> InputError:
-    what = stamps.differences(old, new) or (
-        "a setting, the PSF or flat field, the output's type, the kind of fit, or the release"
-    )
-    return InputError(
-        f"The recipe has changed since {since}: {what}. Choose another output, or ask to "
-        "overwrite the earlier ones (--overwrite)."
-    )
+    def _changed(self, since: str, old: Recipe | None, new: Recipe) -> InputError:
+        what = stamps.differences(old, new) or (
+            "a setting, the PSF or flat field, the output's type, the kind of fit, or the release"
+        )
+        return InputError(
+            f"The recipe has changed since {since}: {what}. Choose another output, or ask to "
+            f"overwrite the earlier ones ({self._overwrite_name})."
+        )
 
 
 def _output_type(asked: str, pixels: Any, target: Path) -> str:

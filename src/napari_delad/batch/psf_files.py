@@ -10,7 +10,7 @@ from napari_delad.image import Array
 from napari_delad.io.header import Header
 from napari_delad.io.images import check_output_name, read_image, write_image
 from napari_delad.settings.psf import FITTED_SETTING
-from napari_delad.settings.recipe import Recipe
+from napari_delad.settings.recipe import CHOSEN, Recipe
 
 
 class MadePsf(NamedTuple):
@@ -32,26 +32,26 @@ def check_output(output: Path, inputs: Sequence[Path | None], recipe: Recipe) ->
 
 
 def simulated(recipe: Recipe, planes: int | None) -> MadePsf:
-    from napari_delad.pipeline.given import by_wavelength
-    from napari_delad.psf.build import build_psf
+    from napari_delad.pipeline.given import simulated_by_channel
+    from napari_delad.pipeline.resolve import Resolver
 
     if planes is not None and planes < 1:
         raise InputError(f"A stack cannot have {planes} planes.")
-    if recipe.psf.psf_model == "given" and recipe.psf.na is not None:
-        recipe = recipe.changed(psf_model="gibson-lanni")
+    resolved = Resolver(recipe, None).resolved()
+    recipe = resolved.recipe
     if recipe.psf.psf_model == "given":
         raise InputError("Give the optics, a --psf-model, an --image or --beads.")
     if planes is not None and recipe.psf.psf_model in FITTED_SETTING:
         raise InputError(f"The {recipe.psf.psf_model} PSF is 2D. Leave out --planes.")
-    if wavelengths := recipe.psf.channel_wavelengths_nm:
-        return MadePsf(by_wavelength(recipe, wavelengths, planes), recipe, by_channel=True)
-    return MadePsf(build_psf(recipe.psf, planes), recipe)
+    psf = simulated_by_channel(recipe.psf, planes)
+    return MadePsf(psf, recipe, resolved.notes, psf.ndim > (2 if planes is None else 3))
 
 
 def from_beads(path: Path, recipe: Recipe) -> MadePsf:
     from napari_delad.psf.beads import distil_psf
 
     pixels, header = read_image(path)
+    recipe = recipe.only(*CHOSEN)
     if (axes := recipe.axes or header.axes) not in (None, "YX", "ZYX"):
         raise InputError(
             f"{path} has the axes {axes}, and beads must be one channel's YX or ZYX. Save that "
@@ -64,14 +64,17 @@ def from_beads(path: Path, recipe: Recipe) -> MadePsf:
     return MadePsf(found.psf, recipe.changed(pixel_um=pixel, z_step_um=step), [note])
 
 
-def from_image(path: Path, recipe: Recipe, typed: set[str]) -> MadePsf:
+def from_image(path: Path, recipe: Recipe) -> MadePsf:
     """The PSF that a run would use: simulated from the file's optics, fitted, or found blind."""
     from napari_delad.pipeline.api import opened
     from napari_delad.pipeline.calibration import calibrate
     from napari_delad.pipeline.relay import outcome
+    from napari_delad.pipeline.resolve import resolve
     from napari_delad.pipeline.scene import Scene
 
-    pixels, _, recipe, notes = opened(path, recipe, typed)
+    pixels, header = opened(path)
+    resolved = resolve(recipe, pixels, header)
+    recipe, notes = resolved.recipe, resolved.notes
     scene = Scene(pixels, recipe)
     blind = recipe.method == "hs"
     found = outcome(calibrate(scene, recipe if blind else recipe.changed(method="fast")))

@@ -20,6 +20,7 @@ class Outcome(NamedTuple):
 
 class Progress(NamedTuple):
     phase: str
+    """What is being done. Before the work begins, each warning on the settings is a phase too."""
     progress: float
     seconds_left: float | None = None
     outcome: Outcome | None = None

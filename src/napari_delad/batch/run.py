@@ -31,16 +31,19 @@ def run_batch(
     output: str | Path,
     recipe: Recipe,
     options: BatchSettings | None = None,
-    typed: set[str] | None = None,
+    *,
+    overwrite_name: str = "--overwrite",
 ) -> Generator[Progress, None, None]:
     """Restore files, folders or patterns into `output`. Close the generator to stop.
 
-    What each file says of itself fills in the recipe, except for the `typed` settings. Raises
-    `InputError` if nothing can start; a bad file is only an outcome.
+    What each file says of itself fills in what the recipe leaves open. Raises `InputError` if
+    nothing can start; a bad file is only an outcome. `overwrite_name` is what messages call the
+    option to overwrite.
     """
     options = options or BatchSettings()
-    plan = Plan(inputs, output, recipe, options, typed or set())
+    plan = Plan(inputs, output, recipe, options, overwrite_name)
     yield from (Progress("Looking at the files", 0) for _ in plan.look())
+    yield from (Progress(warning, 0) for warning in plan.warnings())
     with ExitStack() as stack:
         table = None
         if plan.folder is not None:

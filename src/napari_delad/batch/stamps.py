@@ -9,14 +9,15 @@ from napari_delad.errors import InputError
 from napari_delad.image import StoredArray
 from napari_delad.io.header import Header
 from napari_delad.io.images import read_header
+from napari_delad.io.recipes import FILE_SETTINGS
 from napari_delad.pipeline.flat import read_flat
 from napari_delad.pipeline.given import read_given
+from napari_delad.pipeline.resolve import Resolver
 from napari_delad.settings.recipe import Recipe
 
 # These say where the work is done, not what comes of it.
 CIRCUMSTANCES = ("device", "memory_gb")
 SAMPLED_BYTES = 2**16
-FILE_SETTINGS = ("psf_file", "flat_file")
 
 
 def digest(*things: object) -> str:
@@ -26,7 +27,8 @@ def digest(*things: object) -> str:
 def files_stamp(recipe: Recipe) -> str:
     """For the release, and for the pixels and the voxel size of the files that the recipe uses."""
     given = read_given(recipe.psf.model_copy(update={"psf_spacing_um": None}))
-    flat = read_flat(recipe.ground)
+    background = Resolver(recipe, None).values["background"]
+    flat = read_flat(recipe.ground.model_copy(update={"background": background}))
     arrays = [*(() if given is None else given.psfs), *(() if flat is None else [flat])]
     contents = [(x.shape, hashlib.sha256(x.tobytes()).hexdigest()) for x in arrays]
     file = None if given is None or recipe.psf.psf_pixels is not None else recipe.psf.psf_file

@@ -29,11 +29,11 @@ from napari_delad.gui.tally import Tally
 from napari_delad.gui.workers import Lane
 from napari_delad.io.recipes import load_recipe
 from napari_delad.settings.batch import BatchSettings
-from napari_delad.settings.psf import MODEL_SETTINGS
 from napari_delad.settings.recipe import FIELDS, Recipe
 
 CLUSTER = ("workers", "scheduler")
 REFRESH_MS = 500
+MOST_WARNINGS = 6  # the results table has them all
 
 
 class BatchDock(Dock):
@@ -55,13 +55,14 @@ class BatchDock(Dock):
         self.output = PathBox("Output", "The folder for the results and their table.", "output")
         self.recipes = Menu(
             "Recipe",
-            "The docks' settings leave out what was only read from the open image. Each file's "
-            "own axes and optics take its place.",
+            "The docks' settings leave out what was read from or fitted to the open image. Each "
+            "file's own axes and optics take its place.",
             self._recipe_options,
             lambda: "docks" if self._recipe_file is None else "loaded",
             self._choose_recipe,
         )
-        self.summary = Message()
+        self.summary, self.warnings = Message(), Message()
+        self.warnings.warn([])
         main = Form(self.sheet, [name for name in self.sheet.fields if name not in CLUSTER])
         cluster = Form(self.sheet, CLUSTER)
         self.listen(self.sheet.changed, self._refresh)
@@ -84,6 +85,7 @@ class BatchDock(Dock):
             self.summary,
             main.widget,
             folded("Cluster", "Share the work among processes or machines.", cluster.widget),
+            self.warnings,
             row(self.run_button, self.stop_button),
             self.progress,
             self.message,
@@ -99,11 +101,11 @@ class BatchDock(Dock):
             if output is None:
                 raise InputError("Choose a folder for the output.")
             options = BatchSettings.checked(self.sheet.values)
-            recipe, typed = self._recipe()
+            recipe = self._recipe()
             tally = self.tally = Tally()
             self._complaint, self._stopped = "", False
             self.run_button.enabled, self.stop_button.enabled = False, True
-            self.lane.request(lambda: _work(inputs, output, recipe, options, typed, tally))
+            self.lane.request(lambda: _work(inputs, output, recipe, options, tally))
             self._tick()
 
     def stop(self) -> None:
@@ -112,12 +114,9 @@ class BatchDock(Dock):
         self._stopped, self.stop_button.enabled = True, False
         self.message.say("Stopping…")
 
-    def _recipe(self) -> tuple[Callable[[], Recipe], set[str]]:
-        """The recipe, and which of its settings no file may override."""
-        if (file := self._recipe_file) is not None:
-            return lambda: load_recipe(file), set()
-        chosen = self.bench.chosen()
-        return self.bench.recipe_with(chosen), set(chosen)
+    def _recipe(self) -> Callable[[], Recipe]:
+        file = self._recipe_file
+        return self.bench.for_other_files() if file is None else lambda: load_recipe(file)
 
     def _tick(self) -> None:
         self._draw()
@@ -126,6 +125,7 @@ class BatchDock(Dock):
 
     def _draw(self) -> None:
         self.progress.fill(self.tally.progress)
+        self.warnings.warn(self.tally.warnings[:MOST_WARNINGS])
         if (text := self.tally.listing()) != self.outcomes.toPlainText():
             scrolled = self.outcomes.verticalScrollBar().value()
             self.outcomes.setPlainText(text)
@@ -174,12 +174,10 @@ class BatchDock(Dock):
 
     def _summarise(self) -> None:
         bench, chosen = self.bench, self.bench.chosen()
-        used = MODEL_SETTINGS[bench.values["psf_model"]]
-        unused = {name for names in MODEL_SETTINGS.values() for name in names if name not in used}
         said = [
             f"{FIELDS[name].title}: {'stored' if name.endswith('_pixels') else as_text(value)}"
             for name, value in chosen.items()
-            if value != FIELDS[name].default and name not in unused
+            if value != FIELDS[name].default
         ]
         said += [] if bench.psf_layer is None else [f"PSF: {bench.psf_layer.name}"]
         self.summary.say("; ".join(said) or "Nothing is set yet. Use the Deconvolve dock for that.")
@@ -191,7 +189,6 @@ def _work(
     output: Path,
     recipe: Callable[[], Recipe],
     options: BatchSettings,
-    typed: set[str],
     tally: Tally,
 ) -> Generator[None, None, None]:
     # Imported in the worker, so that opening a dock does not wait for torch.
@@ -200,11 +197,11 @@ def _work(
     from napari_delad.io.files import make_folder
     from napari_delad.io.images import WRITERS
 
-    settings = recipe()
+    settings, box = recipe(), f'tick "{BatchSettings.model_fields["overwrite"].title}"'
     if output.suffix.lower() not in WRITERS:
         make_folder(output)  # or, with a dot in it, it could be taken for a file's name
         tally.table = output / TABLE_NAME
-    with closing(run_batch(inputs, output, settings, options, typed)) as reports:
+    with closing(run_batch(inputs, output, settings, options, overwrite_name=box)) as reports:
         for report in reports:
             tally.add(report)
             yield

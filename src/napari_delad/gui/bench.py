@@ -1,32 +1,55 @@
 """The settings and chosen layers that one viewer's docks share."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from napari import Viewer
 from napari.layers import Image
+from psygnal import Signal
 
 from napari_delad.errors import InputError
 from napari_delad.gui import layers
-from napari_delad.gui.parts import small_data
-from napari_delad.gui.sheet import Origin, Sheet
-from napari_delad.image import StoredArray, as_array, guess_axes
-from napari_delad.pipeline.metadata import assumed_settings, optical_model, read_settings
+from napari_delad.gui.headers import adopt, header_of
+from napari_delad.gui.parts import is_large, small_data
+from napari_delad.gui.sheet import Sheet
+from napari_delad.image import Array, StoredArray, as_array, guess_axes
+from napari_delad.pipeline.excerpt import Excerpt
+from napari_delad.pipeline.resolve import Resolved, Resolver
+from napari_delad.settings.base import accepts
+from napari_delad.settings.effects import GIVEN_PSF, MODEL_SPECIFIC
 from napari_delad.settings.presets import PRESETS
-from napari_delad.settings.recipe import FIELDS, Recipe
+from napari_delad.settings.psf import BY_CHANNEL, FITTED_SETTING, MODEL_SETTINGS
+from napari_delad.settings.recipe import CHOSEN, FIELDS, Origin, Recipe
 
 PRESET_SETTINGS = {name for preset in PRESETS.values() for name in preset.settings}
+WIDTHS = set(FITTED_SETTING.values())
+# These describe or were tuned on one image, so each image has its own.
+IMAGE_SETTINGS = {"axes", "pixel_um", "strength", "noise", "camera_offset"} | (
+    MODEL_SPECIFIC - WIDTHS - {"sweep"}
+)
 NOT_A_SPECIMEN = ("psf", "kernel", "flat", "truth")
+STAND_IN = StoredArray([[1]])  # for a layer's pixels, which only a worker may read
+
+Entries = dict[str, tuple[Any, Origin]]
 
 
 class Order(NamedTuple):
     """What a worker needs. Both may be slow to evaluate, since layers can be lazy."""
 
     data: Any
-    recipe: Callable[[], Recipe]
+    resolved: Callable[[], Resolved]
+
+    def recipe(self) -> Recipe:
+        return self.resolved().recipe
 
 
 class Bench(Sheet):
+    """It keeps what was typed or fitted. `values` are those, as the resolver completes them."""
+
+    restarted = Signal()
+    """Another image or preset was chosen."""
+
     def __init__(self, viewer: Viewer) -> None:
         super().__init__(FIELDS)
         self.viewer = viewer
@@ -34,7 +57,16 @@ class Bench(Sheet):
         self.image: Image | None = None
         self.psf_layer: Image | None = None
         self.flat_layer: Image | None = None
+        self.found_psf: Array | None = None
+        """What a blind run found in this image."""
+        self.warnings: tuple[str, ...] = ()
+        self.refusal = ""
+        """Why a run could not start with these settings, if it could not."""
         self.docks = 0
+        self._shared: Entries = {}
+        self._by_image: dict[object, Entries] = {}
+        self._excerpt: Excerpt | None = None
+        self._excerpted: Any = None
         for layer in layers.images(viewer, None):
             self._consider(layer)
         active = viewer.layers.selection.active
@@ -44,60 +76,101 @@ class Bench(Sheet):
         viewer.layers.events.removed.connect(self._removed)
 
     def set(self, origin: Origin = "typed", /, **values: Any) -> None:
-        if origin == "typed" and "wavelength_nm" in values:
-            values = {"channel_wavelengths_nm": None} | values
-        super().set(origin, **values)
+        """A value of None clears the setting, so that the file's or the default applies."""
+        for name, value in values.items():
+            if name in BY_CHANNEL and value is not None and BY_CHANNEL[name] not in values:
+                self._own.pop(BY_CHANNEL[name], None)
+            self._own.pop(name, None)
+            self._shared.pop(name, None)
+            if value is not None:
+                own = name in IMAGE_SETTINGS or origin in ("read", "fitted")
+                (self._own if own else self._shared)[name] = value, origin
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Resolve the settings again, and tell the docks."""
+        entries = self._entries()
+        try:
+            asked, self.refusal = _recipe(entries), ""
+        except InputError as error:
+            valid = {n: entry for n, entry in entries.items() if accepts(FIELDS[n], entry[0])}
+            asked, self.refusal = _usable(valid), str(error)
+        self.warnings = ()
+        large = self.image is not None and is_large(layers.full_data(self.image))
+        resolver = self._resolver(None if large else self._current_excerpt())(asked)
+        try:
+            self.warnings = resolver.resolved().warnings
+        except InputError as error:
+            self.refusal = self.refusal or str(error)
+        typed = {n: entry for n, entry in (self._own | self._shared).items() if entry[1] != "read"}
+        self.values = resolver.values | {name: value for name, (value, _) in typed.items()}
+        self.values |= {n: None for n, value in self.values.items() if value is STAND_IN}
+        self.origins = resolver.origins | {name: origin for name, (_, origin) in typed.items()}
+        self.changed.emit()
 
     def guess(self, name: str) -> str:
         return self._guessed_axes() if name == "axes" else ""
 
     def choose_image(self, layer: Image | None) -> None:
-        """Forget what was read from or fitted to the last image, and read this one."""
-        for name, origin in list(self.origins.items()):
-            if origin != "typed" or name == "axes":
-                self.values[name] = FIELDS[name].default
-                del self.origins[name]
-        self.image = layer
-        if layer is not None:
-            if layers.PRESET in layer.metadata:
-                self.psf_layer = None
-                self.choose_preset(layer.metadata[layers.PRESET])
-            header = layers.header_of(layer)
-            stated = read_settings(header) | layer.metadata.get(layers.SETTINGS, {})
-            if not self.has_psf and self.values["method"] != "hs" and optical_model(header):
-                stated["psf_model"] = optical_model(header)
-            guesses = assumed_settings(header)
-            offers: dict[Origin, dict[str, Any]] = {"assumed": guesses, "read": stated}
-            for origin, values in offers.items():
-                self.values |= values
-                self.origins |= dict.fromkeys(values, origin)
-        self.changed.emit()
+        """What was typed before any image was open goes to the first."""
+        if layer is not None and layer is self.image:
+            self.refresh()
+            return
+        early = self._by_image.pop(None, {})
+        self.image, self.found_psf = layer, None
+        self._excerpt = self._excerpted = None
+        self._own.update(early)
+        if layer is not None and layers.PRESET in layer.metadata:
+            self.psf_layer = None
+            self._apply_preset(layer.metadata[layers.PRESET])
+        self.restarted.emit()
+        self.refresh()
 
     def choose_preset(self, name: str) -> None:
+        self._apply_preset(name)
+        self._own.pop("strength", None)
+        self.restarted.emit()
+        self.refresh()
+
+    def _apply_preset(self, name: str) -> None:
         self.preset = name
-        values = {setting: FIELDS[setting].default for setting in PRESET_SETTINGS}
-        values |= PRESETS[name].settings
+        values = dict.fromkeys(PRESET_SETTINGS) | PRESETS[name].settings
+        supplied = self.psf_layer is not None or {"psf_file", "psf_pixels"} & self._shared.keys()
         if name == "unknown":
-            self.psf_layer, values = None, values | {"psf_file": None, "psf_pixels": None}
-        elif name == "standard" or (self.has_psf and self.values["psf_model"] == "given"):
+            self.psf_layer, values = None, values | dict.fromkeys(GIVEN_PSF)
+        elif supplied:
             del values["psf_model"]  # a measured PSF beats a simulated one
-        self.set(**values)
+        if "psf_model" in values:
+            values |= self._leaving(values["psf_model"])
+        with self.changed.blocked():
+            self.set(**values)
 
     def choose_psf(self, model: str = "given", layer: Image | None = None, **values: Any) -> None:
         self.psf_layer = layer
-        cleared = dict.fromkeys(("psf_file", "psf_pixels", "psf_spacing_um"))
-        self.set(psf_model=model, **(cleared | values))
+        self.set(psf_model=model, **(dict.fromkeys(GIVEN_PSF) | self._leaving(model) | values))
+
+    def _leaving(self, model: Any) -> dict[str, None]:
+        """The widths to clear with a change to `model`: those it lacks, and any that was fitted."""
+        if model == self.values["psf_model"]:
+            return {}
+        kept = MODEL_SETTINGS.get(model, ())
+        return {n: None for n in (*WIDTHS, "sweep") if n not in kept or self.origin(n) == "fitted"}
 
     def load(self, recipe: Recipe) -> None:
-        """Take every setting from `recipe`, but keep what it leaves open and the image states."""
+        """Take what `recipe` typed, and what it read or fitted if this is its own image."""
+        excerpt = self._current_excerpt()
+        if excerpt is None or not excerpt.is_image_of(recipe):
+            recipe = recipe.only(*CHOSEN)
         self.psf_layer = self.flat_layer = None
-        values = recipe.flat()
-        for name in ("axes", "pixel_um", "z_step_um"):
-            if values[name] is None and self.origin(name) == "read":
-                del values[name]
+        values, origins = recipe.flat(), recipe.origins
         fits = (n for n, p in reversed(PRESETS.items()) if p.settings.items() <= values.items())
         self.preset = next(fits)
-        self.set(**values)
+        self._shared.clear()
+        self._own.clear()
+        with self.changed.blocked():
+            for origin in {*origins.values()} - {"assumed"}:
+                self.set(origin, **{n: values[n] for n, how in origins.items() if how == origin})
+        self.refresh()
 
     @property
     def has_psf(self) -> bool:
@@ -112,14 +185,15 @@ class Bench(Sheet):
     def _guessed_axes(self) -> str:
         if self.image is None:
             return ""
-        psf = self.psf_layer
-        volume = psf.ndim == 3 if psf is not None else self.values["z_step_um"] is not None
+        volume = self.values["z_step_um"] is not None
+        if (psf := self.psf_layer) is not None:
+            volume = psf.ndim - (self._psf_axes(psf) is not None) == 3
         return layers.guessed_axes(self.image, volume)
 
     def chosen(self) -> dict[str, Any]:
-        """The settings that were typed or fitted, and so hold for other files too."""
-        kept = (name for name, origin in self.origins.items() if origin in ("typed", "fitted"))
-        return {name: self.values[name] for name in kept if self.values[name] is not None}
+        """The settings that were typed, and so hold for other files too."""
+        entries = (self._own | self._shared).items()
+        return {name: value for name, (value, how) in entries if how in CHOSEN}
 
     def order(self, needs_image: bool = True) -> Order:
         """Check the settings as they now stand."""
@@ -127,36 +201,83 @@ class Bench(Sheet):
             raise InputError("Open an image first, or try File > Open Sample > DELAD.")
         if self.psf_layer is not None and self.psf_layer is self.image:
             raise InputError("The PSF is the image itself. Choose the image of a single point.")
-        values = dict(self.values)
         image = None if self.image is None else layers.full_data(self.image)
-        if image is not None and guess_axes(image.shape, 2).endswith("S") != ("S" in self.axes):
-            values["axes"] = self.axes  # from its shape alone, it would be taken for colour or not
-        return Order(image, self.recipe_with(values))
+        asked, resolver = (
+            self._with_layers(self._entries()),
+            self._resolver(self._current_excerpt()),
+        )
+        return Order(image, lambda: resolver(asked()).resolved())
 
-    def recipe_with(self, values: dict[str, Any]) -> Callable[[], Recipe]:
-        """Check `values` now, and add the pixels of the chosen layers when called."""
-        psf, flat, now = self.psf_layer, self.flat_layer, self.values
+    def for_other_files(self) -> Callable[[], Recipe]:
+        """Check what was typed. The recipe holds nothing that was read or fitted."""
+        entries = self._entries().items()
+        return self._with_layers({n: e for n, e in entries if e[1] in CHOSEN})
+
+    @property
+    def _own(self) -> Entries:
+        return self._by_image.setdefault(None if self.image is None else self.image.unique_id, {})
+
+    def _entries(self) -> Entries:
+        """All that was typed or fitted, with stand-ins for the pixels of the chosen layers."""
+        entries = self._own | self._shared
+        if (psf := self.psf_layer) is not None:
+            entries["psf_pixels"] = STAND_IN, "typed"
+            if axes := self._psf_axes(psf):
+                entries["psf_axes"] = axes, "typed"
+        if self.flat_layer is not None and self._shared.get("background", "?")[0] == "flat-field":
+            entries["flat_pixels"] = STAND_IN, "typed"
+        return entries
+
+    @staticmethod
+    def _psf_axes(layer: Image) -> str | None:
+        """The axes of a PSF layer that has channels, once those come first."""
+        axes = header_of(layer).axes or ""
+        return "C" + axes.replace("C", "") if axes in ("CYX", "CZYX", "ZCYX") else None
+
+    def _current_excerpt(self) -> Excerpt | None:
+        data = None if self.image is None else layers.full_data(self.image)
+        if data is not self._excerpted:
+            self._excerpt, self._excerpted = None, data
+            with suppress(InputError):  # a run names the cause
+                self._excerpt = None if data is None else Excerpt(data)
+        return self._excerpt
+
+    def _resolver(self, excerpt: Excerpt | None) -> Callable[[Recipe], Resolver]:
+        """Take all from the layer now, so that a worker need not touch it."""
+        if self.image is None:
+            return lambda asked: Resolver(asked, None)
+        shape, header = layers.full_data(self.image).shape, header_of(self.image)
+        extra = dict(self.image.metadata.get(layers.SETTINGS, {}))
+        if header.axes is None and guess_axes(shape, 2).endswith("S") != self.image.rgb:
+            # From its shape alone, it would be taken for colour or not.
+            extra["axes"] = self._guessed_axes()
+        return lambda asked: Resolver(asked, shape, header, excerpt, extra, own=True)
+
+    def _with_layers(self, entries: Entries) -> Callable[[], Recipe]:
+        """Check `entries` now, and add the pixels of the chosen layers when called."""
+        psf, now = self.psf_layer, self.values
         if psf is not None:
-            steps = layers.spacing_um(psf)
-            voxel = [now["z_step_um"], now["pixel_um"], now["pixel_um"]][-psf.ndim :]
-            if None not in steps + voxel:
-                values = values | {"psf_spacing_um": tuple(steps)}
-        recipe = Recipe().changed(**values)
-        if recipe.ground.background != "flat-field":
-            flat = None
+            header, axes = header_of(psf), self._psf_axes(psf)
+            ndim = psf.ndim - (axes is not None)
+            steps = [header.z_step_um, header.pixel_um, header.pixel_um][-ndim:]
+            if None not in steps + [now["z_step_um"], now["pixel_um"]][-(ndim - 1) :]:
+                entries = entries | {"psf_spacing_um": (tuple(steps), "typed")}
+            channels_at = (header.axes or "").find("C") if axes else None
+        _recipe(entries)
+        flat = self.flat_layer if entries.get("flat_pixels", "?")[0] is STAND_IN else None
         psf_data = None if psf is None else small_data(psf, "a PSF")
         flat_data = None if flat is None else small_data(flat, "a flat field")
 
         def complete() -> Recipe:
             # Imported here so that opening a dock does not wait for SciPy.
-            from napari_delad.psf.clean import as_psf
+            from napari_delad.pipeline.given import stored_psf
 
-            arrays = {}
+            arrays: Entries = {}
             if psf_data is not None:
-                arrays["psf_pixels"] = StoredArray(as_psf(psf_data))
+                arrays["psf_pixels"] = stored_psf(psf_data, channels_at), "typed"
             if flat_data is not None:
-                arrays["flat_pixels"] = StoredArray(as_array(flat_data, "flat field"))
-            return recipe.changed(**arrays)
+                arrays["flat_pixels"] = StoredArray(as_array(flat_data, "flat field")), "typed"
+            return _recipe(entries | arrays)
 
         return complete
 
@@ -164,6 +285,7 @@ class Bench(Sheet):
         """Take a newly opened image as the one to restore, unless it looks like an accessory."""
         small = max(layers.full_data(layer).shape) < 128
         accessory = small or any(word in layer.name.lower() for word in NOT_A_SPECIMEN)
+        adopt(self.viewer, layer)
         if self.image is None or not accessory:
             self.choose_image(layer)
 
@@ -179,7 +301,20 @@ class Bench(Sheet):
             self.flat_layer = None
         if event.value is self.image:
             self.choose_image(next(reversed(layers.images(self.viewer, None)), None))
-        self.changed.emit()
+        self._by_image.pop(event.value.unique_id, None)
+        self.refresh()
+
+
+def _recipe(entries: Entries) -> Recipe:
+    values = {name: value for name, (value, _) in entries.items()}
+    return Recipe.of(values, {name: origin for name, (_, origin) in entries.items()})
+
+
+def _usable(entries: Entries) -> Recipe:
+    """Values that are each in range may still clash, as an NA does with too low an immersion."""
+    with suppress(InputError):
+        return _recipe(entries)
+    return _recipe({n: entry for n, entry in entries.items() if n not in ("na", "axes")})
 
 
 _BENCHES: list[Bench] = []

@@ -12,7 +12,7 @@ from qtpy.QtWidgets import QComboBox, QFileDialog, QLabel, QSizePolicy
 
 SPACING, LABEL_WIDTH = 3, 108
 # Legible on both of napari's themes.
-ERROR_COLOUR, INK = "#e5534b", "#8a8f98"
+ERROR_COLOUR, WARNING_COLOUR, INK = "#e5534b", "#d2901e", "#8a8f98"
 BEFORE, AFTER, THIRD = "#e08a2e", "#2e9be0", "#4fae62"
 
 
@@ -131,6 +131,11 @@ class Message(Label):
 
     def complain(self, text: str) -> None:
         self._show(text, f"color: {ERROR_COLOUR};")
+
+    def warn(self, warnings: Sequence[str]) -> None:
+        """Show one warning a line, or take no room if there is none."""
+        self._show("\n".join(warnings), f"color: {WARNING_COLOUR};")
+        self.visible = bool(warnings)
 
     def _show(self, text: str, style: str) -> None:
         if style != self.native.styleSheet():  # setting it parses napari's whole theme again

@@ -10,7 +10,7 @@ from napari_delad.gui.psf_chooser import OTHER, PsfChooser
 from napari_delad.gui.recipe_panel import RecipePanel
 from napari_delad.gui.run_panel import RunPanel
 from napari_delad.settings.presets import PRESETS
-from napari_delad.settings.recipe import SECTIONS
+from napari_delad.settings.recipe import FIELDS, SECTIONS
 
 GENERAL = ("method", "memory_gb", "background", "rolling_frames", "objects", "sparsity", "noise")
 ENGINE_OF = {
@@ -53,6 +53,8 @@ class DeconvolveDock(Dock):
 
     def _applies(self, name: str) -> bool:
         bench, method = self.bench, str(self.bench.values["method"])
+        if name in bench.chosen() and bench.values[name] != FIELDS[name].default:
+            return True  # so that it can be cleared
         if name == "axes":
             return bench.image is not None and bench.image.ndim > 2
         if name == "stacks":

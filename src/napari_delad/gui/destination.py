@@ -13,6 +13,7 @@ from napari_delad.errors import InputError
 from napari_delad.gui import layers
 from napari_delad.gui.bench import Bench
 from napari_delad.gui.controls import PathBox
+from napari_delad.gui.headers import header_of
 from napari_delad.gui.parts import is_large
 from napari_delad.gui.writer import placed
 from napari_delad.image import MOST_IMAGE_PIXELS, is_lazy
@@ -28,7 +29,7 @@ class Destination:
         name = re.sub(r'[<>:"/\\|?*\x00-\x1f]', "_", source.name).lstrip(". ")[:LONGEST_NAME]
         self._folder, self._stem = folder, f"{name}_deconvolved"
         self.path = self._free(UNFINISHED + SUFFIX)
-        self.header = placed(layers.header_of(source), axes, layers.placement(source))
+        self.header = placed(header_of(source), axes, layers.placement(source))
 
     def finish(self) -> list[Any]:
         """Give the store its final name, and return its levels there.

@@ -9,6 +9,8 @@ from qtpy.QtWidgets import QLabel
 
 from napari_delad.gui.controls import Menu, column, labelled
 from napari_delad.gui.sheet import Sheet
+from napari_delad.settings.psf import BY_CHANNEL
+from napari_delad.settings.text import from_text
 
 SLIDER_STEPS = 200
 # The ranges worth dragging through; any valid value can be typed.
@@ -23,7 +25,7 @@ SLIDER_RANGES = {
     "wavelet_levels": (3, 10),
 }
 SHOWS_ORIGIN = {"axes", "pixel_um", "z_step_um", "radius_px", "sigma_px"}
-SHOWS_ORIGIN |= {"na", "wavelength_nm", "channel_wavelengths_nm", "n_immersion"}
+SHOWS_ORIGIN |= {"na", "n_immersion", "channel_modes", *BY_CHANNEL, *BY_CHANNEL.values()}
 IF_BLANK = dict.fromkeys(("pixel_um", "na", "sweep_um"), "needed") | {"scheduler": "none"}
 
 
@@ -84,6 +86,10 @@ class _Entry:
         self._text.native.setObjectName(name)
         self._text.native.setMinimumWidth(48)
         self._text.changed.connect(self._typed)
+        self._text.native.editingFinished.connect(self._left)
+        # While the user has emptied the box, the value beneath shows only as a placeholder.
+        self._emptied = False
+        self._beneath: Any = None
         parts: list[Widget] = [self._text]
         self._slider: Slider | None = None
         if name in SLIDER_RANGES:
@@ -102,12 +108,15 @@ class _Entry:
 
     def refresh(self) -> None:
         name, value = self._name, self._sheet.values[self._name]
-        if self._parsed(self._text.value) != value:
+        guess = self._sheet.guess(name)
+        self._emptied &= value == self._beneath
+        if self._emptied:
+            guess = as_text(value) or guess
+        elif self._parsed(self._text.value) != value:
             with self._text.changed.blocked():
                 self._text.value = as_text(value)
             self._text.native.setCursorPosition(0)
         blank = IF_BLANK.get(name) or as_text(self._field.default) or "auto"
-        guess = self._sheet.guess(name)
         self._text.native.setPlaceholderText(guess or blank)
         if self._origin is not None:
             unstated = "assumed" if guess else ""
@@ -129,18 +138,22 @@ class _Entry:
             self._sheet.set(**{self._name: self._at(step)})
 
     def _typed(self, text: str) -> None:
-        self._sheet.set(**{self._name: self._parsed(text)})
+        if text.strip():
+            self._emptied = False
+            self._sheet.set(**{self._name: self._parsed(text)})
+            return
+        with self._sheet.changed.blocked():
+            self._sheet.set(**{self._name: None})
+        self._emptied, self._beneath = True, self._sheet.values[self._name]
+        self._sheet.changed.emit()
+
+    def _left(self) -> None:
+        if self._emptied:
+            self._emptied = False
+            self.refresh()
 
     def _parsed(self, text: str) -> Any:
-        """A number if it reads as one; otherwise the text, for the model to accept or explain."""
-        if not text.strip():
-            return self._field.default
-        try:
-            if self._name == "channel_wavelengths_nm":
-                return tuple(map(float, text.replace(",", " ").split()))
-            return text if str in get_args(self._field.annotation) else float(text)
-        except ValueError:
-            return text
+        return from_text(self._field, text) if text.strip() else None
 
 
 def as_text(value: Any) -> str:

@@ -35,8 +35,9 @@ class HistoryPanel:
         self.offer([])
         dock.on_close(self._exports.close)
 
-    def offer(self, entries: list[Entry]) -> None:
-        self.entries = entries
+    def offer(self, entries: list[Entry], complete: bool = False) -> None:
+        """The last of the entries is the run's result if they are `complete`."""
+        self.entries, self._complete = entries, complete
         with self.scrubber.changed.blocked():
             self.scrubber.max = self.scrubber.value = max(len(entries) - 1, 0)
         for control in (self.scrubber, self._keep, self._gif):
@@ -44,7 +45,8 @@ class HistoryPanel:
 
     def _scrub(self, position: int) -> None:
         entry = self.entries[position]
-        self._results.show(entry.result)
+        final = self._complete and entry is self.entries[-1]
+        self._results.show(entry.result, step=None if final else entry.step)
         self._results.label()
         self._results.catch_up()
         self._mark(entry.step)

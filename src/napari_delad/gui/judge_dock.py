@@ -99,6 +99,8 @@ class JudgeDock(Dock):
         with self.reporting():
             source, result = self._pair()
             recipe, psf = result.metadata[layers.HEADER].recipe, result.metadata[layers.PSF]
+            if recipe is None:
+                raise InputError("This result is unfinished: some frames are not restored yet.")
             data, restored = layers.full_data(source), layers.full_data(result)
             truth = None if self._truth is None else layers.full_data(self._truth)
             for what, other in (("result", restored), ("truth", truth)):

@@ -1,24 +1,20 @@
 """What the docks need to know about napari layers."""
 
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from napari import Viewer
 from napari.layers import Image
 
-from napari_delad.errors import InputError
 from napari_delad.image import Array, guess_axes
-from napari_delad.io.header import Header
-from napari_delad.io.images import read_header
 
 # Keys of `layer.metadata`.
 ROLE = "delad_role"  # "result", "stage", "psf", "derived", or "aid" for what only serves to look at
 RECIPE, PSF, SOURCE = "delad_recipe", "delad_psf", "delad_source"
 HEADER, PRESET, SETTINGS = "delad_header", "delad_preset", "delad_settings"
 FILE = "delad_file"
+SCALE = "delad_scale"  # a result's scale as it was made; while that stands, its header's steps hold
 AXIS_WORDS = {letter.lower(): letter for letter in "TCZYX"}
 AXIS_WORDS |= {"time": "T", "channel": "C", "channels": "C", "ch": "C", "depth": "Z"}
 
@@ -51,25 +47,6 @@ def spacing_um(layer: Image) -> list[float | None]:
 def file_of(layer: Image) -> str | None:
     path = layer.source.path or layer.metadata.get(FILE)
     return None if path is None else str(path)
-
-
-def header_of(layer: Image) -> Header:
-    """What the layer's file said, corrected by what the layer now says."""
-    header = layer.metadata.get(HEADER)
-    if header is None and layer.source.path:
-        with suppress(InputError):  # another plugin's format
-            header = read_header(layer.source.path)
-    header = header or Header()
-    axes = header.axes if len(header.axes or "") == layer.ndim + layer.rgb else None
-    if (stated := stated_axes(layer.axis_labels, layer.units)) is not None:
-        axes = stated + "S" * layer.rgb
-    steps = dict(
-        zip(axes or "ZYX".rjust(layer.ndim)[-layer.ndim :], spacing_um(layer), strict=False)
-    )
-    height, width = steps.get("Y"), steps.get("X")
-    square = height and width and np.isclose(height, width, rtol=0.01)
-    pixel, z_step = width if square else header.pixel_um, steps.get("Z") or header.z_step_um
-    return replace(header, axes=axes, pixel_um=pixel, z_step_um=z_step)
 
 
 def stated_axes(labels: Sequence[object], units: Sequence[Any]) -> str | None:

@@ -10,7 +10,9 @@ from napari_delad.gui.controls import Menu, button
 from napari_delad.gui.dock import Dock
 from napari_delad.gui.forms import Form
 from napari_delad.gui.workers import Lane
-from napari_delad.settings.psf import FITTED_SETTING, MODEL_SETTINGS
+from napari_delad.settings.effects import models_in_use
+from napari_delad.settings.psf import BY_CHANNEL, FITTED_SETTING, MODEL_SETTINGS
+from napari_delad.settings.recipe import FIELDS
 
 MODEL_TITLES = {
     "given": "Estimate from the image",
@@ -31,6 +33,8 @@ ESSENTIAL = (
     "na",
     "wavelength_nm",
     "channel_wavelengths_nm",
+    "channel_modes",
+    "channel_pinholes_airy",
     "n_immersion",
 )
 OTHER = tuple(n for names in MODEL_SETTINGS.values() for n in names if n not in ESSENTIAL)
@@ -56,14 +60,16 @@ class PsfChooser:
         dock.on_close(self.lane.close)
 
     def applies(self, name: str) -> bool:
-        image = self._bench.image
-        flat = image is not None and image.ndim == 2
-        if flat and name in ("z_step_um", "channel_wavelengths_nm"):
+        bench, values = self._bench, self._bench.values
+        if name in bench.chosen() and values[name] != FIELDS[name].default:
+            return True  # so that it can be cleared
+        if name == "z_step_um" and bench.image is not None and bench.image.ndim == 2:
             return False
-        one_channel = "C" not in self._bench.axes
-        if name == "channel_wavelengths_nm" and one_channel and self._bench.values[name] is None:
+        if name.startswith("channel_") and "C" not in bench.axes:
             return False
-        return name in MODEL_SETTINGS[self._bench.values["psf_model"]]
+        if name in BY_CHANNEL and values[BY_CHANNEL[name]] is not None:
+            return False
+        return any(name in MODEL_SETTINGS[model] for model in models_in_use(values))
 
     def fit(self) -> None:
         with self._dock.reporting():

@@ -11,13 +11,14 @@ from napari_delad.gui.bench import Order
 from napari_delad.gui.controls import Menu, button, folded, row, wrapped
 from napari_delad.gui.dock import Dock
 from napari_delad.gui.forms import Form
+from napari_delad.gui.headers import header_of
 from napari_delad.gui.parts import small_data
 from napari_delad.gui.plots import DECADES, Picture
 from napari_delad.gui.psf_chooser import OTHER, PsfChooser
 from napari_delad.gui.slot import Slot
 from napari_delad.gui.workers import Lane
 from napari_delad.image import Array
-from napari_delad.settings.psf import FITTED_SETTING
+from napari_delad.settings.psf import FITTED_SETTING, PsfSettings
 
 PLANES_WITHOUT_AN_IMAGE = 32
 
@@ -52,6 +53,7 @@ class PsfDock(Dock):
         )
         distil = button("Distil", "Average the isolated beads into a PSF, and use it.", self.distil)
         self.keep_fresh(more.refresh, beads.reset_choices, self._request)
+        self.listen(self.viewer.dims.events.point, self._request)
         self.on_close(self.lane.close, self.distilling.close)
         self.lay_out(
             self.chooser.row,
@@ -63,12 +65,16 @@ class PsfDock(Dock):
             folded("From beads", "Measure the PSF on beads.", beads.with_label(distil)),
         )
 
-    def _request(self) -> None:
+    def _request(self, *_: object) -> None:
         bench = self.bench
-        asked = (dict(bench.values), bench.psf_layer, bench.image)
+        channel = self._channel_on_show()
+        asked = (dict(bench.values), bench.psf_layer, bench.image, channel, id(bench.found_psf))
         if asked == self._asked:
             return
         self._asked = asked
+        if (found := bench.found_psf) is not None and not bench.has_psf:
+            self.lane.request(lambda: _estimated(found, channel, bench.values["pixel_um"]))
+            return
         width = FITTED_SETTING.get(bench.values["psf_model"])
         if not bench.has_psf or (width and bench.values[width] is None):
             self.lane.cancel()
@@ -87,7 +93,13 @@ class PsfDock(Dock):
             self.lane.cancel()
             self._failed(str(error))
         else:
-            self.lane.request(lambda: _simulate(order, planes))
+            self.lane.request(lambda: _simulate(order, planes, channel))
+
+    def _channel_on_show(self) -> int:
+        image, axes = self.bench.image, self.bench.axes
+        if image is None or not 0 <= axes.find("C") < image.ndim:
+            return 0
+        return layers.position(self.viewer, image)[axes.index("C")]
 
     def _clear(self) -> None:
         self.drawing, self.add_button.enabled = None, False
@@ -125,7 +137,7 @@ class PsfDock(Dock):
             layer = self._bead_layer()
             if layer is None:
                 raise InputError("Open an image of beads first.")
-            data, header = small_data(layer, "an image of beads"), layers.header_of(layer)
+            data, header = small_data(layer, "an image of beads"), header_of(layer)
             self.message.say("Looking for beads…")
             spacing = (header.z_step_um, header.pixel_um, header.pixel_um)
             self.distilling.request(lambda: _distil(data, spacing))
@@ -138,28 +150,40 @@ class PsfDock(Dock):
         self.lane.cancel()  # its drawing would replace the count of beads
 
 
-def _simulate(order: Order, planes: int) -> Generator[Drawing, None, None]:
+def _simulate(order: Order, planes: int, channel: int) -> Generator[Drawing, None, None]:
+    """Draw the PSF that a run would give this channel."""
     # Imported in the worker, so that opening a dock does not wait for SciPy.
-    from napari_delad.io.images import read_image
+    from napari_delad.pipeline.given import one_point, read_given
     from napari_delad.psf.build import build_psf, side_view
-    from napari_delad.psf.clean import clean_psf
     from napari_delad.psf.measure import describe
 
-    settings = order.recipe().psf
+    recipe = order.recipe()
+    whole, given = recipe.psf, read_given(recipe.psf, recipe.stacks == "planes")
+    count = len(given.psfs) if given else whole.channel_count
+    settings = whole if given else whole.of_channel(min(channel, count - 1))
     spacing: tuple[float | None, ...] = (settings.z_step_um, settings.pixel_um, settings.pixel_um)
-    if settings.psf_model == "given":
-        stored = settings.psf_pixels
-        psf, notes = clean_psf(
-            stored.values if stored else read_image(settings.psf_file or "").pixels
-        )
-        spacing = (None, None, None, *(settings.psf_spacing_um or ()))[-3:]
+    if whole.passes_through(channel):
+        text = f"Channel {channel} is transmitted light, so it is left as it is."
+        yield Drawing(one_point(2), None, spacing, text)
+        return
+    if given is not None:
+        psf, notes, spacing = given.psfs[min(channel, count - 1)], given.notes, given.spacing
     else:
         psf, notes = build_psf(settings, planes if planes and settings.z_step_um else None), []
     side = psf[:, psf.shape[1] // 2] if psf.ndim == 3 else None
     if side is None and settings.psf_model not in ("given", *FITTED_SETTING):
         side, step = side_view(settings, psf.shape[1])
         spacing = (step, *spacing[1:])
-    yield Drawing(psf, side, spacing, " ".join([describe(psf, settings), *notes]))
+    which = [f"Channel {min(channel, count - 1)} of 0 to {count - 1}."] if count > 1 else []
+    yield Drawing(psf, side, spacing, " ".join([*which, describe(psf, settings), *notes]))
+
+
+def _estimated(psf: Array, channel: int, pixel: float | None) -> Generator[Drawing, None, None]:
+    from napari_delad.psf.measure import describe
+
+    plane = psf if psf.ndim == 2 else psf[min(channel, len(psf) - 1)]
+    text = f"Estimated by the last run. {describe(plane, PsfSettings())}"
+    yield Drawing(plane, None, (None, pixel, pixel), text)
 
 
 def _distil(data: Any, spacing: tuple[float | None, ...]) -> Generator[Drawing, None, None]:

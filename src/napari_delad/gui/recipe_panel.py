@@ -1,5 +1,6 @@
 """Save, load and copy the settings."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from qtpy.QtWidgets import QApplication, QFileDialog
@@ -8,9 +9,12 @@ from napari_delad.errors import InputError
 from napari_delad.gui import layers
 from napari_delad.gui.controls import button, column, row
 from napari_delad.gui.dock import Dock
+from napari_delad.gui.headers import header_of
+from napari_delad.io.images import open_image
 from napari_delad.io.recipes import load_recipe, recipe_from_toml, save_recipe
 from napari_delad.io.snippets import as_command, as_python
-from napari_delad.settings.recipe import Recipe
+from napari_delad.pipeline.resolve import Resolver
+from napari_delad.settings.recipe import CHOSEN, Recipe
 
 LONGEST_COMMAND = 8000  # what Windows' command prompt takes
 
@@ -56,7 +60,7 @@ class RecipePanel:
             recipe = None
             if layer in layers.images(viewer, None, "result"):
                 text = layer.metadata.get(layers.RECIPE)
-                recipe = recipe_from_toml(text) if text else layers.header_of(layer).recipe
+                recipe = recipe_from_toml(text) if text else header_of(layer).recipe
             if recipe is None:
                 raise InputError("Select a result in the layer list first.")
             self._bench.load(recipe)
@@ -64,11 +68,11 @@ class RecipePanel:
 
     def copy_python(self) -> None:
         with self._dock.reporting():
-            self._copy(as_python(self._recipe(), self._source_file()))
+            self._copy(as_python(self._beside_the_file(), self._source_file()))
 
     def copy_command(self) -> None:
         with self._dock.reporting():
-            recipe, source = self._recipe(), self._source_file()
+            recipe, source = self._beside_the_file(), self._source_file()
             if source is None:
                 raise InputError("A command needs the image in a file. Save it and open it again.")
             output = f"{Path(source).stem}_deconvolved.ome.tif"
@@ -81,6 +85,17 @@ class RecipePanel:
 
     def _recipe(self) -> Recipe:
         return self._bench.order(needs_image=False).recipe()
+
+    def _beside_the_file(self) -> Recipe:
+        """The recipe without what the image's file states, which code would give as if typed."""
+        recipe, file = self._recipe(), self._source_file()
+        if file is not None:
+            with suppress(InputError):  # another plugin's format
+                pixels, header = open_image(file)
+                brief = recipe.only(*CHOSEN, "fitted")
+                if Resolver(brief, pixels.shape, header, own=True).resolved().recipe == recipe:
+                    return brief
+        return recipe
 
     def _source_file(self) -> str | None:
         image = self._bench.image

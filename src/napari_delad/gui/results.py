@@ -1,5 +1,6 @@
 """Show iterates as layers: the estimate, the Landweber stages and a blind run's kernel."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,16 @@ from napari.layers import Image
 from napari_delad.events import Result
 from napari_delad.gui import layers
 from napari_delad.gui.controls import timer
+from napari_delad.gui.headers import header_of
 from napari_delad.gui.slot import Slot
 from napari_delad.image import Array, is_lazy
 from napari_delad.io.recipes import recipe_to_toml
+from napari_delad.pipeline.stores import result_header
 
 STAGES = 3
 BREATH_MS = 15
+UNFINISHED = "napari-delad, unfinished"
+MARKS = re.compile(r" \((iterate \d+|unfinished|iterate \d+, unfinished)\)")
 
 
 class ResultLayers:
@@ -28,6 +33,7 @@ class ResultLayers:
         self.estimate = Slot(viewer, "result")
         self.stages = [Slot(viewer, "stage") for _ in range(STAGES)]
         self.shown: Result | None = None
+        self._step: int | None = None
         self._selected = self._hidden_too = False
         self._timer = timer(self._catch_up)
 
@@ -40,10 +46,17 @@ class ResultLayers:
         self.source, self.shown, self._selected = source, None, False
         self.estimate = Slot(self._viewer, "result")
 
-    def show(self, result: Result, levels: list[Any] | None = None) -> None:
-        """Show the estimate, or its `levels` on the disk, and its stages that are in sight."""
-        self.shown = result
-        self._put(self.estimate, levels or result.image, "deconvolved")
+    def show(
+        self, result: Result, levels: list[Any] | None = None, step: int | None = None
+    ) -> None:
+        """Show the estimate, or its `levels` on the disk, and its stages that are in sight.
+
+        `step` is that of an iterate that is not the run's result.
+        """
+        self.shown, self._step = result, step
+        layer = self._put(self.estimate, levels or result.image, "deconvolved")
+        if layers.HEADER in layer.metadata:  # it must not be saved under an earlier recipe
+            self.label()
         for number, slot in enumerate(self.stages[: len(result.stages)]):
             if slot.layer is not None and slot.layer.visible:
                 self._put_stage(number)
@@ -61,9 +74,15 @@ class ResultLayers:
         return bool(self._timer.isActive())
 
     def label(self) -> None:
-        """Attach the recipe of the iterate on show."""
-        if self.estimate.layer is not None and self.shown is not None:
-            self._describe(self.estimate.layer, self.shown)
+        """Attach the recipe of the iterate on show, and have the name tell if it is one."""
+        if (layer := self.estimate.layer) is None or self.shown is None:
+            return
+        self._describe(layer, self.shown)
+        marks = [] if self._step is None else [f"iterate {self._step}"]
+        marks += [] if self.shown.finished else ["unfinished"]
+        name = MARKS.sub("", layer.name) + f" ({', '.join(marks)})" * bool(marks)
+        if name != layer.name:
+            layer.name = name
 
     def name_file(self, path: Path) -> None:
         if self.estimate.layer is not None:
@@ -79,7 +98,8 @@ class ResultLayers:
     def keep(self) -> None:
         """Copy the iterate on show to a layer of its own."""
         if self.shown is not None:
-            layer = self._put(Slot(self._viewer, "result"), self.shown.image.copy(), "kept")
+            suffix = "kept" if self.shown.finished else "kept (unfinished)"
+            layer = self._put(Slot(self._viewer, "result"), self.shown.image.copy(), suffix)
             self._describe(layer, self.shown)
 
     def show_psf(self, psf: Array) -> None:
@@ -123,15 +143,18 @@ class ResultLayers:
 
     def _describe(self, layer: Image, result: Result) -> None:
         assert self.source is not None
-        header = replace(
-            layers.header_of(self.source), axes=result.recipe.axes, recipe=result.recipe
-        )
-        layer.metadata = layer.metadata | {
+        header = result_header(header_of(self.source), result.recipe, result.image.shape)
+        metadata = layer.metadata | {
             layers.RECIPE: recipe_to_toml(result.recipe),
             layers.PSF: result.psf,
             layers.SOURCE: str(self.source.unique_id),
             layers.HEADER: header,
+            layers.SCALE: tuple(self.source.scale),
         }
+        if not result.finished:  # no recipe gives it
+            del metadata[layers.RECIPE]
+            metadata[layers.HEADER] = replace(header, recipe=None, deconvolved=UNFINISHED)
+        layer.metadata = metadata
 
     def _widen_contrast(self, layer: Image, image: Array) -> None:
         if (

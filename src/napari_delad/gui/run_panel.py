@@ -6,8 +6,9 @@ from functools import cached_property, partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
+from napari_delad.errors import is_warning
 from napari_delad.events import Result
-from napari_delad.gui.controls import Bar, button, column, row, timer
+from napari_delad.gui.controls import Bar, Message, button, column, row, timer
 from napari_delad.gui.destination import DestinationChooser
 from napari_delad.gui.dock import Dock
 from napari_delad.gui.history_panel import HistoryPanel
@@ -25,6 +26,7 @@ MORE_STEPS = 25
 LONG_RUN_S = 8  # by then, adding the stage layers is a small share of the run
 REPAINT_MS = 5
 METHOD_NAMES = {
+    "auto": "a method for each channel",
     "delad": "DELAD",
     "fast": "the fast solver",
     "hs": "blind HS",
@@ -49,6 +51,10 @@ class RunPanel:
             "More steps", f"Take {MORE_STEPS} more steps, or finish a stopped store.", self.carry_on
         )
         self.progress = Bar("How far the run has come.")
+        self.warnings = Message()
+        self._found: tuple[str, ...] = ()
+        """The last run's warnings, beyond those that were known before it."""
+        self._foreseen: tuple[str, ...] = ()
         self.plot = LossPlot()
         self.history = HistoryPanel(dock, self.results, self.plot.mark, self.more_button)
         self.destinations = DestinationChooser(self._bench)
@@ -57,13 +63,15 @@ class RunPanel:
         self.plot.hide()  # until there is a run
         self.widget = column(
             self.destinations.widget,
+            self.warnings,
             row(self.run_button, self.pause_button, self.stop_button),
             self.progress,
             dock.message,
             self._plots,
             self.history.widget,
         )
-        dock.keep_fresh(self.destinations.refresh)
+        dock.keep_fresh(self.destinations.refresh, self._warn)
+        dock.listen(self._bench.restarted, self._clear)
         dock.listen(dock.viewer.layers.events.removed, self._layer_removed)
         dock.on_close(self._forget, self.lane.close, self._repainted.stop)
         self._enable()
@@ -79,6 +87,9 @@ class RunPanel:
 
     def run(self) -> None:
         with self._dock.reporting():
+            self._found = ()
+            self._bench.refresh()  # the layer's scale or pixels may have changed
+            self._foreseen = self._bench.warnings
             self._run = Run(self._bench.order(), self.destinations.new())
             self._blind = not self._bench.has_psf or self._bench.values["method"] == "hs"
             if "kernel" in vars(self):
@@ -109,9 +120,29 @@ class RunPanel:
             self._run = run if run.destination else None
         self._enable()
 
+    def _warn(self) -> None:
+        refusal = [f"Cannot run: {self._bench.refusal}"] if self._bench.refusal else []
+        self.warnings.warn(list(dict.fromkeys([*refusal, *self._bench.warnings, *self._found])))
+
+    def _clear(self) -> None:
+        """What the last run left on show says nothing of another image or preset."""
+        if self.active:
+            return
+        self._found = ()
+        self._dock.message.say("")
+        self.progress.fill(0)
+        self.plot.wipe()
+        self.plot.hide()
+        if "kernel" in vars(self):
+            self.kernel.hide()
+        self.history.offer([])
+        if self._run is not None and self._run.destination is None:
+            self._run = None
+        self._enable()
+
     def _show_newest(self, run: Run, newest: Entry | None) -> None:
         if newest is not None:
-            self.results.show(newest.result, run.levels)
+            self.results.show(newest.result, run.levels, newest.step)
             self.plot.mark(newest.step)
 
     def _launch(self, work: Work[Report]) -> None:
@@ -137,7 +168,8 @@ class RunPanel:
             self.kernel.draw_psf(report.kernel, decades=2)
             self.kernel.show()
         if report.picture is not None:
-            self.results.show(report.picture, self._run.levels)
+            step = None if self._finished else report.step
+            self.results.show(report.picture, self._run.levels, step)
         self._repainted.start(REPAINT_MS)  # Qt paints first, so the cost includes that
 
     def _drawn(self) -> None:
@@ -159,7 +191,7 @@ class RunPanel:
     def _ended(self) -> None:
         if (run := self._run) is not None and self.active:
             self._conclude(run)
-            self.history.offer(run.history.entries)
+            self.history.offer(run.history.entries, self._finished)
             with self._dock.reporting():
                 self._finish_store(run)
         self._enable()
@@ -175,9 +207,10 @@ class RunPanel:
             return
         how = "Done" if self._finished else "Stopped"
         seconds, method = perf_counter() - self._began, METHOD_NAMES[result.recipe.method]
-        self._dock.message.say(
-            " ".join([f"{how} in {seconds:.1f} s with {method}.", *result.notes])
-        )
+        routine = (note for note in result.notes if not is_warning(note))
+        self._dock.message.say(" ".join([f"{how} in {seconds:.1f} s with {method}.", *routine]))
+        self._found = tuple(each for each in result.warnings if each not in self._foreseen)
+        self._warn()
         if run.destination is not None and not self._finished:
             self._dock.message.add(f"What is done is in {run.destination.path}")
         self._share_psf(result)
@@ -193,6 +226,9 @@ class RunPanel:
         """Offer what the run found out about the blur to the next run."""
         if self._blind and result.psf.size > 1:
             self.results.show_psf(result.psf)
+            if self._bench.image is self.results.source:
+                self._bench.found_psf = result.psf
+                self._bench.changed.emit()
             if self._finished and "kernel" in vars(self):  # the last draft may have been rejected
                 self.kernel.draw_psf(result.psf, decades=2)
             self._blind = False

@@ -64,12 +64,13 @@ class Run:
         from napari_delad.pipeline.scene import Scene
         from napari_delad.pipeline.stores import DiskStore
 
-        recipe = self._order.recipe()
+        resolved = self._order.resolved()
+        recipe = resolved.recipe
         scene = Scene(self._order.data, recipe)
         if self.destination is not None:
             make_folder(self.destination.path.parent)
             self._store = DiskStore(self.destination.path, self.destination.header)
-        self.job = Job(scene, recipe, store=self._store)
+        self.job = Job(scene, recipe, resolved.notes, self._store)
         try:
             yield from self.follow(self.job.steps())
         finally:

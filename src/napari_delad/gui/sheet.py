@@ -1,12 +1,12 @@
 """Settings as they stand in a form: as typed, and so not always valid."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 
 from psygnal import Signal
 from pydantic.fields import FieldInfo
 
-Origin = Literal["assumed", "read", "fitted", "typed"]
+from napari_delad.settings.recipe import Origin
 
 
 class Sheet:
@@ -18,8 +18,10 @@ class Sheet:
         self.origins: dict[str, Origin] = {}
 
     def set(self, origin: Origin = "typed", /, **values: Any) -> None:
-        self.values |= values
-        self.origins |= dict.fromkeys(values, origin)
+        """A value of None clears the setting."""
+        for name, value in values.items():
+            self.values[name] = self.fields[name].default if value is None else value
+            self.origins[name] = "assumed" if value is None else origin
         self.changed.emit()
 
     def origin(self, name: str) -> Origin:

@@ -4,6 +4,8 @@ from collections import deque
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from napari_delad.errors import WARNING, is_warning
+
 if TYPE_CHECKING:
     from napari_delad.batch.reports import Outcome, Progress
 
@@ -17,11 +19,15 @@ class Tally:
         self.table: Path | None = None
         self.counts: dict[str, int] = {}
         self.failures: list[str] = []
+        self.warnings: list[str] = []
         self._others: deque[str] = deque(maxlen=MOST_OTHERS)
         self._phase = "Starting…"
         self._seconds_left: float | None = None
 
     def add(self, report: "Progress") -> None:
+        if is_warning(report.phase):
+            self.warnings.append(report.phase)
+            return
         self._phase, self.progress = report.phase, report.progress
         self._seconds_left = report.seconds_left
         if (outcome := report.outcome) is not None:
@@ -55,4 +61,6 @@ def _line(outcome: "Outcome") -> str:
     name = outcome.source.name
     if outcome.status == "failed":
         return f"{name} failed: {outcome.message}"
-    return f"{name}: {outcome.seconds:.1f} s" if outcome.status == "done" else f"{name}: kept"
+    if outcome.status == "kept":
+        return f"{name}: kept"
+    return f"{name}: {outcome.seconds:.1f} s" + ", with a warning" * (WARNING in outcome.message)

@@ -1,6 +1,7 @@
 """Run generators in napari thread workers, safely."""
 
 import logging
+import sys
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -25,7 +26,9 @@ class _Failure(NamedTuple):
 def explain(error: BaseException) -> str:
     if isinstance(error, InputError):
         return str(error)
-    if isinstance(error, MemoryError) or "memory" in str(error).lower():
+    # torch cannot have run out of memory unless it is loaded, which takes seconds.
+    device = sys.modules.get("napari_delad.engines.device")
+    if isinstance(error, MemoryError) or (device is not None and device.ran_out_of_memory(error)):
         return (
             "There is not enough memory for this image. Crop it, close other programs, or choose "
             "the fast method or the CPU."

@@ -1,13 +1,15 @@
 """What a file says about its pixels."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import isclose
 from typing import Self
 
+from napari_delad.settings.psf import Mode
 from napari_delad.settings.recipe import Recipe
 
 SQUARE_WITHIN = 0.005
+CHANNEL_FIELDS = ("channel_names", "wavelengths_nm", "modes", "excitations_nm", "pinholes_airy")
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Header:
     wavelengths_nm: tuple[float | None, ...] | None = None
     """The emission of each channel."""
     confocal: bool | None = None
+    """True if every channel is confocal, and False if every one is widefield."""
     recipe: Recipe | None = None
     """How the file was made, if it is one of our results."""
     oblong_pixel_um: tuple[float, float] | None = None
@@ -35,6 +38,30 @@ class Header:
     """Where the first voxel lies along Z, Y and X, in the units of the steps."""
     stamp: str | None = None
     """Opaque text by which a batch recognises its own outputs."""
+    modes: tuple[Mode | None, ...] | None = None
+    """How each channel was imaged, where `confocal` does not tell it."""
+    excitations_nm: tuple[float | None, ...] | None = None
+    pinholes_airy: tuple[float | None, ...] | None = None
+    deconvolved: str | None = None
+    """The words by which the file's history tells of a deconvolution."""
+
+    def modes_of(self, count: int) -> tuple[Mode | None, ...]:
+        """Return the mode of each of `count` channels."""
+        if self.modes is not None:
+            return self.modes if len(self.modes) == count else (None,) * count
+        kinds: dict[bool | None, Mode] = {True: "confocal", False: "widefield"}
+        return (kinds.get(self.confocal),) * count
+
+    def with_modes(self, modes: Sequence[Mode | None]) -> Self:
+        """Return a copy from which `modes_of` gives these."""
+        kinds = set(modes)
+        confocal = bool(kinds) and kinds <= {"confocal", "spinning-disk"}
+        plain = kinds in ({"confocal"}, {"widefield"}, {None}, set())
+        return replace(
+            self,
+            confocal=confocal or (False if kinds == {"widefield"} else None),
+            modes=None if plain else tuple(modes),
+        )
 
     def steps(self) -> dict[str, float]:
         """The known step along each axis: seconds for T, and micrometres for Z, Y and X."""

@@ -1,7 +1,9 @@
 """Nikon ND2, through nd2."""
 
+import re
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import nd2
 import numpy as np
@@ -9,6 +11,7 @@ import numpy as np
 from napari_delad.image import Array
 from napari_delad.io.header import Header
 from napari_delad.io.lazy import Decoded
+from napari_delad.io.optics import deconvolution_in, disk_pinhole_airy, mode_of
 from napari_delad.io.quantities import positive, seconds
 from napari_delad.io.series import Series, axis_roles
 
@@ -35,12 +38,44 @@ def _header(file: nd2.ND2File) -> Header:
     for loop in file.experiment:
         if loop.type == "TimeLoop":
             steps["T"] = seconds(loop.parameters.periodMs, "ms")
-    modes = [" ".join(channel.microscope.modalityFlags) for channel in channels]
-    return Header(
+    modes = [mode_of(*channel.microscope.modalityFlags) for channel in channels]
+    emissions = tuple(positive(channel.channel.emissionLambdaNm) for channel in channels)
+    description = file.text_info.get("description", "")
+    header = Header(
         axes=axes,
         na=positive(microscope.objectiveNumericalAperture),
         n_immersion=positive(microscope.immersionRefractiveIndex),
         channel_names=tuple(channel.channel.name for channel in channels),
-        wavelengths_nm=tuple(positive(channel.channel.emissionLambdaNm) for channel in channels),
-        confocal=all("Confocal" in mode for mode in modes) or None,
-    ).with_steps(steps)
+        wavelengths_nm=emissions,
+        excitations_nm=tuple(
+            _laser_nm(description, number) or positive(channel.channel.excitationLambdaNm)
+            for number, channel in enumerate(channels)
+        ),
+        pinholes_airy=tuple(
+            _disk_pinhole(channel.microscope, nm) if mode == "spinning-disk" else None
+            for channel, mode, nm in zip(channels, modes, emissions, strict=True)
+        ),
+        deconvolved=deconvolution_in(description),
+    )
+    for number, channel in enumerate(channels):
+        # The flags say "fluorescence" of a camera's brightfield too, which has no emission.
+        if modes[number] is None and emissions[number]:
+            modes[number] = "widefield" if "camera" in channel.microscope.modalityFlags else None
+    return header.with_modes(modes).with_steps(steps)
+
+
+def _laser_nm(description: str, number: int) -> float | None:
+    """The one line that was on. The stated excitation is only a multiband filter's first band."""
+    planes = re.split(r"Plane #\d+:", description)[1:] or [description]
+    lines = re.findall(r"ExW:(\d+); Power:[ \d.]+; On", "".join(planes[number : number + 1]))
+    return positive(lines[0]) if len(lines) == 1 else None
+
+
+def _disk_pinhole(microscope: Any, emission_nm: float | None) -> float | None:
+    zoom = positive(microscope.zoomMagnification) or 1
+    return disk_pinhole_airy(
+        positive(microscope.pinholeDiameterUm),
+        zoom * (positive(microscope.objectiveMagnification) or 0),
+        positive(microscope.objectiveNumericalAperture),
+        emission_nm,
+    )

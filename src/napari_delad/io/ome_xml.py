@@ -4,6 +4,14 @@ import re
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from napari_delad.io.header import Header
+from napari_delad.io.optics import (
+    MODE_ATTRIBUTES,
+    OME_MODES,
+    deconvolution_in,
+    disk_pinhole_airy,
+    immersion_index,
+    mode_of,
+)
 from napari_delad.io.quantities import micrometres, positive, seconds
 from napari_delad.io.recipes import recipe_to_toml
 from napari_delad.io.record import RECIPE, RECORD, Record, read_record, with_recipe
@@ -17,53 +25,73 @@ def read_ome(root: Element, image: Element) -> tuple[Header, Record | None]:
     pixels = image.findall("{*}Pixels")[0]
     channels = pixels.findall("{*}Channel")
     settings = image.find("{*}ObjectiveSettings")
+    lens = _objective(root, settings) | ({} if settings is None else settings.attrib)
     linked = {link.get("ID") for link in image.findall("{*}AnnotationRef")}
     notes = {
         note.get("Namespace"): note.findtext("{*}Value")
         for note in root.findall("{*}StructuredAnnotations/{*}CommentAnnotation")
         if note.get("ID") in linked
     }
+    modes = [mode_of(*map(channel.get, MODE_ATTRIBUTES)) for channel in channels]
+    remarks = (text for namespace, text in notes.items() if namespace not in (RECIPE, RECORD))
     header = Header(
-        na=_aperture(root, settings),
-        n_immersion=None if settings is None else positive(settings.get("RefractiveIndex")),
+        na=positive(lens.get("LensNA")),
+        n_immersion=positive(lens.get("RefractiveIndex"))
+        or immersion_index(lens.get("Medium"), lens.get("Immersion")),
         channel_names=tuple(channel.get("Name", "") for channel in channels),
-        wavelengths_nm=tuple(_emission_nm(channel) for channel in channels),
-        confocal=is_confocal([channel.get("AcquisitionMode") for channel in channels]),
-    ).with_steps(
-        {axis: _step_um(pixels, axis) for axis in "ZYX"}
-        | {"T": seconds(pixels.get("TimeIncrement"), pixels.get("TimeIncrementUnit", "s"))}
+        wavelengths_nm=tuple(_nanometres(channel, "Emission") for channel in channels),
+        excitations_nm=tuple(_nanometres(channel, "Excitation") for channel in channels),
+        pinholes_airy=tuple(
+            _disk_pinhole(channel, lens) if mode == "spinning-disk" else None
+            for channel, mode in zip(channels, modes, strict=True)
+        ),
+        deconvolved=deconvolution_in(
+            root.get("Creator"), image.get("Name"), image.findtext("{*}Description"), *remarks
+        ),
     )
+    time = seconds(pixels.get("TimeIncrement"), pixels.get("TimeIncrementUnit", "s"))
+    header = header.with_modes(modes).with_steps(_steps_um(pixels) | {"T": time})
     return with_recipe(header, notes.get(RECIPE)), read_record(notes.get(RECORD))
 
 
-def is_confocal(modes: list[str | None]) -> bool | None:
-    """True or False only if the acquisition modes of all channels agree."""
-    if modes and all("Confocal" in (mode or "") for mode in modes):
-        return True
-    return False if set(modes) == {"WideField"} else None
+def _steps_um(pixels: Element) -> dict[str, float | None]:
+    """The schema's default unit is µm, but a bare 1 is also what programs write for "unknown".
+
+    It is a z step where there are planes, and the pixel size is known.
+    """
+    steps: dict[str, float | None] = {}
+    for axis in "XYZ":
+        size, unit = pixels.get(f"PhysicalSize{axis}"), pixels.get(f"PhysicalSize{axis}Unit")
+        meant = axis == "Z" and steps["X"] and pixels.get("SizeZ") != "1"
+        placeholder = unit is None and positive(size) == 1 and not meant
+        steps[axis] = None if placeholder else micrometres(size, unit or "um")
+    return steps
 
 
-def _step_um(pixels: Element, axis: str) -> float | None:
-    size, unit = pixels.get(f"PhysicalSize{axis}"), pixels.get(f"PhysicalSize{axis}Unit")
-    # The schema's default unit is µm, but a bare 1 is what programs write for "unknown".
-    return None if unit is None and positive(size) == 1 else micrometres(size, unit or "um")
-
-
-def _emission_nm(channel: Element) -> float | None:
-    value, unit = channel.get("EmissionWavelength"), channel.get("EmissionWavelengthUnit", "nm")
+def _nanometres(channel: Element, light: str) -> float | None:
+    value, unit = channel.get(f"{light}Wavelength"), channel.get(f"{light}WavelengthUnit", "nm")
     if unit == "nm":
         return positive(value)
     length = micrometres(value, unit)
     return length and 1000 * length
 
 
-def _aperture(root: Element, settings: Element | None) -> float | None:
+def _disk_pinhole(channel: Element, lens: dict[str, str]) -> float | None:
+    return disk_pinhole_airy(
+        micrometres(channel.get("PinholeSize"), channel.get("PinholeSizeUnit", "um")),
+        positive(lens.get("CalibratedMagnification") or lens.get("NominalMagnification")),
+        positive(lens.get("LensNA")),
+        _nanometres(channel, "Emission"),
+    )
+
+
+def _objective(root: Element, settings: Element | None) -> dict[str, str]:
     objectives = [
         objective
         for objective in root.findall("{*}Instrument/{*}Objective")
         if settings is None or objective.get("ID") == settings.get("ID")
     ]
-    return positive(objectives[0].get("LensNA")) if len(objectives) == 1 else None
+    return objectives[0].attrib if len(objectives) == 1 else {}
 
 
 def write_ome(header: Header, record: Record, pixel_type: str) -> bytes:
@@ -114,8 +142,8 @@ def _add_pixels(image: Element, header: Header, record: Record, pixel_type: str)
         pixels.attrib |= {name: str(step), f"{name}Unit": unit}
     names = dict(enumerate(header.channel_names or ()))
     wavelengths = dict(enumerate(header.wavelengths_nm or ()))
-    modes = {True: "LaserScanningConfocalMicroscopy", False: "WideField", None: None}
-    for number in range(sizes["C"]):
+    excitations = dict(enumerate(header.excitations_nm or ()))
+    for number, mode in enumerate(header.modes_of(sizes["C"])):
         _add(
             pixels,
             "Channel",
@@ -123,7 +151,8 @@ def _add_pixels(image: Element, header: Header, record: Record, pixel_type: str)
             SamplesPerPixel=samples,
             Name=names.get(number),
             EmissionWavelength=wavelengths.get(number),
-            AcquisitionMode=modes[header.confocal],
+            ExcitationWavelength=excitations.get(number),
+            AcquisitionMode=OME_MODES.get(mode),
         )
     _add(pixels, "TiffData", IFD=0, PlaneCount=sizes["T"] * sizes["C"] * sizes["Z"])
 

@@ -3,31 +3,51 @@
 import os
 import re
 import tomllib
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, get_args
 
 import tomli_w
 
 from napari_delad.errors import InputError
+from napari_delad.image import StoredArray
 from napari_delad.io.files import written_whole
 from napari_delad.settings.presets import with_preset
-from napari_delad.settings.recipe import Recipe
+from napari_delad.settings.psf import BY_CHANNEL
+from napari_delad.settings.recipe import FIELDS, Origin, Recipe
 
 RecipeSource = Recipe | str | os.PathLike[str]
-VERSION = 1
+VERSION = 2
+FILE_SETTINGS = ("psf_file", "flat_file")
 LARGEST_FILE = 2**30
 BACKSLASHES = "A backslash between double quotes is an escape: write a path with / instead."
 
 
 def chosen_settings(recipe: Recipe) -> dict[str, Any]:
-    """Those that differ from the defaults."""
-    defaults = Recipe().flat()
-    return {name: value for name, value in recipe.flat().items() if value != defaults[name]}
+    """Return the settings that were typed or differ from the defaults."""
+    origins = recipe.origins
+    return {
+        name: value
+        for name, value in recipe.flat().items()
+        if value != FIELDS[name].default or origins.get(name) == "typed"
+    }
 
 
 def recipe_to_toml(recipe: Recipe) -> str:
-    return tomli_w.dumps({"version": VERSION} | recipe.model_dump(mode="json", exclude_none=True))
+    """Return every setting, and then the table `origins`.
+
+    That repeats each value that was not typed, so that a later edit shows as typed. It also lists
+    the defaults that were typed.
+    """
+    settings, values = recipe.model_dump(mode="json", exclude_none=True), recipe.flat()
+    plain = _flattened(settings)
+    origins: dict[str, Any] = {} if recipe.image is None else {"image": recipe.image}
+    for name, origin in recipe.origins.items():
+        is_array = isinstance(values[name], StoredArray)
+        if not is_array and (origin != "typed" or values[name] == FIELDS[name].default):
+            origins.setdefault(origin, {})[name] = plain[name]
+    return tomli_w.dumps({"version": VERSION} | settings | {"origins": origins})
 
 
 def recipe_from_toml(text: str) -> Recipe:
@@ -39,18 +59,49 @@ def recipe_from_toml(text: str) -> Recipe:
     version = values.pop("version", None)
     if not isinstance(version, int):
         raise InputError(f"This is not a recipe: its first line should be `version = {VERSION}`.")
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         raise InputError(
-            f"The recipe has version {version!r}, and this release reads version {VERSION}. "
+            f"The recipe has version {version!r}, and this release reads versions 1 to {VERSION}. "
             "Upgrade napari-delad."
         )
-    return Recipe.checked(values)
+    table = values.pop("origins", None) if version > 1 else None
+    recipe, written = Recipe.checked(values), _flattened(values)
+    if version == 1:
+        return Recipe.of(recipe.flat(), _origins_of_version_1(recipe, written))
+    if table is None:
+        return Recipe.of(recipe.flat(), dict.fromkeys(written, "typed"))
+    return _with_origins(recipe, written, table)
+
+
+def _flattened(table: dict[str, Any]) -> dict[str, Any]:
+    sections = (value if isinstance(value, dict) else {key: value} for key, value in table.items())
+    return {name: value for section in sections for name, value in section.items()}
+
+
+def _origins_of_version_1(recipe: Recipe, written: dict[str, Any]) -> dict[str, Origin]:
+    """Version 1 wrote every default. Only beside an NA did those override a file's optics."""
+    simulated = recipe.psf.na is not None and recipe.psf.psf_model != "given"
+    optics = {"wavelength_nm", "n_immersion"} & written.keys() if simulated else ()
+    return dict.fromkeys((*recipe.origins, *optics), "unknown")
+
+
+def _with_origins(recipe: Recipe, written: dict[str, Any], table: Any) -> Recipe:
+    damaged = InputError("The recipe's table `origins` is damaged. Delete it, or save it again.")
+    if not isinstance(table, dict) or not isinstance(image := table.pop("image", None), str | None):
+        raise damaged
+    origins: dict[str, Origin] = {}
+    for origin, listed in table.items():
+        if origin not in get_args(Origin) or not isinstance(listed, dict):
+            raise damaged
+        for name in listed.keys() & written.keys():
+            origins[name] = origin if listed[name] == written[name] else "typed"
+    return Recipe.of(recipe.flat(), origins, image)
 
 
 def save_recipe(recipe: Recipe, path: str | Path, overwrite: bool = False) -> None:
     try:
         with written_whole(Path(path), overwrite) as scratch:
-            scratch.write_text(recipe_to_toml(recipe), encoding="utf-8")
+            scratch.write_text(recipe_to_toml(with_absolute_paths(recipe)), encoding="utf-8")
     except UnicodeEncodeError as error:
         raise InputError("The recipe names a file whose path is not UTF-8. Rename it.") from error
 
@@ -70,8 +121,18 @@ def load_recipe(path: str | Path) -> Recipe:
     if "\0" in text:
         raise not_utf8
     recipe, folder = recipe_from_toml(text), path.absolute().parent
-    files = {"psf_file": recipe.psf.psf_file, "flat_file": recipe.ground.flat_file}
-    return recipe.changed(**{name: _located(file, folder) for name, file in files.items() if file})
+    return _with_files(recipe, lambda file: _located(file, folder))
+
+
+def with_absolute_paths(recipe: Recipe) -> Recipe:
+    """Name the files that lie in the working folder so that they are found from any other."""
+    return _with_files(recipe, lambda file: os.path.abspath(file) if os.path.exists(file) else file)  # noqa: PTH100, PTH110
+
+
+def _with_files(recipe: Recipe, renamed: Callable[[str], str]) -> Recipe:
+    values = recipe.flat()
+    files = {name: renamed(values[name]) for name in FILE_SETTINGS if values[name]}
+    return Recipe.of(values | files, recipe.origins, recipe.image)
 
 
 def _located(file: str, folder: Path) -> str:
@@ -88,8 +149,12 @@ def combined(recipe: RecipeSource | None, preset: str | None, settings: dict[str
     """`settings` override the `preset`, which overrides the `recipe`."""
     if not isinstance(recipe, Recipe):
         recipe = Recipe() if recipe is None else load_recipe(os.fspath(recipe))
-    if "psf_file" in settings:
+    files = {name: str(file) for name in FILE_SETTINGS if (file := settings.get(name))}
+    if "psf_file" in files or settings.get("psf_pixels") is not None:
         settings = {"psf_model": "given", "psf_pixels": None} | settings
-    if "flat_file" in settings:
+    if "flat_file" in files:
         settings = {"flat_pixels": None} | settings
-    return (recipe if preset is None else with_preset(recipe, preset)).changed(**settings)
+    for name, listed in BY_CHANNEL.items():
+        if settings.get(name) is not None:
+            settings = {listed: None} | settings
+    return (recipe if preset is None else with_preset(recipe, preset)).changed(**settings | files)

@@ -14,6 +14,7 @@ from napari_delad.image import AXIS_ROLES, check_axes, guess_axes
 from napari_delad.io.header import Header
 from napari_delad.io.layout import Layout
 from napari_delad.io.recipes import recipe_from_toml
+from napari_delad.settings.psf import Mode
 
 logger = logging.getLogger(__name__)
 RECIPE, RECORD = "napari-delad/recipe", "napari-delad/record"
@@ -37,6 +38,10 @@ class Record(BaseModel, frozen=True):
     unitless_scale: tuple[float, float, float] | None = None
     origin: tuple[float, float, float] | None = None
     stamp: str | None = None
+    modes: tuple[Mode | None, ...] | None = None
+    excitations_nm: tuple[float | None, ...] | None = None
+    pinholes_airy: tuple[float | None, ...] | None = None
+    deconvolved: str | None = None
 
     @model_validator(mode="after")
     def _check_layout(self) -> Self:
@@ -79,6 +84,8 @@ class Record(BaseModel, frozen=True):
         if not self.fits(shape):
             return header
         missing = {name for name in HEADER_FIELDS if getattr(header, name) is None}
+        if self.modes is not None:  # OME has no word for some of them
+            missing.add("modes")
         header = replace(header, **self.model_dump(include=missing))
         return replace(header, axes=None) if self.axes_guessed else header
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from napari_delad.image import MOST_STORED_PIXELS, check_pixels, check_size
-from napari_delad.io.header import Header
+from napari_delad.io.header import CHANNEL_FIELDS, Header
 from napari_delad.io.layout import Layout
 from napari_delad.io.lazy import LazyPixels, Stored
 from napari_delad.io.record import Record
@@ -30,11 +30,10 @@ class Series:
         header = self.header
         if header.axes is not None:
             count = self.shape[header.axes.index("C")] if "C" in header.axes else 1
-            header = replace(
-                header,
-                channel_names=_for_each_channel(header.channel_names, count),
-                wavelengths_nm=_for_each_channel(header.wavelengths_nm, count),
-            )
+            lists: dict[str, Any] = {
+                name: _for_each_channel(getattr(header, name), count) for name in CHANNEL_FIELDS
+            }
+            header = replace(header, **lists)
         return header if self.record is None else self.record.completed(header, self.shape)
 
     def tidy_header(self) -> Header:

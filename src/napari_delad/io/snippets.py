@@ -7,13 +7,17 @@ from typing import Any
 
 from napari_delad.image import StoredArray
 from napari_delad.io.recipes import chosen_settings
+from napari_delad.settings.effects import why_unused
 from napari_delad.settings.recipe import Recipe
 
 
 def _chosen(recipe: Recipe) -> dict[str, Any]:
+    """A setting that was only read, and has no effect, would be reported as such once typed."""
+    values, origins = recipe.flat(), recipe.origins
     return {
         name: value.to_text() if isinstance(value, StoredArray) else value
         for name, value in chosen_settings(recipe).items()
+        if origins[name] == "typed" or why_unused(name, values) is None
     }
 
 

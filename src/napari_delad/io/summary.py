@@ -11,7 +11,6 @@ from napari_delad.io.recipes import chosen_settings
 from napari_delad.settings.recipe import Recipe
 
 UNSTATED = "not stated"
-KINDS = {True: "confocal", False: "widefield", None: UNSTATED}
 
 
 def describe_file(path: str | Path) -> str:
@@ -40,10 +39,16 @@ def _facts(pixels: LazyPixels, header: Header) -> Iterator[tuple[str, str]]:
         yield "z step", _amount(header.z_step_um, " µm")
     if axes is None or "T" in axes:
         yield "time step", _amount(header.time_step_s, " s")
-    yield "microscope", KINDS[header.confocal]
+    modes = header.modes or header.modes_of(1)
+    yield (
+        "microscope",
+        ", ".join(m or UNSTATED for m in (modes if len({*modes}) > 1 else modes[:1])),
+    )
     yield "NA", _amount(header.na)
     yield "immersion index", _amount(header.n_immersion)
     yield from _channels(header)
+    if header.deconvolved is not None:
+        yield "deconvolved", header.deconvolved
     if header.recipe is not None:
         yield from _settings(header.recipe)
 
@@ -51,11 +56,19 @@ def _facts(pixels: LazyPixels, header: Header) -> Iterator[tuple[str, str]]:
 def _channels(header: Header) -> Iterator[tuple[str, str]]:
     names = dict(enumerate(header.channel_names or ()))
     wavelengths = dict(enumerate(header.wavelengths_nm or ()))
+    lasers = dict(enumerate(header.excitations_nm or ()))
+    pinholes = dict(enumerate(header.pinholes_airy or ()))
     if not (names or wavelengths):
         yield "channels", f"names and emission {UNSTATED}"
-    for number in names | wavelengths:
-        emission = _amount(wavelengths.get(number), " nm")
-        yield f"channel {number}", f"{names.get(number) or 'unnamed'}, emission {emission}"
+    for number in names | wavelengths | lasers | pinholes:
+        text = (
+            f"{names.get(number) or 'unnamed'}, emission {_amount(wavelengths.get(number), ' nm')}"
+        )
+        if lasers.get(number):
+            text += f", excitation {_amount(lasers[number], ' nm')}"
+        if pinholes.get(number):
+            text += f", pinhole {_amount(pinholes[number], ' Airy units')}"
+        yield f"channel {number}", text
 
 
 def _settings(recipe: Recipe) -> Iterator[tuple[str, str]]:

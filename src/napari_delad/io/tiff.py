@@ -15,6 +15,7 @@ from napari_delad.io.blocks import blocks
 from napari_delad.io.header import Header
 from napari_delad.io.imagej import read_imagej
 from napari_delad.io.ome_xml import read_ome, write_ome
+from napari_delad.io.optics import deconvolution_in
 from napari_delad.io.quantities import UM_PER_UNIT, micrometres
 from napari_delad.io.record import Groups, indices_of, record_of
 from napari_delad.io.series import Series, axis_roles, check_stored_size
@@ -83,6 +84,9 @@ def _described(path: Path, tiff: tifffile.TiffFile, number: int, root: Element |
     else:
         unit = RESOLUTION_UNITS.get(series.keyframe.resolutionunit)
         header = Header().with_steps({"Y": _measured(height, unit), "X": _measured(width, unit)})
+    if series.kind != "ome" and header.deconvolved is None:
+        page = series.keyframe
+        header = replace(header, deconvolved=deconvolution_in(page.software, page.description))
     # Writers tag any 3 or 4 planes as planar colour, so that says nothing of what they are.
     unnamed = set(series.axes) & set("QI") or (series.kind != "ome" and "SY" in series.axes)
     axes = None if unnamed else axis_roles(series.axes, series.shape, spectral="E")

@@ -13,7 +13,7 @@ import numpy as np
 from napari_delad.image import Array
 from napari_delad.io.header import Header
 from napari_delad.io.lazy import Decoded
-from napari_delad.io.ome_xml import is_confocal
+from napari_delad.io.optics import MODE_ATTRIBUTES, deconvolution_in, immersion_index, mode_of
 from napari_delad.io.quantities import micrometres, rounded
 from napari_delad.io.series import Series, axis_roles
 
@@ -65,18 +65,32 @@ def _header(root: Element) -> Header:
     image = "Metadata/Information/Image"
     channels = root.findall(f"{image}/Dimensions/Channels/Channel")
     used = root.find(f"{image}/ObjectiveSettings/ObjectiveRef")
-    apertures = [
-        objective.findtext("LensNA")
+    objectives = [
+        objective
         for objective in root.findall("Metadata/Information/Instrument/Objectives/Objective")
         if used is None or objective.get("Id") == used.get("Id")
     ]
-    return Header(
-        na=rounded(apertures[0]) if len(apertures) == 1 else None,
-        n_immersion=rounded(root.findtext(f"{image}/ObjectiveSettings/RefractiveIndex")),
+    lens = objectives[0] if len(objectives) == 1 else Element("Objective")
+    medium = root.findtext(f"{image}/ObjectiveSettings/Medium")
+    processing = root.iterfind("Metadata/Information/Processing//*")
+
+    def numbers(tag: str) -> tuple[float | None, ...]:
+        return tuple(rounded(channel.findtext(tag)) for channel in channels)
+
+    header = Header(
+        na=rounded(lens.findtext("LensNA")),
+        n_immersion=rounded(root.findtext(f"{image}/ObjectiveSettings/RefractiveIndex"))
+        or immersion_index(medium, lens.findtext("Immersion")),
         channel_names=tuple(channel.get("Name", "") for channel in channels),
-        wavelengths_nm=tuple(rounded(each.findtext("EmissionWavelength")) for each in channels),
-        confocal=is_confocal([channel.findtext("AcquisitionMode") for channel in channels]),
-    ).with_steps(
+        wavelengths_nm=numbers("EmissionWavelength"),
+        excitations_nm=numbers("ExcitationWavelength"),
+        pinholes_airy=numbers("PinholeSizeAiry"),
+        deconvolved=deconvolution_in(
+            *(f"{step.tag} = {(step.text or '').strip()}".rstrip("= ") for step in processing)
+        ),
+    )
+    modes = [mode_of(*map(channel.findtext, MODE_ATTRIBUTES)) for channel in channels]
+    return header.with_modes(modes).with_steps(
         {
             axis: micrometres(root.findtext(f"Metadata/Scaling/*/*[@Id='{axis}']/Value"), "m")
             for axis in "ZYX"

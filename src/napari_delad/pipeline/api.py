@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,16 +13,16 @@ from numpy.typing import ArrayLike
 
 from napari_delad.errors import InputError
 from napari_delad.events import Result, Step
-from napari_delad.image import StoredArray
+from napari_delad.image import as_source
 from napari_delad.io.files import written_whole
 from napari_delad.io.header import Header
 from napari_delad.io.images import open_image
 from napari_delad.io.recipes import RecipeSource, combined
+from napari_delad.pipeline.given import stored_psf
 from napari_delad.pipeline.job import Job
-from napari_delad.pipeline.metadata import with_header
+from napari_delad.pipeline.resolve import resolve
 from napari_delad.pipeline.scene import Scene
 from napari_delad.pipeline.stores import DiskStore
-from napari_delad.psf.clean import as_psf
 from napari_delad.settings.recipe import Recipe
 
 ImageSource = ArrayLike | str | os.PathLike[str]
@@ -64,31 +64,27 @@ def iterate(
     **settings: Any,
 ) -> Iterator[Step]:
     """Yield the steps of `deconvolve`. The snapshot of the last one is its result."""
-    chosen, notes = combined(recipe, preset, settings | _psf_settings(psf)), list[str]()
-    header = Header()
-    if isinstance(image, str | os.PathLike):
-        image, header, chosen, notes = opened(image, chosen, set(settings))
+    asked = combined(recipe, preset, settings | _psf_settings(psf, settings))
+    pixels, header = opened(image)
+    resolved = resolve(asked, pixels, header)
+    chosen, notes = resolved.recipe, resolved.notes
     if out is None:
-        return Job(Scene(image, chosen), chosen, notes).steps()
+        return Job(Scene(pixels, chosen), chosen, notes).steps()
     if Path(out).suffix.lower() != ".zarr":
         raise InputError(f"out = {os.fspath(out)!r} must end in .zarr.")
-    return _written(Scene(image, chosen), chosen, notes, header, Path(out))
+    return _written(Scene(pixels, chosen), chosen, notes, header or Header(), Path(out))
 
 
-def opened(
-    path: str | os.PathLike[str], recipe: Recipe, typed: set[str]
-) -> tuple[Any, Header, Recipe, list[str]]:
-    """A file's pixels and header, and the recipe as the header fills it in, with notes on that."""
-    pixels, header = open_image(os.fspath(path))
-    return (
-        pixels if pixels.reads_in_part else np.asarray(pixels),
-        header,
-        *with_header(recipe, header, typed),
-    )
+def opened(image: ImageSource) -> tuple[Any, Header | None]:
+    """Return the pixels, and the header if `image` is a file."""
+    if not isinstance(image, str | os.PathLike):
+        return as_source(image), None
+    pixels, header = open_image(os.fspath(image))
+    return pixels if pixels.reads_in_part else np.asarray(pixels), header
 
 
 def _written(
-    scene: Scene, recipe: Recipe, notes: list[str], header: Header, out: Path
+    scene: Scene, recipe: Recipe, notes: Sequence[str], header: Header, out: Path
 ) -> Iterator[Step]:
     with written_whole(out, overwrite=False) as scratch:
         store = DiskStore(scratch, replace(header, stamp=None))
@@ -101,9 +97,10 @@ def _written(
     yield replace(step, snapshot=partial(replace, result, image=open_image(out).pixels))
 
 
-def _psf_settings(psf: ImageSource | None) -> dict[str, Any]:
+def _psf_settings(psf: ImageSource | None, settings: dict[str, Any]) -> dict[str, Any]:
     if psf is None:
         return {}
     if isinstance(psf, str | os.PathLike):
         return {"psf_file": os.path.abspath(psf)}  # noqa: PTH100
-    return {"psf_file": None, "psf_pixels": StoredArray(as_psf(psf))}
+    channel_axis = None if settings.get("psf_axes", "auto") == "auto" else 0
+    return {"psf_file": None, "psf_pixels": stored_psf(psf, channel_axis)}

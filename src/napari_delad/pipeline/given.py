@@ -1,18 +1,17 @@
 """Match PSFs to an image: a given one to its voxel size, and one to each of its channels."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from napari_delad.errors import InputError
-from napari_delad.image import Array, check_psf_size
+from napari_delad.image import Array, StoredArray, as_array, check_psf_size
 from napari_delad.io.header import Header
 from napari_delad.io.images import open_image
 from napari_delad.psf.build import build_psf
 from napari_delad.psf.clean import as_psf, clean_psf, resample_psf
 from napari_delad.settings.psf import PsfSettings
-from napari_delad.settings.recipe import Recipe
 
 
 class GivenPsf(NamedTuple):
@@ -20,9 +19,20 @@ class GivenPsf(NamedTuple):
     psfs: list[Array]
     """One, or one for each channel if the file has channels."""
     notes: list[str]
+    spacing: tuple[float | None, ...]
+    """The voxel size of `psfs` along Z, Y and X, as far as it is known."""
 
 
-def read_given(settings: PsfSettings) -> GivenPsf | None:
+def stored_psf(pixels: Any, channel_axis: int | None) -> StoredArray:
+    """Check a PSF that was given as an array, and make it a recipe's value."""
+    check_psf_size(getattr(pixels, "shape", ()))
+    if channel_axis is None:
+        return StoredArray(as_psf(pixels))
+    return StoredArray(np.moveaxis(as_array(pixels, "PSF"), channel_axis, 0))
+
+
+def read_given(settings: PsfSettings, planewise: bool = False) -> GivenPsf | None:
+    """Return the PSF as a run takes it; with `planewise`, only the focal plane of a volume."""
     if settings.psf_model != "given":
         return None
     if settings.psf_pixels is not None:
@@ -33,7 +43,9 @@ def read_given(settings: PsfSettings) -> GivenPsf | None:
         pixels = np.asarray(lazy)
     else:
         return None
-    axes = header.axes or ""
+    axes = (header.axes or "") if settings.psf_axes == "auto" else settings.psf_axes
+    if "C" in axes and len(axes) != pixels.ndim:
+        raise InputError(f"psf_axes = {axes} does not fit a PSF of shape {pixels.shape}.")
     raws = [
         as_psf(each)
         for each in (np.moveaxis(pixels, axes.index("C"), 0) if "C" in axes else [pixels])
@@ -43,13 +55,35 @@ def read_given(settings: PsfSettings) -> GivenPsf | None:
     if (spacings := _spacings(settings, header, raws[0].ndim)) is not None:
         notes.append("The PSF was resampled to the image's voxel size.")
         psfs = tuple(resample_psf(psf, *spacings) for psf in psfs)
-    return GivenPsf(raws[0], list(psfs), notes)
+    if planewise and psfs[0].ndim == 3:
+        notes.append("The focal plane of the 3D PSF was used for every plane.")
+        focal = [psf[psf.max((1, 2)).argmax()] for psf in psfs]
+        psfs = tuple(plane / plane.sum() for plane in focal)
+    spacing = (
+        settings.z_step_um or header.z_step_um,
+        *[settings.pixel_um or header.pixel_um] * 2,
+    )
+    return GivenPsf(raws[0], list(psfs), notes, spacing)
 
 
-def by_wavelength(recipe: Recipe, wavelengths: Sequence[float], planes: int | None) -> Array:
-    """Simulate a PSF for each channel."""
-    each = {nm: build_psf(recipe.changed(wavelength_nm=nm).psf, planes) for nm in set(wavelengths)}
-    return by_channel([each[nm] for nm in wavelengths])
+def simulated_by_channel(settings: PsfSettings, planes: int | None) -> Array:
+    """Simulate the PSF, or a stack with one for each channel if the settings list their optics."""
+    counts = {len(values) for values in settings.channel_lists().values()} or {1}
+    if len(counts) > 1:
+        raise InputError(f"The lists {', '.join(settings.channel_lists())} differ in length.")
+    owns = [settings.of_channel(number) for number in range(counts.pop())]
+    restored = {own for number, own in enumerate(owns) if not settings.passes_through(number)}
+    built = {own: build_psf(own, planes) for own in restored}
+    point = one_point(2 if planes is None else 3)
+    psfs = [point if settings.passes_through(n) else built[own] for n, own in enumerate(owns)]
+    alike = len(built) == 1 and "transmitted" not in (settings.channel_modes or ())
+    listed = settings.channel_wavelengths_nm is not None
+    return psfs[0] if len(psfs) == 1 or (alike and not listed) else by_channel(psfs)
+
+
+def one_point(ndim: int) -> Array:
+    """Return the PSF that leaves an image as it is."""
+    return np.ones([1] * ndim, np.float32)
 
 
 def by_channel(psfs: Sequence[Array]) -> Array:

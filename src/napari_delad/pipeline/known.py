@@ -2,15 +2,14 @@
 
 from napari_delad.errors import InputError
 from napari_delad.image import Array
-from napari_delad.pipeline.given import by_wavelength
+from napari_delad.pipeline.given import simulated_by_channel
 from napari_delad.pipeline.scene import Scene
 from napari_delad.psf.build import build_psf
-from napari_delad.settings.psf import FITTED_SETTING
 from napari_delad.settings.recipe import Recipe
 
 
 def known_psf(scene: Scene, recipe: Recipe) -> Array | None:
-    """The given or simulated PSF, if there is one; stacked if the channels' wavelengths differ."""
+    """The given or simulated PSF, if there is one; stacked if the channels' optics differ."""
     if recipe.psf.psf_model == "given":
         return scene.given_psf
     planes = scene.stack.frame_shape[0] if scene.stack.volumes else None
@@ -19,13 +18,15 @@ def known_psf(scene: Scene, recipe: Recipe) -> Array | None:
 
 
 def _simulated(scene: Scene, recipe: Recipe, planes: int | None) -> Array:
-    settings = recipe.psf
-    wavelengths = settings.channel_wavelengths_nm
-    if not wavelengths or settings.psf_model in FITTED_SETTING or recipe.method == "hs":
+    settings, count = recipe.psf, len(scene.channels)
+    if not settings.is_optical:
         return build_psf(settings, planes)
-    if len(wavelengths) != len(scene.channels):
-        raise InputError(
-            f"There are {len(wavelengths)} channel wavelengths, but the image, with axes "
-            f"{scene.stack.axes}, has {len(scene.channels)} channels."
-        )
-    return by_wavelength(recipe, wavelengths, planes)
+    for name, values in settings.channel_lists().items():
+        if len(values) != count:
+            raise InputError(
+                f"{name} has {len(values)} values, but the image, with axes "
+                f"{scene.stack.axes}, has {count} channels."
+            )
+    if recipe.method == "hs":
+        return build_psf(settings.of_channel(scene.channels.index(scene.liveliest)), planes)
+    return simulated_by_channel(settings, planes)

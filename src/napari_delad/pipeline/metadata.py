@@ -1,73 +1,86 @@
 """Turn what a file says about itself into settings."""
 
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from napari_delad.errors import InputError
 from napari_delad.io.header import Header
-from napari_delad.settings.recipe import Recipe
+from napari_delad.settings.base import accepts
+from napari_delad.settings.psf import BY_CHANNEL, EXCITATION_RATIO, SCALAR_OF, Mode
+from napari_delad.settings.recipe import FIELDS
 
-IMMERSIONS = (1.0, 1.333, 1.515)
-
-
-def read_settings(header: Header) -> dict[str, Any]:
-    """The settings that `header` states."""
-    stated = {name: getattr(header, name) for name in ("axes", "pixel_um", "z_step_um", "na")}
-    stated["n_immersion"] = header.n_immersion
-    known = [nm for nm in header.wavelengths_nm or () if nm]
-    if known:
-        stated["wavelength_nm"] = known[0]
-    if known and len(header.wavelengths_nm or ()) > 1:
-        # A transmitted-light channel has no wavelength of its own.
-        stated["channel_wavelengths_nm"] = tuple(
-            nm or known[0] for nm in header.wavelengths_nm or ()
-        )
-    return {name: value for name, value in stated.items() if value is not None}
+HEADER_LISTS = {
+    "wavelength_nm": "wavelengths_nm",
+    "excitation_nm": "excitations_nm",
+    "pinhole_airy": "pinholes_airy",
+}
+# The short names count only on their own, since "td" and "trans" also begin the names of dyes.
+TRANSMITTED_NAME = re.compile(
+    r"bright.?field|phase.?contrast|transmi(tted|ssion)|(?<![a-z])(dic|t.?pmt|esid)(?![a-z])"
+    r"|^(bf|tl|td|ph\d|phase|trans|dia)$",
+    re.IGNORECASE,
+)
 
 
-def assumed_settings(header: Header) -> dict[str, Any]:
-    """Where the file has an NA but no immersion: the commonest medium that allows that NA."""
-    if header.na is None or header.n_immersion is not None:
-        return {}
-    return {"n_immersion": next((n for n in IMMERSIONS if header.na < 0.96 * n), 1.78)}
+@dataclass(frozen=True)
+class Stated:
+    """The settings that a file states."""
+
+    values: dict[str, Any]
+    impossible: dict[str, Any] = field(default_factory=dict)
+    """What is left out because it cannot be true, so that it does not stop a run."""
+    gaps: dict[str, list[int]] = field(default_factory=dict)
+    """For each list by channel, the channels whose entries had to be assumed."""
 
 
-def optical_model(header: Header) -> str | None:
-    """The PSF model to simulate, if the file gives the optics that cannot be assumed."""
-    if header.na is None or header.pixel_um is None:
-        return None
-    return "confocal" if header.confocal else "gibson-lanni"
+def stated_settings(header: Header, count: int, usual_mode: Mode) -> Stated:
+    """Read the settings of an image of `count` channels. `usual_mode` fills gaps in the modes."""
+    names = ("axes", "pixel_um", "z_step_um", "na", "n_immersion")
+    values = {name: getattr(header, name) for name in names if getattr(header, name) is not None}
+    lists: dict[str, Sequence[Any]] = {
+        BY_CHANNEL[name]: _for_channels(getattr(header, field) or (), count)
+        for name, field in HEADER_LISTS.items()
+    }
+    emissions = lists["channel_wavelengths_nm"]
+    lists["channel_modes"] = _modes(header, count)
+    usual_nm = next(filter(None, emissions), FIELDS["wavelength_nm"].default)
+    # Beside channels that state an emission, one with neither that nor a mode is transmitted.
+    unlit = [any(emissions) and not nm for nm in emissions]
+    fillers: dict[str, Sequence[Any]] = {
+        "channel_wavelengths_nm": [usual_nm] * count,
+        "channel_excitations_nm": [round(EXCITATION_RATIO * (nm or usual_nm)) for nm in emissions],
+        "channel_pinholes_airy": [FIELDS["pinhole_airy"].default] * count,
+        "channel_modes": ["transmitted" if lacking else usual_mode for lacking in unlit],
+    }
+    gaps = {}
+    for name, known in lists.items():
+        if any(known) or (name == "channel_modes" and any(unlit)):
+            gaps[name] = [number for number, value in enumerate(known) if not value]
+            if name in SCALAR_OF:
+                values[SCALAR_OF[name]] = next(filter(None, known))
+            if count > 1 or name not in SCALAR_OF:
+                values[name] = tuple(a or b for a, b in zip(known, fillers[name], strict=True))
+
+    impossible = {name: value for name, value in values.items() if not accepts(FIELDS[name], value)}
+    if "na" not in impossible and values.get("na", 0) > values.get("n_immersion", 2):
+        impossible["n_immersion"] = values["n_immersion"]
+    possible = {name: value for name, value in values.items() if name not in impossible}
+    return Stated(possible, impossible, gaps)
 
 
-def with_header(recipe: Recipe, header: Header, typed: set[str]) -> tuple[Recipe, list[str]]:
-    """Fill in what neither the recipe nor the `typed` settings say, and tell what was used."""
-    current, defaults = recipe.flat(), Recipe().flat()
-    offered = assumed_settings(header) | read_settings(header)
-    if recipe.psf.na is not None and "na" not in typed:  # the recipe has optics of its own
-        offered = {n: v for n, v in offered.items() if n in ("axes", "pixel_um", "z_step_um")}
-    if "wavelength_nm" in typed:
-        offered.pop("channel_wavelengths_nm", None)
-    used = {n: v for n, v in offered.items() if n not in typed and current[n] == defaults[n]}
-    psf = recipe.psf
-    unchosen = psf.psf_model == "given" and psf.psf_file is None and psf.psf_pixels is None
-    if unchosen and "na" in used and recipe.method != "hs" and (model := optical_model(header)):
-        used["psf_model"] = model
-    filled = recipe.changed(**used)
-    if filled.psf.psf_model not in ("gibson-lanni", "confocal", "focus-sweep"):
-        return filled, []
-    if header.oblong_pixel_um and filled.psf.pixel_um is None:
-        raise InputError(
-            f"The pixels are {header.oblong_pixel_um} µm, and a simulated PSF needs square ones. "
-            "Resample the image, or give a measured PSF."
-        )
-    read = [name for name in used if name in read_settings(header) and used[name] != "YX"]
-    assumed = [
-        name
-        for name in ("wavelength_nm", "n_immersion")
-        if name not in {*read, *typed} and (name in used or recipe.psf.na is None)
+def _modes(header: Header, count: int) -> list[Mode | None]:
+    """Many programs record a brightfield channel by its name alone."""
+    names = _for_channels(header.channel_names or (), count)
+    modes = _for_channels(header.modes or header.modes_of(count), count)
+    return [
+        "transmitted" if TRANSMITTED_NAME.search((name or "").strip()) else mode
+        for name, mode in zip(names, modes, strict=True)
     ]
-    values = filled.flat()
-    return filled, [
-        f"{how}: {', '.join(f'{name} = {values[name]}' for name in names)}."
-        for how, names in (("Read from the file", read), ("Assumed", assumed))
-        if names
-    ]
+
+
+def _for_channels(values: Sequence[Any], count: int) -> list[Any]:
+    """Typed axes may give another number of channels. Then only what all share is known."""
+    if len(values) == count:
+        return list(values)
+    return [values[0] if len(set(values)) == 1 else None] * count

@@ -12,7 +12,7 @@ from napari_delad.image import Array, as_source, guess_axes
 from napari_delad.pipeline.channel import Channel
 from napari_delad.pipeline.flat import read_flat
 from napari_delad.pipeline.frame import Lighting
-from napari_delad.pipeline.given import by_channel, read_given
+from napari_delad.pipeline.given import by_channel, one_point, read_given
 from napari_delad.pipeline.stack import Index, Stack
 from napari_delad.settings.psf import MODEL_SETTINGS
 from napari_delad.settings.recipe import Recipe
@@ -25,6 +25,8 @@ SCENE_SETTINGS = (
     "psf_model",
     "psf_file",
     "psf_pixels",
+    "psf_axes",
+    "channel_modes",
     "psf_spacing_um",
 )
 
@@ -47,6 +49,12 @@ class Scene:
         others = [Stack(other, stack.axes, stack.volumes) for other in neighbours]
         lighting = Lighting(recipe.ground, flat, others)
         self.channels = [Channel(stack, own, recipe, lighting) for own in stack.channels()]
+        modes = recipe.psf.channel_modes
+        if modes and len(modes) != len(self.channels):
+            raise InputError(
+                f"channel_modes has {len(modes)} values, but the image, with axes {stack.axes}, "
+                f"has {len(self.channels)} channels."
+            )
         if len(psfs) > 1:
             if len(psfs) != len(self.channels):
                 raise InputError(
@@ -64,31 +72,32 @@ class Scene:
 
     def psf_of(self, channel: Channel, psf: Array) -> Array:
         """A channel's own PSF, out of one that may be stacked by channel."""
-        stacked = psf.ndim > len(self.stack.frame_shape)
-        return np.asarray(psf[self.channels.index(channel)]) if stacked else psf
+        number, ndim = self.channels.index(channel), len(self.stack.frame_shape)
+        if self._recipe.psf.passes_through(number):
+            return one_point(ndim)
+        return np.asarray(psf[number]) if psf.ndim > ndim else psf
 
     @property
     def liveliest(self) -> Channel:
         """The channel that stands out most from its noise, on which a PSF is estimated."""
-        lit = [channel for channel in self.channels if not channel.blank]
+        passed = self._recipe.psf.passes_through
+        restored = [channel for number, channel in enumerate(self.channels) if not passed(number)]
+        lit = [channel for channel in restored if not channel.blank]
         if len(lit) < 2:
-            return (lit or self.channels)[0]
+            return (lit or restored)[0]
         return min(lit, key=lambda channel: channel.gauge.statistics(None, None).noise)
 
     def _given_psfs(self, recipe: Recipe) -> list[Array]:
-        given = self.kept.get("given PSF", recipe.psf, lambda: read_given(recipe.psf))
+        key = (recipe.psf, recipe.stacks == "planes")
+        given = self.kept.get("given PSF", key, lambda: read_given(*key))
         if given is None:
             return []
-        raw, psfs, notes = given
+        raw, psfs, notes, _ = given
         if raw.size > 1 and raw.shape in (self.image.shape, self.image.shape[:-1]):
             grey = np.asarray(self.image, np.float32).reshape(*raw.shape, -1)[..., 0]
             if np.array_equal(raw.astype(np.float32), grey):
                 raise InputError("The PSF is the image itself. Choose the image of a single point.")
         self.notes += notes
-        if recipe.stacks == "planes" and psfs[0].ndim == 3:
-            self.notes.append("The focal plane of the 3D PSF was used for every plane.")
-            focal = [psf[psf.max((1, 2)).argmax()] for psf in psfs]
-            return [plane / plane.sum() for plane in focal]
         return psfs
 
     def _arrange(self, recipe: Recipe, psf: Array | None) -> Stack:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from math import prod
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,8 +12,10 @@ from napari_delad.errors import InputError, WriteError
 from napari_delad.image import Array, Box, check_size
 from napari_delad.io.header import Header
 from napari_delad.io.rounding import Rounding
+from napari_delad.pipeline.metadata import HEADER_LISTS
 from napari_delad.pipeline.stack import Stack
-from napari_delad.settings.recipe import Recipe
+from napari_delad.settings.psf import BY_CHANNEL
+from napari_delad.settings.recipe import CHOSEN, Recipe
 
 JOURNAL = ".finished"
 
@@ -75,7 +78,7 @@ class DiskStore:
         # Imported here so that a run in memory does not wait for zarr.
         from napari_delad.io.canvas import Canvas
 
-        self._header = result_header(self._header, recipe)
+        self._header = result_header(self._header, recipe, stack.shape)
         if (self.path / JOURNAL).exists():
             self.canvas = Canvas.reopen(self.path)
             self._finished = set((self.path / JOURNAL).read_text("ascii").splitlines())
@@ -120,9 +123,21 @@ def check_fits_in_memory(shape: tuple[int, ...]) -> None:
         ) from None
 
 
-def result_header(header: Header, recipe: Recipe) -> Header:
-    pixel, step = recipe.psf.pixel_um, recipe.psf.z_step_um
-    return replace(header, axes=recipe.axes, recipe=recipe, pixel_um=pixel, z_step_um=step)
+def result_header(header: Header, recipe: Recipe, shape: tuple[int, ...]) -> Header:
+    """Return the input's header with the recipe, and the optics that were used in its own place."""
+    psf, origins = recipe.psf, recipe.origins
+    typed = {n: v for n, v in recipe.flat().items() if origins.get(n) in CHOSEN}
+    count = prod(n for axis, n in zip(recipe.axes or "", shape, strict=False) if axis == "C")
+    optics: dict[str, Any] = {name: typed[name] for name in ("na", "n_immersion") if name in typed}
+    for name, field in HEADER_LISTS.items():
+        if BY_CHANNEL[name] in typed or name in typed:
+            optics[field] = typed.get(BY_CHANNEL[name]) or (typed[name],) * count
+    if "channel_modes" in typed:
+        header = header.with_modes(typed["channel_modes"])
+    if psf.pixel_um is not None:
+        optics["oblong_pixel_um"] = None
+    steps: dict[str, Any] = {"pixel_um": psf.pixel_um, "z_step_um": psf.z_step_um}
+    return replace(header, axes=recipe.axes, recipe=recipe, **steps | optics)
 
 
 def _line(place: Box) -> str:

@@ -14,12 +14,11 @@ from scipy.special import j0
 from napari_delad.errors import InputError
 from napari_delad.image import Array
 from napari_delad.psf.radial import pixel_average
-from napari_delad.settings.psf import PsfSettings
+from napari_delad.settings.psf import EXCITATION_RATIO, PsfSettings
 
 PANEL_NODES, PANEL_WEIGHTS = np.polynomial.legendre.leggauss(16)
 RADIANS_PER_PANEL = 12
 MOST_TABLE_ENTRIES = 2**26
-EXCITATION_RATIO = 0.94
 PINHOLE_BLOCK = 64
 
 

@@ -1,11 +1,37 @@
 """What all settings models share."""
 
+from collections.abc import Mapping
+from functools import cache
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, PlainSerializer, PlainValidator, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    PlainSerializer,
+    PlainValidator,
+    TypeAdapter,
+    ValidationError,
+)
+from pydantic.fields import FieldInfo
 
 from napari_delad.errors import InputError
 from napari_delad.image import StoredArray
+
+# What is wrong with a value, for each of pydantic's types of error.
+COMPLAINTS = {
+    "float_parsing": "is not a number such as 0.13 or 1500",
+    "float_type": "is not a number",
+    "finite_number": "is not a finite number",
+    "int_parsing": "is not a whole number such as 1500",
+    "int_type": "is not a whole number",
+    "int_from_float": "is not a whole number",
+    "greater_than": "must be above {gt:g}",
+    "greater_than_equal": "must be at least {ge:g}",
+    "less_than_equal": "must be at most {le:g}",
+    "literal_error": "must be {expected}",
+    "tuple_type": "must be a list of values",
+    "extra_forbidden": "is not a setting of this section",
+}
 
 
 def _store(value: Any) -> StoredArray:
@@ -30,11 +56,28 @@ class Settings(BaseModel):
         try:
             return cls.model_validate(values)
         except ValidationError as error:
-            problems = []
-            for problem in error.errors():
-                if problem["type"] == "value_error":
-                    problems.append(str(problem["ctx"]["error"]))
-                else:
-                    name, value = problem["loc"][-1], repr(problem["input"])[:60]
-                    problems.append(f"{name} = {value}: {problem['msg']}.")
-            raise InputError(" ".join(problems)) from None
+            raise InputError(" ".join(dict.fromkeys(map(_plain, error.errors())))) from None
+
+
+def accepts(field: FieldInfo, value: Any) -> bool:
+    """Whether `value` has the type and the range of a setting."""
+    try:
+        _adapter(field).validate_python(value)
+    except ValidationError:
+        return False
+    return True
+
+
+@cache
+def _adapter(field: FieldInfo) -> TypeAdapter[Any]:
+    return TypeAdapter(field.rebuild_annotation(), config=ConfigDict(allow_inf_nan=False))
+
+
+def _plain(problem: Mapping[str, Any]) -> str:
+    if problem["type"] == "value_error":
+        return str(problem["ctx"]["error"])
+    name = next(part for part in reversed(problem["loc"]) if isinstance(part, str))
+    stated = f"{name} = {repr(problem['input'])[:60]}"
+    if problem["type"] not in COMPLAINTS:
+        return f"{stated}: {problem['msg']}."
+    return f"{stated} {COMPLAINTS[problem['type']].format(**problem.get('ctx', {}))}."

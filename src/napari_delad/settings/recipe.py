@@ -1,10 +1,11 @@
 """The recipe: all that is needed, beside the image, to reproduce a result."""
 
 import re
+from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, PrivateAttr, field_validator
 from pydantic.fields import FieldInfo
 
 from napari_delad.errors import InputError
@@ -16,6 +17,11 @@ from napari_delad.settings.psf import PsfSettings
 from napari_delad.settings.rl import RlSettings
 
 Objects = Literal["auto", "bright", "dark"]
+Origin = Literal["typed", "read", "fitted", "assumed", "unknown"]
+"""Where a value came from. A recipe of version 1 does not tell, so its values are "unknown"."""
+CHOSEN: tuple[Origin, ...] = ("typed", "unknown")
+"""The origins of the values that hold for any image."""
+PSF_SOURCES = ("psf_model", "psf_file", "psf_pixels")
 SECTIONS: dict[str, type[Settings]] = {
     "psf": PsfSettings,
     "ground": BackgroundSettings,
@@ -95,6 +101,16 @@ class Recipe(Settings):
     hs: HsSettings = Field(default_factory=HsSettings)
     rl: RlSettings = Field(default_factory=RlSettings)
 
+    _origins: dict[str, Origin] = PrivateAttr(default_factory=dict)
+    _image: str | None = PrivateAttr(None)
+
+    def __eq__(self, other: object) -> bool:
+        """Recipes are equal if their settings are, wherever those came from."""
+        return isinstance(other, Recipe) and self.flat() == other.flat()
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.flat().values()))
+
     @field_validator("axes")
     @classmethod
     def _check_axes(cls, axes: str | None) -> str | None:
@@ -118,23 +134,77 @@ class Recipe(Settings):
             for name, section in _SECTION_OF.items()
         }
 
-    def changed(self, **settings: Any) -> Self:
-        """Return a copy with the named settings replaced."""
+    @classmethod
+    def of(
+        cls, values: Mapping[str, Any], origins: Mapping[str, Origin], image: str | None = None
+    ) -> Self:
+        """Build a recipe from settings under their own names, and where each came from."""
         nested: dict[str, Any] = {section: {} for section in SECTIONS}
-        for name, value in (self.flat() | settings).items():
+        for name, value in values.items():
             if name not in _SECTION_OF:
                 close = "".join(f" Did you mean {n}?" for n in get_close_matches(name, FIELDS, 1))
                 raise InputError(f"There is no setting called {name}.{close}")
             (nested[section] if (section := _SECTION_OF[name]) else nested)[name] = value
-        return self.checked(nested)
+        recipe = cls.checked(nested)
+        recipe._origins = {n: origin for n, origin in origins.items() if values.get(n) is not None}
+        recipe._image = image
+        return recipe
+
+    @property
+    def origins(self) -> dict[str, Origin]:
+        """Where each setting came from, for those that are not merely left at their defaults."""
+        given = (name for name, value in self.flat().items() if value != FIELDS[name].default)
+        typed: dict[str, Origin] = dict.fromkeys(given, "typed")
+        return typed | self._origins
+
+    @property
+    def image(self) -> str | None:
+        """The fingerprint of the image to which the read and fitted values belong."""
+        return self._image
+
+    def of_image(self, fingerprint: str | None) -> Self:
+        """Return a copy whose read and fitted values belong to the image with this fingerprint."""
+        copy = self.model_copy()
+        copy._image = fingerprint
+        return copy
+
+    def changed(self, **settings: Any) -> Self:
+        """Return a copy with the named settings typed anew.
+
+        Another PSF voids what was fitted with the old one, and another NA the assumed immersion.
+        """
+        values, origins = self.flat(), self.origins
+        new_psf = any(_differs(settings[n], values[n]) for n in PSF_SOURCES if n in settings)
+        for name, origin in self.origins.items():
+            immersion = (name, origin) == ("n_immersion", "assumed") and "na" in settings
+            if immersion or (origin == "fitted" and new_psf):
+                del values[name], origins[name]
+        return self.of(values | settings, origins | dict.fromkeys(settings, "typed"), self._image)
 
     def fitted(self, **settings: Any) -> Self:
         """Return a copy with what a run has found in its image, such as a method or a width."""
-        return self.changed(**settings)
+        return self._filled_in("fitted", settings)
 
     def assumed(self, **settings: Any) -> Self:
         """Return a copy with what a run has guessed, such as the axes."""
-        return self.changed(**settings)
+        return self._filled_in("assumed", settings)
+
+    def only(self, *kept: Origin) -> Self:
+        """Return a copy in which settings of any other origin are left at their defaults."""
+        values = self.flat()
+        origins = {name: origin for name, origin in self.origins.items() if origin in kept}
+        return self.of({name: values[name] for name in origins}, origins, self._image)
+
+    def _filled_in(self, origin: Origin, settings: Mapping[str, Any]) -> Self:
+        """A value that is already there keeps its origin."""
+        values = self.flat()
+        new = {name: origin for name, value in settings.items() if values.get(name) != value}
+        return self.of(values | dict(settings), self.origins | new, self._image)
+
+
+def _differs(new: object, old: object) -> bool:
+    """An array that is not yet stored always counts as new."""
+    return type(new) is not type(old) or new != old
 
 
 _SECTION_OF = {name: "" for name in Recipe.model_fields if name not in SECTIONS} | {
