@@ -105,6 +105,7 @@ def test_a_tiff_that_napari_opened_is_saved_calibrated(user, dock, tmp_path, alo
     assert (header.axes, header.pixel_um, header.z_step_um) == ("ZCYX", 0.25, 0.5)
     assert list(source.scale) == ([0.5, 1, 0.25, 0.25] if alone else [1] * 4)
     assert user.viewer.dims.order == (1, 0, 2, 3)
+    assert not alone or user.viewer.dims.current_step[0] == 1  # still the middle plane
 
 
 def test_the_line_profile_follows_a_side_view(user, dock):

@@ -64,4 +64,5 @@ def test_a_history_tells_only_of_a_deconvolution_that_was_done(tmp_path):
     assert read_header(tmp_path / "a.tif").deconvolved == "deconwolf 0.4"
     assert deconvolution_in("GFP\nDeconvolved, 10 cycles") == "Deconvolved, 10 cycles"
     plans = ("raw, for deconvolution", "not deconvolved", "Online|Deconvolution = false")
+    plans += ("Location = D:\\deconvolution\\a.czi",)
     assert deconvolution_in(*plans) is None

@@ -117,7 +117,8 @@ class Plan:
         if key not in self._groups:
             # A lone image may be the recipe's own. Of several, each is looked at in its turn.
             lone = len(self._targets.first) == 1 and (count == 1 or self.folder is None)
-            excerpt = Excerpt(pixels) if lone else None
+            cheap = pixels.reads_in_part or pixels.size <= HELD_PIXELS
+            excerpt = Excerpt(pixels) if lone and (cheap or self._recipe.image) else None
             resolved = Resolver(self._recipe, pixels.shape, header, excerpt).resolved()
             recipe, notes = resolved.recipe, list(resolved.notes)
             series = recipe.psf.psf_model == "edof" or recipe.ground.background == "rolling"

@@ -141,7 +141,7 @@ def _split(
     from napari_delad.background.wavelet import wavelet_background
     from napari_delad.pipeline.flat import read_flat
 
-    recipe, pixels = order.recipe(), as_array(part.of(order.data))
+    recipe, pixels = order.resolver().recipe(), as_array(part.of(order.data))
     greys = luma(pixels) if pixels.ndim > len(part.box) else pixels
     plane = filled(greys[at]).astype(np.float32, copy=False)
     start = part.frame_start((*at, 0, 0), "T" * len(at) + "YX", False)

@@ -15,7 +15,7 @@ from napari_delad.gui.parts import is_large, small_data
 from napari_delad.gui.sheet import Sheet
 from napari_delad.image import Array, StoredArray, as_array, guess_axes
 from napari_delad.pipeline.excerpt import Excerpt
-from napari_delad.pipeline.resolve import Resolved, Resolver
+from napari_delad.pipeline.resolve import Resolver
 from napari_delad.settings.base import accepts
 from napari_delad.settings.effects import GIVEN_PSF, MODEL_SPECIFIC
 from napari_delad.settings.presets import PRESETS
@@ -38,10 +38,10 @@ class Order(NamedTuple):
     """What a worker needs. Both may be slow to evaluate, since layers can be lazy."""
 
     data: Any
-    resolved: Callable[[], Resolved]
+    resolver: Callable[[], Resolver]
 
     def recipe(self) -> Recipe:
-        return self.resolved().recipe
+        return self.resolver().resolved().recipe
 
 
 class Bench(Sheet):
@@ -116,6 +116,7 @@ class Bench(Sheet):
         if layer is not None and layer is self.image:
             self.refresh()
             return
+        self._drop_blind_choice()
         early = self._by_image.pop(None, {})
         self.image, self.found_psf = layer, None
         self._excerpt = self._excerpted = None
@@ -135,13 +136,12 @@ class Bench(Sheet):
     def _apply_preset(self, name: str) -> None:
         self.preset = name
         values = dict.fromkeys(PRESET_SETTINGS) | PRESETS[name].settings
-        supplied = self.psf_layer is not None or {"psf_file", "psf_pixels"} & self._shared.keys()
         if name == "unknown":
             self.psf_layer, values = None, values | dict.fromkeys(GIVEN_PSF)
-        elif supplied:
+        elif self._psf_supplied():
             del values["psf_model"]  # a measured PSF beats a simulated one
         if "psf_model" in values:
-            values |= self._leaving(values["psf_model"])
+            values = self._leaving(values["psf_model"]) | values
         with self.changed.blocked():
             self.set(**values)
 
@@ -150,11 +150,18 @@ class Bench(Sheet):
         self.set(psf_model=model, **(dict.fromkeys(GIVEN_PSF) | self._leaving(model) | values))
 
     def _leaving(self, model: Any) -> dict[str, None]:
-        """The widths to clear with a change to `model`: those it lacks, and any that was fitted."""
-        if model == self.values["psf_model"]:
-            return {}
-        kept = MODEL_SETTINGS.get(model, ())
-        return {n: None for n in (*WIDTHS, "sweep") if n not in kept or self.origin(n) == "fitted"}
+        """The settings to clear for `model`: the widths that it lacks, and all that was fitted."""
+        lacking = {*WIDTHS, "sweep"} - {*MODEL_SETTINGS.get(model, ())}
+        fitted = (name for name, (_, origin) in self._own.items() if origin == "fitted")
+        return dict.fromkeys((*lacking, *fitted))
+
+    def _psf_supplied(self) -> bool:
+        return self.psf_layer is not None or bool({"psf_file", "psf_pixels"} & self._shared.keys())
+
+    def _drop_blind_choice(self) -> None:
+        """Let a file's optics apply again, where the choice was to have no PSF."""
+        if self._shared.get("psf_model", "?")[0] == "given" and not self._psf_supplied():
+            del self._shared["psf_model"]
 
     def load(self, recipe: Recipe) -> None:
         """Take what `recipe` typed, and what it read or fitted if this is its own image."""
@@ -206,7 +213,7 @@ class Bench(Sheet):
             self._with_layers(self._entries()),
             self._resolver(self._current_excerpt()),
         )
-        return Order(image, lambda: resolver(asked()).resolved())
+        return Order(image, lambda: resolver(asked()))
 
     def for_other_files(self) -> Callable[[], Recipe]:
         """Check what was typed. The recipe holds nothing that was read or fitted."""
@@ -297,6 +304,7 @@ class Bench(Sheet):
     def _removed(self, event: Any) -> None:
         if event.value is self.psf_layer:
             self.psf_layer = None
+            self._drop_blind_choice()
         if event.value is self.flat_layer:
             self.flat_layer = None
         if event.value is self.image:

@@ -64,7 +64,8 @@ def narrowed(header: Header, name: str, shape: Shape, scale: Sequence[float]) ->
     gone, left = axes[start : start + lost], axes[:start] + axes[start + lost :]
     lists: dict[str, Any] = {}
     if "C" in gone:
-        numbers = re.findall(r" layer (\d+)", name)[-lost:]
+        ending = re.search(r"( layer \d+)+$", name)
+        numbers = re.findall(r"\d+", ending[0] if ending else "")[-lost:]
         number = int(numbers[gone.index("C")]) if len(numbers) == lost else None
         lists = {field: _entry(getattr(header, field), number) for field in CHANNEL_FIELDS}
     return replace(header, axes=left, recipe=None, deconvolved=_made(header), **lists)
@@ -100,9 +101,11 @@ def adopt(viewer: Viewer, layer: Image) -> None:
     alone = all(other is layer or not _in_pixels(other) for other in viewer.layers)
     untouched = _in_pixels(layer) and not np.any(layer.translate) and set(layer.scale) == {1}
     if layer.source.path and "X" in steps and untouched and alone:
+        shown = layers.position(viewer, layer)
         layer.scale = [steps.get(axis, 1.0) for axis in axes]
         layer.units = [("s" if a == "T" else "um") if a in steps else "pixel" for a in axes]
         layer.axis_labels = tuple(axes)
+        viewer.dims.set_point(range(-layer.ndim, 0), layer.data_to_world(shown))
         viewer.reset_view()
     dims = viewer.dims
     if (

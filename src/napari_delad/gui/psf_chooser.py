@@ -74,14 +74,15 @@ class PsfChooser:
     def fit(self) -> None:
         with self._dock.reporting():
             self._fitting = self._image_id()
-            self._bench.set(**{FITTED_SETTING[self._bench.values["psf_model"]]: None})
+            unset = {FITTED_SETTING[self._bench.values["psf_model"]]: None}
+            self._bench.set(**unset)
             order = self._bench.order()
 
             def search() -> Generator[dict[str, float], None, None]:
                 from napari_delad.pipeline.fitting import missing_width
                 from napari_delad.pipeline.scene import Scene
 
-                recipe = order.recipe()
+                recipe = order.recipe().changed(**unset)  # a sample states its own
                 yield missing_width(Scene(order.data, recipe), recipe)
 
             self._dock.message.say("Fitting the PSF…")

@@ -170,6 +170,8 @@ class RunPanel:
         if report.picture is not None:
             step = None if self._finished else report.step
             self.results.show(report.picture, self._run.levels, step)
+            if not self._run.going.is_set():  # a paused iterate may be saved
+                self.results.label()
         self._repainted.start(REPAINT_MS)  # Qt paints first, so the cost includes that
 
     def _drawn(self) -> None:

@@ -64,7 +64,7 @@ class Run:
         from napari_delad.pipeline.scene import Scene
         from napari_delad.pipeline.stores import DiskStore
 
-        resolved = self._order.resolved()
+        resolved = self._order.resolver().resolved()
         recipe = resolved.recipe
         scene = Scene(self._order.data, recipe)
         if self.destination is not None:

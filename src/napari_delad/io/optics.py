@@ -29,9 +29,10 @@ IMMERSIONS = {"air": 1.0, "dry": 1.0, "water": 1.333, "sil": 1.405, "glyc": 1.47
 DECONVOLVED = re.compile(
     r"deconvol(ved|ution)|decon3d|huygens|autoquant|deconwolf|microvolution", re.IGNORECASE
 )
+# A plan, a switch that is off, a setting of the acquisition, or the name of a folder.
 NOT_DONE = re.compile(
     r"\b(not|no|non|un|for|before|without|pre|be)[ _-]?decon|[=:]\s*(false|0|off|no|none)\s*$"
-    r"|^\s*(Experiment|HardwareSetting)\|",
+    r"|^\s*(Experiment|HardwareSetting)\||[\\/][\w -]*decon[\w -]*[\\/]",
     re.IGNORECASE,
 )
 LONGEST_QUOTE = 80

@@ -16,12 +16,12 @@ from napari_delad.pipeline import checks
 from napari_delad.pipeline.excerpt import Excerpt
 from napari_delad.pipeline.metadata import stated_settings
 from napari_delad.pipeline.notes import listed, settings_notes, shown
-from napari_delad.settings.effects import has_given_psf, unused_warnings, why_unused
+from napari_delad.settings.effects import METHODS, has_given_psf, unused_warnings, why_unused
 from napari_delad.settings.psf import BY_CHANNEL, MODE_MODELS, MODEL_TITLES, SCALAR_OF
 from napari_delad.settings.recipe import CHOSEN, Origin, Recipe
 
 AGREE_WITHIN = 0.01
-IMMERSION_UP_TO_NA = {0.96: 1.0, 1.28: 1.333, 1.5: 1.515, 2: 1.78}
+IMMERSION_UP_TO_NA = {0.96: 1.0, 1.28: 1.333, 1.515: 1.515, 2: 1.78}
 # The model that a setting calls for when it is typed without one.
 IMPLIED_MODELS = {"sweep_um": "focus-sweep", "sigma_px": "gaussian", "radius_px": "edof"}
 PINHOLES = ("pinhole_airy", "channel_pinholes_airy")
@@ -48,6 +48,13 @@ class Resolved:
 def resolve(recipe: Recipe, image: Any, header: Header | None = None) -> Resolved:
     """Return the recipe as it applies to `image`, with notes. An array has no `header`."""
     return Resolver(recipe, image.shape, header, Excerpt(image)).resolved()
+
+
+def method_warnings(recipe: Recipe) -> list[str]:
+    """Return the warnings on typed settings that a run's own choice of method leaves unused."""
+    origins = recipe.origins
+    typed = [name for name in origins if name in METHODS and origins[name] == "typed"]
+    return list(map(warning, unused_warnings(recipe.flat(), typed)))
 
 
 class Resolver:
@@ -85,11 +92,15 @@ class Resolver:
         self._match_modes()
         self._assume()
 
+    def recipe(self) -> Recipe:
+        """Return the settings for a use that needs no PSF, even if a run would be refused."""
+        return with_absolute_paths(Recipe.of(self.values, self.origins))
+
     def resolved(self) -> Resolved:
         """Return the recipe and the notes, or raise an `InputError`."""
         if self._refusals:
             raise InputError(" ".join(self._refusals))
-        recipe = with_absolute_paths(Recipe.of(self.values, self.origins))
+        recipe = self.recipe()
         axes = recipe.axes or ("YX" if len(self._shape or ()) == 2 else None)
         volume = "Z" in (axes or "Z") and recipe.stacks == "volume"
         # Version 1 wrote what it read beside what was typed, so only the latter can be reported.
@@ -168,7 +179,7 @@ class Resolver:
         """A value typed for all channels takes the place of the file's list, and the reverse."""
         for name, value in stated.items():
             rival = SCALAR_OF.get(name) or BY_CHANNEL.get(name)
-            if not self._is_chosen(name) and not self._is_chosen(rival):
+            if name not in self.origins and not self._is_chosen(rival):
                 self._set("read", **{name: value})
 
     def _fluorescence_modes(self) -> list[Any]:
@@ -195,7 +206,7 @@ class Resolver:
     def _match_modes(self) -> None:
         """Weigh a widefield or confocal model against the channels' modes."""
         model, all_modes = self.values["psf_model"], self.values["channel_modes"]
-        if model not in MODE_MODELS.values() or all_modes is None:
+        if model not in MODE_MODELS.values() or not all_modes:
             return
         modes = self._fluorescence_modes()
         models, kinds = set(map(MODE_MODELS.get, modes)), " and ".join(modes or ["transmitted"])
@@ -213,6 +224,10 @@ class Resolver:
             self._refusals.append(
                 f"There is no PSF model for {' or '.join(m for m in modes if m not in MODE_MODELS)}"
                 " imaging. Give a measured PSF, or choose a model such as the Gaussian."
+            )
+        elif self._is_chosen("psf_model") and model not in models:
+            self._warnings.append(
+                f"The {MODEL_TITLES[model]} PSF was chosen, but channel_modes overrules it."
             )
         elif chosen and len(models) > 1:
             self._warnings.append(
