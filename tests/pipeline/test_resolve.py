@@ -101,6 +101,7 @@ def test_a_setting_without_effect_is_reported(settings, words):
         (STACK, DEEP, {"axes": "TYX"}, "axes = TYX, but the file says ZYX"),
         (PAIR, TWO, {"wavelength_nm": 450}, "but the file says (450, 600)"),
         (PLANE, replace(WATER, confocal=True), {"preset": "widefield"}, "image is confocal"),
+        (PLANE, WATER, {"preset": "confocal", "channel_modes": ["widefield"]}, "overrules"),
         (PLANE, WATER, {"preset": "edof"}, "dark objects"),
         (PLANE, WATER, {"preset": "confocal", "excitation_nm": 900}, "swapped"),
         (PLANE, replace(WATER, n_immersion=1), {}, "n_immersion = 1 cannot be right"),
@@ -113,6 +114,11 @@ def test_a_setting_without_effect_is_reported(settings, words):
 def test_a_likely_slip_is_one_warning(image, header, settings, words):
     (warning,) = resolved(image, header, **settings).warnings
     assert words in warning
+
+
+def test_a_setting_that_the_chosen_method_ignores_is_reported():
+    result = deconvolve(PLANE, PSF, steps=1, rl_iterations=3)
+    assert result.warnings == ("Warning: rl_iterations has no effect with the method delad.",)
 
 
 def test_sound_inputs_have_no_warning():

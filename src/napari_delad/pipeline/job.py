@@ -13,6 +13,7 @@ from napari_delad.pipeline.calibration import Calibration, calibrate
 from napari_delad.pipeline.frame import Frame
 from napari_delad.pipeline.pool import Pool
 from napari_delad.pipeline.relay import relayed
+from napari_delad.pipeline.resolve import method_warnings
 from napari_delad.pipeline.restorer import Piece, Restorer
 from napari_delad.pipeline.scene import Scene
 from napari_delad.pipeline.stores import MemoryStore, Store, check_fits_in_memory
@@ -53,7 +54,8 @@ class Job:
             search = calibrate(self.scene, self.recipe, self._glimpse)
             calibration = yield from relayed(search, self._estimating)
         self.recipe, self._psf = calibration.recipe, calibration.psf
-        self.notes += [note for note in calibration.notes if note not in self.notes]
+        found = (*method_warnings(self.recipe), *calibration.notes)
+        self.notes += [note for note in found if note not in self.notes]
         self.store.begin(self.scene.stack, self.recipe)
         tasks = self._tasks(calibration, budget)
         for step in self._here(tasks) if pool is None else self._pooled(tasks, pool):
