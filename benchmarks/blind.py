@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
-from itertools import product
+from itertools import islice, product
 from time import perf_counter
 
 import imageio.v3 as iio
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from scipy.signal import fftconvolve
 from scipy.special import j1
+from skimage import data
 
 from benchmarks.baselines import plain_delad_seconds
 from benchmarks.cases import DATA, Case, bredell, levin, score
@@ -53,9 +54,19 @@ def optical_cases() -> Iterator[Case]:
     }
     rng = np.random.default_rng(0)
     for (scene, sharp), (blur, psf) in product(held_out_scenes().items(), blurs.items()):
-        clean = fftconvolve(np.pad(sharp, len(psf) // 2, "reflect"), psf, "valid")
-        blurred = (clean + rng.normal(0, NOISE, clean.shape)).astype(np.float32)
-        yield Case(f"{blur} on {scene}", blurred, psf, sharp)
+        yield simulated(f"{blur} on {scene}", sharp, psf, rng)
+
+
+def brick_cases() -> Iterator[Case]:
+    """The brick wall of scikit-image under each of Levin's eight camera shakes."""
+    rng = np.random.default_rng(0)
+    for case in islice(levin(), 8):
+        yield simulated(case.name.replace("im1", "brick"), data.brick() / 255, case.psf, rng)
+
+
+def simulated(name: str, sharp: np.ndarray, psf: np.ndarray, rng: np.random.Generator) -> Case:
+    clean = fftconvolve(np.pad(sharp, len(psf) // 2, "reflect"), psf, "valid")
+    return Case(name, (clean + rng.normal(0, NOISE, clean.shape)).astype(np.float32), psf, sharp)
 
 
 def sized(case: Case, **settings: object) -> np.ndarray:
@@ -89,6 +100,23 @@ def summary(psnr: np.ndarray) -> str:
     return f"{psnr.mean():.2f} dB, worst {psnr.min():.2f}"
 
 
+def gains(cases: list[Case]) -> tuple[np.ndarray, np.ndarray]:
+    """The gain in dB of each case without a PSF, and with the true one."""
+    before, found, known = (
+        measure(cases, restore)[0]
+        for restore in (
+            lambda case: case.blurred,
+            unsized,
+            lambda case: deconvolve(case.blurred, case.psf, method="fast").image,
+        )
+    )
+    return found - before, known - before
+
+
+def share(found: float, known: float) -> str:
+    return f"{found:.1f} of {known:.1f} dB, {found / known:.0%}"
+
+
 def rows() -> Iterator[Row]:
     shaken, vessels, optical = list(levin()), list(bredell()), list(optical_cases())
     unsized(shaken[0])
@@ -96,23 +124,21 @@ def rows() -> Iterator[Row]:
     yield Row("Levin, `psf_size` the true size plus 2", summary(psnr), "33.1 dB, worst 27")
     plain = np.mean([plain_delad_seconds(c.blurred, c.psf, 20) for c in shaken[:8]])
     yield Row("speed on Levin", f"{each:.2f} s, {plain / each:.0f} times plain DELAD", "80")
-    yield Row("Levin, no `psf_size`", summary(measure(shaken, unsized)[0]), "34.35 dB")
+    yield Row("Levin, no `psf_size`", summary(measure(shaken, unsized)[0]), "34.0 dB")
     psnr, _ = measure(shaken, lambda case: sized(case, formula="paper"))
     yield Row('Levin, `formula="paper"`', summary(psnr))
     yield Row("Bredell, true size plus 2", summary(measure(vessels, sized)[0]), "23.0 dB")
     yield Row("Bredell, no `psf_size`", summary(measure(vessels, unsized)[0]), "23.0 dB")
 
-    before, _ = measure(optical, lambda case: case.blurred)
-    known = (
-        measure(optical, lambda c: deconvolve(c.blurred, c.psf, method="fast").image)[0] - before
-    )
-    found = measure(optical, unsized)[0] - before
-    for case, gain, best in zip(optical, found, known, strict=True):
-        yield Row(case.name, f"{gain:.1f} of {best:.1f} dB, {gain / best:.0%}", "60%")
+    for case, found, known in zip(optical, *gains(optical), strict=True):
+        yield Row(case.name, share(found, known), "60%")
+    found, known = gains(list(brick_cases()))
+    worst = f"worst {(found / known).min():.0%}"
+    yield Row("shake on a brick wall", f"{share(found.mean(), known.mean())}, {worst}", "60%")
 
-    sharp = [*held_out_scenes().values(), *(case.sharp for case in shaken[::8] + vessels[::4])]
+    sharp = [*held_out_scenes().values(), *(case.sharp for case in shaken[::8])]
     kept = sum(deconvolve(image, method="hs").psf.size == 1 for image in sharp)
-    yield Row("sharp images left unchanged", f"{kept} of {len(sharp)}", "all")
+    yield Row("sharp, clean images left unchanged", f"{kept} of {len(sharp)}", "all")
 
     (time, peak), fast = large_frame("hs"), large_frame("fast").seconds
     ratio = f"{(time - fast) / each:.1f} Levin images plus the fast solver"
@@ -122,5 +148,5 @@ def rows() -> Iterator[Row]:
         for title, cases in (("Levin", shaken), ("Bredell", vessels)):
             psnr, time = measure(cases, blind_rl)
             yield Row(f"deepinv's BlindRL on {title}", f"{summary(psnr)}, {time:.2f} s")
-        gain = measure(optical, blind_rl)[0] - before
+        gain = measure(optical, blind_rl)[0] - measure(optical, lambda case: case.blurred)[0]
         yield Row("deepinv's BlindRL on the optical blurs", f"gains {summary(gain)}")

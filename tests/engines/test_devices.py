@@ -10,7 +10,7 @@ from simulated import bell, blocks, blurred
 
 from napari_delad import deconvolve, iterate
 from napari_delad.engines.hs.edges import cartoon_rounds
-from napari_delad.engines.hs.refine import refined_rounds
+from napari_delad.engines.hs.refine import refined_rounds, robust_rounds
 from napari_delad.engines.hs.regions import Regions
 from napari_delad.engines.hs.variational import annealed_rounds, paper_rounds
 
@@ -52,7 +52,9 @@ def test_iterations_never_wait_for_the_device(shape, settings):
 @pytest.mark.parametrize(
     "rounds",
     [
-        cartoon_rounds,
+        lambda *given: cartoon_rounds(*given, on_background=False),
+        lambda *given: cartoon_rounds(*given, on_background=True),
+        lambda *given: robust_rounds(*given, 0.01, 1, 8),
         paper_rounds,
         lambda *given: annealed_rounds(*given, 0.01),
         lambda *given: refined_rounds(*given, 0.01, 1, 6),

@@ -1,10 +1,13 @@
 """Blind deconvolution of simulated scenes, judged against their truth."""
 
+import imageio.v3 as iio
 import numpy as np
 import pytest
+import tifffile
 import torch
 from scipy import ndimage
-from simulated import bell, blocks, blurred, gain_db
+from simulated import DATA, bell, blocks, blurred, gain_db, needs_data
+from skimage import data
 
 from napari_delad import deconvolve
 from napari_delad.engines.hs import estimate_kernel
@@ -24,6 +27,13 @@ def hook():
     kernel[2:9, 4] = kernel[8, 4:11] = 1
     kernel[2, 4] = kernel[8, 10] = 1.5
     return unit(kernel)
+
+
+def arc():
+    """A curved path whose centroid is on its centre pixel."""
+    time = np.linspace(-1, 1, 99)
+    path = np.stack([6 * time, 3 * time + 4 * time**2])
+    return unit(sum(bell((19, 19), 0.5, 9 + point) for point in path.T - path.mean(1)))
 
 
 def spots():
@@ -142,3 +152,71 @@ def test_no_blur_is_found_where_there_is_none(name):
     last = steps(UNBLURRED[name], psf_size=15)[-1]
     assert not last.blur_found
     assert last.kernel.tolist() == [[1]]
+
+
+def photographed(light):
+    rng = np.random.default_rng(0)
+    return rng.poisson(light) + rng.normal(100, 2, light.shape)
+
+
+def soft_objects(profile):
+    rng, scene = np.random.default_rng(1), np.zeros(SHAPE)
+    for row, column, radius in rng.uniform((0, 0, 7), (*SHAPE, 15), (10, 3)):
+        scene = np.maximum(scene, profile(np.hypot(ROWS - row, COLUMNS - column) / radius))
+    return scene
+
+
+@pytest.mark.parametrize("photons", [50, 1000])
+@pytest.mark.parametrize(
+    "profile",
+    [
+        lambda r: np.sqrt((1 - r**2).clip(0)),
+        lambda r: (1 - r**2).clip(0),
+        lambda r: np.exp(-2 * r**2),
+    ],
+    ids=["spheres", "paraboloids", "gaussians"],
+)
+def test_soft_objects_in_focus_are_not_taken_for_blur(profile, photons):
+    scene = photons * soft_objects(profile)
+    image = photographed(ndimage.gaussian_filter(scene, 0.7))
+    result = deconvolve(image)
+    assert len(result.psf) <= 7
+    assert gain_db(result.image, image, scene + 100) > (3 if photons == 50 else -0.01)
+
+
+def test_a_dim_image_gets_a_mild_blur_and_loses_its_noise():
+    scene = blocks(SHAPE) / 20
+    image = photographed(ndimage.gaussian_filter(scene, 1))
+    result = deconvolve(image)
+    assert "mildest blur" in result.notes[0]
+    assert gain_db(result.image, image, scene + 100) > 7
+
+
+def test_a_wide_gaussian_on_edges_is_not_taken_for_soft_spots():
+    scene, psf = blocks(SHAPE), bell((21, 21), 3)
+    assert share_of_gain(scene, psf, blurred(scene, psf, noise=2)) > 0.6
+
+
+def test_shake_on_a_brick_wall_gives_most_of_the_known_gain():
+    scene, psf = data.brick()[:256, :256].astype(float), arc()
+    assert share_of_gain(scene, psf, blurred(scene, psf, noise=2)) > 0.6
+
+
+def test_a_sharp_pattern_is_not_copied_into_the_kernel():
+    mortar = (ROWS % 11 < 2) | ((COLUMNS + ROWS // 11 % 2 * 10) % 20 < 2)
+    assert steps(60 + 120 * mortar + NOISE)[-1].kernel.tolist() == [[1]]
+
+
+@needs_data
+def test_a_real_short_exposure_comes_closer_to_the_long_one():
+    short, long = (
+        iio.imread(DATA / f"specimens/exposures/nucleus_{name}.png") for name in ("short", "long")
+    )
+    truth = np.polyval(np.polyfit(long.ravel() * 1.0, short.ravel(), 1), long)
+    assert gain_db(deconvolve(short).image, short, truth) > 10
+
+
+@needs_data
+def test_real_nuclei_get_no_moats():
+    image = tifffile.imread(DATA / "fluorescence/bbbc006/sharper_tiff_named.png")
+    assert deconvolve(image).image.min() >= image.min()

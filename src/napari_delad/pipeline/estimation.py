@@ -3,10 +3,12 @@
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from math import sqrt
 
 import numpy as np
 import torch
 
+from napari_delad.engines.camera import Camera
 from napari_delad.engines.hs import KernelStep, estimate_kernel
 from napari_delad.events import Result, Step
 from napari_delad.image import Array
@@ -17,9 +19,10 @@ from napari_delad.settings.psf import FITTED_SETTING
 from napari_delad.settings.recipe import FIELDS, Recipe
 
 NAME_THE_KIND = "If you know its kind, such as an EDOF halo, choose that as the PSF."
-ESTIMATED = (
-    "The PSF was estimated from the image. Objects that are soft by nature can pass for blur, so "
-    "look at the PSF and for rims in the result."
+ESTIMATED = "The PSF was estimated from the image. Look at it, and for rims in the result."
+MILDEST = (
+    "The image does not show the shape of its blur, so noise was removed and the mildest blur that "
+    "it supports was undone: a Gaussian of sigma {sigma:.1f} px."
 )
 SCALE_SAMPLES = 2**18
 GLIMPSED_PIXELS = 2**21  # a glimpse of more would take longer than the search
@@ -72,10 +75,23 @@ def find_psf(
         snapshot = partial(glimpse, kernel(step)) if show and glimpse else None
         loss = partial(float, step.loss)
         yield Step("Blind HS", step.progress, loss, snapshot, partial(kernel, step))
-    if not step.blur_found:
+    if step.blur_found:
+        notes += (ESTIMATED,)
+    elif step.mild_sigma is not None:
+        notes += (f"{MILDEST.format(sigma=step.mild_sigma)} {NAME_THE_KIND}",)
+    else:
         return _no_blur(scene)
-    notes += (ESTIMATED,)
-    return FoundPsf(kernel(step), doubt=step.misfit / noise, settings=fitted, notes=notes)
+    camera = channel.gauge.camera(kernel(step), None)
+    doubt = step.misfit / noise * _noise_on_objects(camera, scaled)
+    return FoundPsf(kernel(step), doubt=doubt, settings=fitted, notes=notes)
+
+
+def _noise_on_objects(camera: Camera, scaled: Array) -> float:
+    """The noise where the light is, over its mean. Photon noise is greatest on bright objects."""
+    light = scaled.flat[:: 1 + scaled.size // SCALE_SAMPLES] - camera.offset
+    level = (float(np.mean(light**2)) - camera.noise**2) / camera.light
+    rise = camera.gain * max(min(level, camera.peak) - camera.light, 0)
+    return sqrt(1 + rise / camera.noise**2)
 
 
 def _no_blur(scene: Scene, advice: str = NAME_THE_KIND) -> FoundPsf:

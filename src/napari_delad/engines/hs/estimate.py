@@ -2,15 +2,16 @@
 
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
-from math import hypot
+from math import hypot, sqrt
 
 from torch import Tensor
 
 from napari_delad.engines.hs import verdict
 from napari_delad.engines.hs.kernels import centred, framed, odd, trimmed
-from napari_delad.engines.hs.optical import Rings, optical_fits
+from napari_delad.engines.hs.optical import gaussian, optical_fits
 from napari_delad.engines.hs.pyramid import Draft, Method, drafts
-from napari_delad.engines.hs.regions import informative_regions
+from napari_delad.engines.hs.regions import Regions, informative_regions
+from napari_delad.engines.hs.rings import SCENE_SOFTNESS, Rings
 from napari_delad.engines.hs.spectrum import Spectrum
 from napari_delad.settings.hs import HsSettings
 
@@ -18,13 +19,15 @@ LEAST_SIDE = 24
 EDGE_SIDE, EDGE_REGIONS = 320, 2
 SPECTRUM_SIDE, SPECTRUM_REGIONS = 512, 8
 LONGEST_PATH, WIDEST_HALO = 81, 181  # the bounds on the kernel when none is given
-GROWTH = 1.25  # how much wider than the first kernel the second search looks
+PATTERN_PATH = 33  # the bound in the later searches, since more room lets a pattern in
+GROWTH = 1.25  # how much wider than the first kernel the cartoon's may be
+SOFT_RIVAL = 1.5  # the sigma of a Gaussian that a free kernel must also beat
 ROUNDS_PER_PICTURE = 4
 USABLE_ZOOM = 1.5  # restoring with a coarser kernel turns the image into a maze
 FREE_MISFIT, OPTICAL_MISFIT = 0.004, 0.002  # what a kernel's errors add to the noise
 
 SCHEDULES: dict[str, dict[Method, float]] = {
-    "default": {"annealed": 0.6, "cartoon": 0.35},
+    "default": {"annealed": 0.5, "cartoon": 0.28, "robust": 0.17},
     "paper": {"paper": 0.95},
 }
 """The searches for a free kernel that each formula may run, with their shares of the progress."""
@@ -41,9 +44,11 @@ class KernelStep:
     usable: bool
     """Whether a level has just ended, and is fine enough to restore the image with."""
     blur_found: bool
-    """Meaningful on the last step: False if the image is best left as it is."""
+    """Meaningful on the last step: whether the image gives evidence of this very kernel."""
     misfit: float
     """The deviation of the noise that a restoration should assume."""
+    mild_sigma: float | None = None
+    """Set if no kernel is evident, but the image gains by a restoration with this Gaussian."""
 
 
 def estimate_kernel(
@@ -78,6 +83,7 @@ class _Search:
         self.step, self.formula = step, settings.formula
         side, size = min(observed.shape), settings.psf_size
         self.path_bound = odd(min(size - 1, side / 2) if size else min(LONGEST_PATH, side / 5.5))
+        self.later_bound = self.path_bound if size else min(self.path_bound, PATTERN_PATH)
         self.halo_bound = odd(min(size - 1 if size else WIDEST_HALO, side / 2))
         if start is not None:
             start = framed(start.to(observed), min(odd(max(start.shape)), self.halo_bound))
@@ -91,48 +97,72 @@ class _Search:
         self.noise = max(step.misfit, self.spectrum.noise_floor())
 
     def run(self) -> Generator[KernelStep, None, KernelStep]:
-        best = self.step
-        if not verdict.has_structure(self.spectrum, self.noise):
+        best, spectrum = self.step, self.spectrum
+        if verdict.clear_rings(spectrum, self.noise) < 2:
             return best
-        optical = (yield from self._optical_kernel()) if self.formula == "default" else None
-        if optical is not None:
-            best = self._accepted(optical, OPTICAL_MISFIT)
-        rival = least = yield from self._surprise(best.kernel)
+        rings = Rings(spectrum, self.noise)
+        if not verdict.has_structure(spectrum, self.noise):
+            return self._mildest(rings) if verdict.ends_in_noise(spectrum, self.noise) else best
+        if self.formula == "default":
+            best = yield from self._optical(rings)
+        return (yield from self._free_form(best))
 
-        bound = self.path_bound
-        for method, share in SCHEDULES[self.formula].items():
-            kernel = yield from self._free_kernel(method, share, bound)
+    def _free_form(self, best: KernelStep) -> Generator[KernelStep, None, KernelStep]:
+        """Return the free kernel of most merit, or `best` if none has any."""
+        spectrum, regions, bound, most = self.spectrum, self.regions, self.path_bound, 0.0
+        # The scene's smooth profile cannot fall as steeply as soft objects do without some help.
+        soft = yield from self._surprise(gaussian(SOFT_RIVAL, self.halo_bound))
+        rival = least = min(soft, (yield from self._surprise(best.kernel)))
+        for index, (method, share) in enumerate(SCHEDULES[self.formula].items()):
+            if not verdict.may_hide_shake(spectrum, least, searched=index > 0):
+                break
+            kernel = yield from self._free_kernel(regions, method, share, bound)
             surprise = yield from self._surprise(kernel)
-            price = verdict.price_of_growth(self.spectrum, best.kernel, kernel) * (least < rival)
-            wins = verdict.free_form_wins(self.spectrum, kernel, surprise, rival)
-            if wins and surprise + price < least:
-                best, least = self._accepted(kernel, FREE_MISFIT), surprise
-            if verdict.is_settled(least, rival):
+            merit = verdict.free_form_merit(spectrum, kernel, surprise, rival)
+            if merit > most and (
+                verdict.is_conclusive(surprise, rival)
+                or verdict.overshoot(regions, kernel, self.noise).moats < verdict.FREE_OVERSHOOT
+            ):
+                best, least, most = self._accepted(kernel, FREE_MISFIT), surprise, merit
+            if verdict.is_conclusive(least, rival) or (index == 0 and verdict.is_point(kernel)):
                 break
             # Even a poor kernel shows the blur's extent, and spare room fills with echoes of edges.
-            bound = min(bound, odd(GROWTH * len(kernel)))
+            bound = (
+                min(self.later_bound, odd(GROWTH * len(kernel))) if index == 0 else self.later_bound
+            )
+            if spectrum.count > 1:  # one crop of a large image keeps the later searches brief
+                regions = Regions(regions.pixels[:1], regions.weights[:1])
         return replace(best, loss=self.step.loss)
 
     def _accepted(self, kernel: Tensor, misfit: float) -> KernelStep:
         doubt = hypot(1, misfit / self.noise)
         return replace(self.step, kernel=kernel, blur_found=True, misfit=doubt * self.step.misfit)
 
-    def _optical_kernel(self) -> Generator[KernelStep, None, Tensor | None]:
-        rings, fits = Rings(self.spectrum, self.noise), []
+    def _optical(self, rings: Rings) -> Generator[KernelStep, None, KernelStep]:
+        fits = []
         for fit in optical_fits(rings, self.halo_bound, self.start):
             if fit is not None:
                 fits.append(fit)
             yield self.step
-        best = verdict.optical_blur(fits, rings.sharp_deviance(), self.regions, self.noise)
-        if best is None:
-            return None
-        return trimmed(best, self.halo_bound).to(self.regions.pixels)
+        kernel = verdict.evident_blur(fits, rings, self.regions, self.start is not None)
+        if kernel is None:
+            return self._mildest(rings)
+        kernel = trimmed(kernel, self.halo_bound).to(self.regions.pixels)
+        return self._accepted(kernel, OPTICAL_MISFIT)
+
+    def _mildest(self, rings: Rings) -> KernelStep:
+        sigma = sqrt(max(verdict.mildest_sigma(rings) ** 2 - SCENE_SOFTNESS**2, 0))
+        noisy = verdict.ends_in_noise(self.spectrum, self.noise)
+        if sigma <= verdict.LEAST_OPTICAL_WIDTH and not noisy:
+            return self.step
+        step = self._accepted(gaussian(sigma, self.halo_bound).to(self.step.kernel), OPTICAL_MISFIT)
+        return replace(step, blur_found=False, mild_sigma=sigma)
 
     def _free_kernel(
-        self, method: Method, share: float, bound: int
+        self, regions: Regions, method: Method, share: float, bound: int
     ) -> Generator[KernelStep, None, Tensor]:
         before = self.step.progress
-        rounds = drafts(self.regions, self.noise, bound, self.start, method)
+        rounds = drafts(regions, self.noise, bound, self.start, method)
         for index, draft in enumerate(rounds):
             if index % ROUNDS_PER_PICTURE and not draft.level_done:
                 yield self.step

@@ -95,6 +95,12 @@ def pruned(kernel: Tensor) -> Tensor:
     return kernel / kernel.sum()
 
 
+def rms_radius(kernel: Tensor) -> float:
+    """The root mean square distance of the light from its centroid."""
+    variances = _profiles(kernel) @ offsets(kernel).square() - centroid(kernel).square()
+    return float(variances.sum().clamp_min(0).sqrt())
+
+
 def blur_width(kernel: Tensor) -> float:
     """The sigma of the Gaussian that halves contrast where the kernel first does."""
     n = max(256, len(kernel))

@@ -1,17 +1,12 @@
 """Fit the blurs that lenses make to the rings of the spectrum.
 
 A smooth kernel leaves few marks on edges, and a free-form estimate of it is mostly noise. A shape
-with one width is pinned down by the fall of the power with frequency,
-
-    P = A (k2 + knee^2)^-slope |H|^2 G^2 + sigma^2
-
-where G is a small Gaussian. Up to `SCENE_SOFTNESS` it is the scene's; the rest is blur.
+with one width is pinned down by the fall of the power with frequency.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
-from itertools import product
 from math import ceil, log, sqrt
 
 import numpy as np
@@ -22,18 +17,9 @@ from torch import Tensor
 
 from napari_delad.engines.blur import squared
 from napari_delad.engines.hs.kernels import framed, odd, resampled
-from napari_delad.engines.hs.spectrum import Spectrum
+from napari_delad.engines.hs.rings import SCENE_SOFTNESS, Rings
 from napari_delad.image import Array
 
-SCENE_SOFTNESS = 0.5
-SOFTNESS_COSTS = {0.0: 1.0, SCENE_SOFTNESS: 0.0, 0.75: 2.0, 1.1: 8.0}
-SCENES = (
-    *product((1.0, 1.25, 1.5), (0.0, 0.06, 0.12, 0.25, 0.5, 1.0, 2.0)),
-    *product((0.3, 0.5, 0.75), (0.0, 0.25)),
-)
-"""Slopes and knees. Edges have a slope of 1.5, photographs 1, filaments 0.5 and points 0."""
-RING_ERROR = 0.1  # the scene's model describes no ring better than this
-LARGE_OBJECTS = 0.012  # cycles per pixel
 START_CREDIT = 10.0
 
 
@@ -84,7 +70,7 @@ class Fit:
     halo: bool
 
 
-def optical_fits(rings: "Rings", bound: int, start: Tensor | None) -> Iterator[Fit | None]:
+def optical_fits(rings: Rings, bound: int, start: Tensor | None) -> Iterator[Fit | None]:
     """Yield the best fit of each family, and None along the way so that the caller can stop."""
     for family in FAMILIES:
         transfers = []
@@ -106,6 +92,13 @@ def optical_fits(rings: "Rings", bound: int, start: Tensor | None) -> Iterator[F
         yield None
         index, softness, deviance = rings.best([_ring_transfer(kernel) for kernel in kernels])
         yield Fit(_softened(kernels[index], softness, bound), deviance - START_CREDIT, False)
+
+
+def gaussian(sigma: float, bound: int) -> Tensor:
+    """A Gaussian kernel of at most `bound` pixels a side."""
+    reach = min(ceil(3 * sigma), bound // 2)
+    profile = (-0.5 * (torch.arange(-reach, reach + 1) / max(sigma, 1e-3)).square()).exp()
+    return profile.outer(profile) / profile.sum() ** 2
 
 
 def _softened(shape: Array, softness: float, bound: int) -> Tensor:
@@ -133,55 +126,3 @@ def _ring_labels(n: int) -> tuple[Tensor, Tensor, Tensor]:
     labels = (frequency * n).round().long()
     counts = torch.bincount(labels)
     return labels, counts, torch.bincount(labels, frequency) / counts
-
-
-class Rings:
-    """Whittle's likelihood of the ring means, maximised over the scene and the noise."""
-
-    def __init__(self, spectrum: Spectrum, noise: float) -> None:
-        self.frequency, ring_power, counts = spectrum.rings()
-        self.power = ring_power.clamp_min(noise**2 / 2)  # below this, only the taper's leak is left
-        # Narrower rings repeat the scene's quirks, and a few large objects rule the lowest ones.
-        error = RING_ERROR**2 * max(1, len(counts) / 170) + (LARGE_OBJECTS / self.frequency) ** 4
-        self.trust = 1 / (1 / counts + error)
-        self.noise = noise
-        k2 = (2 * torch.sin(torch.pi * self.frequency / sqrt(2))) ** 2 * 2
-        self.scenes = torch.stack([(k2 + knee**2) ** -slope for slope, knee in SCENES])
-
-    def best(self, transfers: list[Array]) -> tuple[int, float, float]:
-        """Return the index of the best transfer, its softness and its deviance."""
-        gains = torch.tensor(np.array([np.interp(self.frequency, *t) for t in transfers])).float()
-        # Softness barely moves the best width, so only the leading few are tried with each.
-        leaders = self.deviances(gains * self._softening(SCENE_SOFTNESS)).argsort()[:6]
-        leaders = torch.cat([leaders, leaders[0] + torch.arange(-6, 3)])
-        leaders = torch.unique(leaders.clamp(0, len(gains) - 1))
-        trials = []
-        for softness, cost in SOFTNESS_COSTS.items():
-            deviance, place = self.deviances(gains[leaders] * self._softening(softness)).min(0)
-            trials.append((int(leaders[place]), softness, float(deviance) + cost))
-        return min(trials, key=lambda trial: trial[2])
-
-    def sharp_deviance(self) -> float:
-        """The deviance of the best explanation that is no blur."""
-        sigmas = (0, 0.3, 0.45, 0.6, 0.7)
-        return float(self.deviances(torch.stack([self._softening(s) for s in sigmas])).min())
-
-    def _softening(self, sigma: float) -> Tensor:
-        return (-((2 * torch.pi * sigma * self.frequency) ** 2)).exp()
-
-    def deviances(self, gains: Tensor) -> Tensor:
-        shapes = (gains[:, None] * self.scenes).clamp_min(1e-12)
-        amplitude = (self.power / shapes)[..., :6].log().mean(-1, keepdim=True).exp()
-        white = torch.full_like(amplitude, self.noise**2)
-        for _ in range(7):
-            amplitude *= self._factor(amplitude * shapes, white)
-            white *= self._factor(white, amplitude * shapes)
-        ratio = self.power / (amplitude * shapes + white)
-        return ((ratio - ratio.log() - 1) @ self.trust).nan_to_num(torch.inf).amin(1)
-
-    def _factor(self, part: Tensor, rest: Tensor) -> Tensor:
-        """One Fisher-scoring step on the logarithm of a part of the model."""
-        inverse = (part + rest).reciprocal_()
-        share = part * inverse
-        score = inverse.mul_(self.power).sub_(1).mul_(share) @ self.trust
-        return (score / (share.square_() @ self.trust + 1e-6)).clamp(-1, 1).exp()[..., None]

@@ -7,7 +7,9 @@ r, give or take 1 / gamma", under which the scene integrates out exactly:
     Y ~ N(H X0, |H|^2 (1 / (gamma k2) + grain) + sigma^2)
 
 at each frequency, where X0 is the scene whose differences are nearest to r and k2 is the symbol
-of the Laplacian. The kernel takes Fisher-scoring steps on this likelihood.
+of the Laplacian. The kernel takes Fisher-scoring steps on this likelihood. A repeating pattern
+puts peaks in the spectrum, which a kernel would copy; against those, the normal distribution can
+be replaced by Student's.
 """
 
 from collections.abc import Iterator
@@ -18,7 +20,7 @@ from torch import Tensor
 
 from napari_delad.engines.blur import Blur, squared
 from napari_delad.engines.hs.filters import differences, laplacian_symbol, transposed
-from napari_delad.engines.hs.quadratic import improved_kernel
+from napari_delad.engines.hs.quadratic import extrapolated, improved_kernel
 from napari_delad.engines.hs.regions import Regions
 
 WARM_UP = 3  # rounds in which only the message settles
@@ -28,6 +30,8 @@ MODEL_ERROR = 0.0045  # no real blur is exactly one convolution
 HAZE_PRICE = 6.5
 ROUGHNESS_PRICE = 400.0
 SECTORS = 16
+TAIL = 4  # degrees of freedom of the robust likelihood
+MOMENTUM = 0.7
 PATCH = 24
 CAUTION = 1.5  # the message moves with the kernel, so whole steps overshoot
 SCALES = (0.002, 0.005, 0.014, 0.036, 0.095, 0.25)  # of the Gaussian mixture for differences
@@ -36,8 +40,12 @@ SCALES = (0.002, 0.005, 0.014, 0.036, 0.095, 0.25)  # of the Gaussian mixture fo
 class Refinement:
     """The message from the prior, and what is learned along with the kernel."""
 
-    def __init__(self, regions: Regions, kernel: Tensor, noise: float, zoom: float) -> None:
-        self.kernel = kernel
+    def __init__(
+        self, regions: Regions, kernel: Tensor, noise: float, zoom: float, robust: bool = False
+    ) -> None:
+        self.kernel, self.robust = kernel, robust
+        # Pooling blurs the prior, and a kernel that starts far off then stays there.
+        self.pooling = 0 if robust else NEIGHBOUR_SHARE
         self.blur = blur = Blur(kernel, regions.shape)
         self.y, self.known = regions.on_grid(blur)
         self.y_spectrum = blur.forward(self.y)
@@ -100,9 +108,9 @@ class Refinement:
     def _shrinkage(self, energy: Tensor, precision: Tensor) -> tuple[Tensor, Tensor]:
         """The posterior mean's factor at each pixel under the mixture, and its mean derivative."""
         around = sum(energy.roll(step, axis) for step in (1, -1) for axis in (-1, -2))
-        pooled = (energy + NEIGHBOUR_SHARE * around).view(1, -1)
+        pooled = (energy + self.pooling * around).view(1, -1)
         totals = self.variances + 1 / precision
-        odds = -(1 + 4 * NEIGHBOUR_SHARE) * totals.log()
+        odds = -(1 + 4 * self.pooling) * totals.log()
         membership = torch.addcmul(odds[:, None], -0.5 / totals[:, None], pooled).softmax(0)
         factors = self.variances / totals
         mean, square = (torch.stack([factors, factors**2]) @ membership).view(2, *energy.shape)
@@ -115,11 +123,14 @@ class Refinement:
         prior = self.stretch[self.sectors] / (self.gamma * self.k2) + self.grain
         spread = gain * prior + self.sigma2
         error = self.y_spectrum - blur.otf * self.x0
-        excess = squared(error).mean(0) / (pixels * spread) - self.known.mean()
+        ratio = squared(error).mean(0) / (pixels * spread)
+        trust = (TAIL + 1) / (TAIL + ratio) if self.robust else 1
+        excess = trust * ratio - self.known.mean()
         share = prior / spread
-        slope = -(self.x0.conj() * error).sum(0) / spread
+        slope = -(self.x0.conj() * error).sum(0) * trust / spread
         slope -= blur.otf * (count * pixels * share * excess)
-        curvature = squared(self.x0).sum(0) / spread + 1.5 * count * pixels * gain * share**2
+        curvature = squared(self.x0).sum(0) * trust / spread
+        curvature += 1.5 * count * pixels * gain * share**2
         slope[0, 0] = curvature[0, 0] = 0
         curvature *= CAUTION
         roughness = ROUGHNESS_PRICE * self.k2 / kernel.square().sum()
@@ -128,8 +139,10 @@ class Refinement:
         self._learn_scene(gain * share, gain / spread, excess / self.known.mean())
         nearby = F.avg_pool2d(kernel[None], 3, 1, 1)[0]
         price = curvature.mean().sqrt() / (1 + (nearby / (0.03 * kernel.max())).square())
-        self.kernel = improved_kernel(kernel, blur, curvature, slope, HAZE_PRICE * price)
-        blur.otf = blur.transfer(self.kernel)
+        self.move_to(improved_kernel(kernel, blur, curvature, slope, HAZE_PRICE * price))
+
+    def move_to(self, kernel: Tensor) -> None:
+        self.kernel, self.blur.otf = kernel, self.blur.transfer(kernel)
 
     def _learn_scene(self, signal: Tensor, lever: Tensor, excess: Tensor) -> None:
         """Let the scene take up excess power by direction, lest the kernel copy its stripes."""
@@ -158,3 +171,18 @@ def refined_rounds(
         if index >= WARM_UP:
             refinement.update_kernel()
         yield refinement.kernel
+
+
+def robust_rounds(
+    regions: Regions, kernel: Tensor, noise: float, zoom: float, count: int
+) -> Iterator[Tensor]:
+    """Yield `count` kernels by the robust likelihood, with momentum since `kernel` is far off."""
+    refinement = Refinement(regions, kernel, noise, zoom, robust=True)
+    for index in range(count):
+        refinement.update_message()
+        if index >= WARM_UP:
+            refinement.update_kernel()
+            previous, kernel = kernel, refinement.kernel
+            if WARM_UP < index < count - WARM_UP:
+                refinement.move_to(extrapolated(previous, kernel, MOMENTUM))
+        yield kernel

@@ -1,7 +1,10 @@
 """The power spectrum of the image, and how well a kernel explains it."""
 
+from functools import cache
+
 import numpy as np
 import torch
+from scipy.special import gammaincinv
 from torch import Tensor
 
 from napari_delad.engines.blur import squared
@@ -12,8 +15,10 @@ from napari_delad.image import Array
 LOWEST_RING = 3  # the taper mixes the rings below it
 HIGHEST_FREQUENCY = 0.66
 STREAK = 8  # times the geometric mean of a ring
+BLOCK = 16
 KNOTS = 7
-TAIL = 8  # degrees of freedom of the likelihood, so that the peaks of a pattern cannot rule it
+FIT_STEPS, FIT_TOLERANCE = 30, 1e-4
+TAIL = 2  # degrees of freedom of the likelihood, so that the peaks of a pattern cannot rule it
 KERNEL_ERROR = 0.04
 
 
@@ -34,6 +39,10 @@ class Spectrum:
         taper = torch.from_numpy(np.outer(*(_flat_top(n - 1) for n in regions.shape))).float()
         self.shape, self.count = regions.shape, len(pixels)
         total = squared(torch.fft.rfft2(slopes * taper.to(pixels), self.shape)).sum((0, 1)).cpu()
+        energy = slopes.square().sum(0)
+        energy = torch.nn.functional.avg_pool2d(energy, min(BLOCK, *energy.shape[1:])).cpu() + 1e-12
+        self.occupancy = float(energy.mean().square() / energy.square().mean())
+        """The share of the area over which the differences are spread."""
         self.k2 = laplacian_symbol(self.shape, total)
         self.power = total / (self.count * taper.square().sum() * self.k2) + 1e-12
         self.down, self.across = torch.meshgrid(
@@ -67,7 +76,7 @@ class Spectrum:
         return frequency, values, counts * self.count
 
     def surprise(self, kernel: Tensor, noise: float) -> float:
-        """Whittle's negative log likelihood per frequency, over that of a perfect model.
+        """Whittle's negative log likelihood per frequency, less what chance leaves of it.
 
         The scene may have any smooth radial profile and any smooth preference for directions, so
         a kernel earns credit only for the ripples and streaks that scenes do not have.
@@ -84,14 +93,17 @@ class Spectrum:
         )
         theta = torch.cat([scene, torch.tensor([noise**2]).log()])
         rows = observed.new_empty(len(theta), len(observed))
-        for _ in range(10):
+        for _ in range(FIT_STEPS):
             signal, white = (theta[:-1] @ basis).clamp_max(20).exp() * transfer, theta[-1].exp()
             ratio = observed / (signal + white)
             torch.mul(basis, signal / (signal + white), out=rows[:-1])
             rows[-1] = white / (signal + white)
             score = rows @ (ratio * (TAIL + 1) / (TAIL + ratio) - 1)
-            theta += torch.linalg.solve(rows @ rows.T + ridge, 1.2 * score).clamp(-1.5, 1.5)
-        return float(((TAIL + 1) * (ratio / TAIL).log1p() - ratio.log()).mean())
+            step = torch.linalg.solve(rows @ rows.T + ridge, score * (TAIL + 2) / TAIL)
+            if step @ score < FIT_TOLERANCE * len(observed):
+                break
+            theta += step.clamp(-1.5, 1.5)
+        return _mean_loss(ratio) - _chance_loss(self.count)
 
     def _scene_basis(self, band: Tensor) -> Tensor:
         radial = self.frequency[band].log()
@@ -110,6 +122,18 @@ class Spectrum:
         smooth = torch.fft.rfft2(torch.fft.irfft2(gain, self.shape) * near).real.clamp_min(0)
         transfer: Tensor = gain + KERNEL_ERROR * torch.minimum(smooth, gain.mean()) + 1e-6
         return transfer
+
+
+def _mean_loss(ratio: Tensor) -> float:
+    """Student's form of Whittle's loss, from the ratios of the observed power to the model's."""
+    return float(((TAIL + 1) * (ratio / TAIL).log1p() - ratio.log()).mean())
+
+
+@cache
+def _chance_loss(count: int) -> float:
+    """The loss of a perfect model. The mean of `count` periodograms has a gamma distribution."""
+    ratio = torch.from_numpy(gammaincinv(count, (np.arange(4096) + 0.5) / 4096) / count)
+    return min(_mean_loss(scale * ratio) for scale in np.linspace(1, 1.5, 26).tolist())
 
 
 def _flat_top(length: int) -> Array:
