@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from PIL import Image
-from scipy import ndimage
+from scipy import ndimage, signal
 from simulated import DATA, bell, blocks, blurred, gain_db, needs_data, rms
 from skimage.metrics import peak_signal_noise_ratio
 
@@ -96,6 +96,29 @@ def test_the_measures_match_independent_ones():
 )
 def test_the_verdict_names_what_is_wrong(psf, strength, verdict):
     assert judged(psf, strength)[1].verdict == verdict
+
+
+OPTICS = {"na": 1.4, "wavelength_nm": 520, "n_immersion": 1.515, "pixel_um": 0.09, "z_step_um": 0.2}
+
+
+@pytest.mark.parametrize(
+    ("microscope", "model", "verdicts"),
+    [
+        ("gibson-lanni", "gibson-lanni", (judge.SOUND, judge.UNEXPLAINED)),
+        ("confocal", "confocal", (judge.SOUND, judge.UNEXPLAINED)),
+        ("gibson-lanni", "confocal", (judge.MISSING_CONE,)),
+        ("confocal", "gibson-lanni", (judge.WRONG_PSF,)),
+    ],
+)
+def test_a_stack_cut_from_a_specimen_is_judged_by_its_optics(microscope, model, verdicts):
+    rng = np.random.default_rng(0)
+    specimen = 2e5 * (rng.random((32, 80, 80)) < 0.002)
+    light = signal.fftconvolve(specimen, simulate_psf(microscope, 32, **OPTICS), "same")
+    stack = rng.poisson(100 + light[4:-4, 8:-8, 8:-8].clip(0))
+    psf = simulate_psf(model, 24, **OPTICS)
+    result = deconvolve(stack, psf, method="rl", iterations=5)
+    scene = Scene(stack, result.recipe)
+    assert judge.judge(scene, result.image, result.psf, (), 1, None).verdict in verdicts
 
 
 def test_a_line_profile_interpolates_and_leaves_the_outside_empty():

@@ -1,6 +1,11 @@
-"""Evidence on whether a result can be trusted."""
+"""Evidence on whether a result can be trusted.
+
+The residual depends on the solver and on light from outside the frame as well as on the PSF, so
+advice on the PSF rests on the spectrum of the input alone.
+"""
 
 from dataclasses import dataclass
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -18,10 +23,22 @@ from napari_delad.pipeline.stack import Index, Stack
 BLOCK = 16
 PATTERNED = 2.0  # block averages of the residual this many times larger than noise would make them
 TOO_SMOOTH, NOISY = 1.15, 2.5
+AXIAL_BANDS = (0, 0.08, 0.16, 0.3, 0.51)  # cycles per plane
+CLEAR = 1  # the least power of a signal that is looked at, over that of the noise
+IMPOSSIBLE_RISE = 25  # of a scene's power with frequency
+FLICKER = 0.01  # the share of a ring's power that unevenly lit planes can spread along the axis
+SECTIONING = 0.01  # the least power that a confocal PSF passes along the axis
+CONE_DEPTH = 1.5  # how much less power a widefield stack has near the axis than beside it
+CONE_ERRORS = 3  # the standard errors by which that must show
+CORRELATED = 6  # neighbouring frequencies that the window makes alike
 
 WRONG_PSF = (
-    "The residual shows the outlines of objects, so the PSF may be wrong: too wide, or not the "
-    "same across the image. Look for rims in the result, and try a narrower PSF."
+    "The image holds detail that this PSF would have removed, so the PSF is too wide or of the "
+    "wrong shape. Look for rims in the result, and try a narrower PSF."
+)
+MISSING_CONE = (
+    "The stack has the out-of-focus haze of a widefield microscope, which this PSF lacks. Try a "
+    "widefield PSF."
 )
 TOO_MUCH = (
     "The residual holds more than noise, so real detail is being smoothed. Lower the strength."
@@ -30,7 +47,11 @@ TOO_LITTLE = (
     "The residual is below the noise and the ground has grown grainy, so noise is being restored "
     "as detail. Raise the strength."
 )
-SOUND = "The residual looks like noise, as it should. If haze remains, try a wider PSF."
+UNEXPLAINED = (
+    "Nothing speaks against the PSF, but the residual holds more than noise. Light from outside "
+    "the frame or stack does that, so it does not tell which setting to change, if any."
+)
+SOUND = "The residual looks like noise, as it should. A PSF that leaves some blur would pass too."
 
 
 class Spectra(NamedTuple):
@@ -83,12 +104,18 @@ def judge(
     size = float(np.sqrt(np.mean(inner**2))) / noise
     patterned = float(ndimage.uniform_filter(inner, 5).std()) * 5 ** (inner.ndim / 2) / noise
     gain = _noise_gain(before, after)
-    if (patterned > PATTERNED or statistics.misfit > 3 * statistics.noise) and strength < 3:
+    periodogram = channel.gauge.periodogram
+    power, transfer = periodogram.power / statistics.noise**2, periodogram.transfer(psf)
+    rings = _rings(periodogram.shape)
+    # A strength of 1 follows the measured noise, so advice only ever leads back towards it.
+    if _is_too_wide(power, transfer, rings):
         verdict = WRONG_PSF
+    elif _lacks_missing_cone(power, transfer, rings):
+        verdict = MISSING_CONE
     elif patterned > PATTERNED or size > TOO_SMOOTH:
-        verdict = TOO_MUCH
+        verdict = TOO_MUCH if strength > 1 else UNEXPLAINED
     else:
-        verdict = TOO_LITTLE if size < 1 and gain > NOISY else SOUND
+        verdict = TOO_LITTLE if strength < 1 and size < 1 and gain > NOISY else SOUND
 
     psnr = ssim = None
     if truth is not None:
@@ -102,6 +129,54 @@ def judge(
         else stack.unarranged(residual)
     )
     return Judgement(residual, size, gain, flux, _spectra(before, after), verdict, psnr, ssim)
+
+
+def _rings(shape: tuple[int, ...]) -> list[list[Array]]:
+    """The flat indices of a periodogram's lateral rings, by axial band. A plane has one band."""
+    *depth, rows, columns = shape
+    side = min(rows, columns)
+    rings = np.rint(side * np.hypot(np.fft.fftfreq(rows)[:, None], np.fft.rfftfreq(columns)))
+    bands = np.digitize(abs(np.fft.fftfreq(depth[0] if depth else 1)), AXIAL_BANDS)[:, None, None]
+    return [
+        [np.flatnonzero((bands == band) & (rings == ring + 1)) for ring in range(side // 2)]
+        for band in np.unique(bands)
+    ]
+
+
+def _is_too_wide(power: Array, transfer: Array, rings: list[list[Array]]) -> bool:
+    """Whether the scene's power would have to rise steeply just where the PSF's falls.
+
+    `power` is over that of the noise. Medians keep the peaks of a pattern out.
+    """
+    signal, passed, scene = (
+        np.array([[np.median(values.flat[ring]) for ring in band] for band in rings])
+        for values in (power - 1, transfer, (power - 1) / transfer)
+    )
+    clear = (signal > CLEAR) & (signal > FLICKER * signal[0])
+    for band, ring in np.argwhere(clear):
+        lower = np.s_[: band + 1, : ring + 1]
+        rises = scene[band, ring] > IMPOSSIBLE_RISE * scene[lower]
+        falls = passed[lower] > IMPOSSIBLE_RISE * passed[band, ring]
+        if np.any(rises & falls & clear[lower]):
+            return True
+    return False
+
+
+def _lacks_missing_cone(power: Array, transfer: Array, rings: list[list[Array]]) -> bool:
+    """Whether the stack loses power towards the axis, as in widefield, and the PSF does not."""
+    logarithm = np.log(power + 1e-6)
+    # The outermost ring of the top band holds little but noise, whose scatter is that of chance.
+    scatter = logarithm.flat[rings[-1][-1]].var() if rings[-1] else 0
+    for band in rings[1:]:
+        for edge, ring in combinations(range(1, len(band) // 2), 2):
+            inner, outer = np.concatenate(band[:edge]), band[ring]
+            if transfer.flat[inner].mean() < max(SECTIONING, transfer.flat[outer].mean()):
+                continue
+            near, beside = logarithm.flat[inner], logarithm.flat[outer]
+            error = np.sqrt(CORRELATED * scatter * (1 / len(near) + 1 / len(beside)))
+            if beside.mean() - near.mean() > max(np.log(CONE_DEPTH), CONE_ERRORS * error):
+                return True
+    return False
 
 
 def _noise_gain(before: Array, after: Array) -> float:
