@@ -98,7 +98,11 @@ def test_the_verdict_names_what_is_wrong(psf, strength, verdict):
     assert judged(psf, strength)[1].verdict == verdict
 
 
-OPTICS = {"na": 1.4, "wavelength_nm": 520, "n_immersion": 1.515, "pixel_um": 0.09, "z_step_um": 0.2}
+@pytest.fixture(scope="module")
+def psfs():
+    optics = {"na": 1.4, "wavelength_nm": 520, "n_immersion": 1.515}
+    spacing = {"pixel_um": 0.09, "z_step_um": 0.2}
+    return {m: simulate_psf(m, 24, **optics, **spacing) for m in ("gibson-lanni", "confocal")}
 
 
 @pytest.mark.parametrize(
@@ -110,13 +114,12 @@ OPTICS = {"na": 1.4, "wavelength_nm": 520, "n_immersion": 1.515, "pixel_um": 0.0
         ("confocal", "gibson-lanni", (judge.WRONG_PSF,)),
     ],
 )
-def test_a_stack_cut_from_a_specimen_is_judged_by_its_optics(microscope, model, verdicts):
+def test_a_stack_cut_from_a_specimen_is_judged_by_its_optics(psfs, microscope, model, verdicts):
     rng = np.random.default_rng(0)
     specimen = 2e5 * (rng.random((32, 80, 80)) < 0.002)
-    light = signal.fftconvolve(specimen, simulate_psf(microscope, 32, **OPTICS), "same")
+    light = signal.fftconvolve(specimen, psfs[microscope], "same")
     stack = rng.poisson(100 + light[4:-4, 8:-8, 8:-8].clip(0))
-    psf = simulate_psf(model, 24, **OPTICS)
-    result = deconvolve(stack, psf, method="rl", iterations=5)
+    result = deconvolve(stack, psfs[model], method="rl", iterations=5)
     scene = Scene(stack, result.recipe)
     assert judge.judge(scene, result.image, result.psf, (), 1, None).verdict in verdicts
 
