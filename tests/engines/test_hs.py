@@ -192,6 +192,14 @@ def test_a_dim_image_gets_a_mild_blur_and_loses_its_noise():
     assert gain_db(result.image, image, scene + 100) > 7
 
 
+def test_a_faint_object_survives_beside_a_bright_one():
+    bright = 5000 * (1 - ((ROWS - 30) ** 2 + (COLUMNS - 30) ** 2) / 150).clip(0) ** 2
+    faint = 30 * np.exp(-((ROWS - 90) ** 2 + (COLUMNS - 100) ** 2) / 18)
+    result = deconvolve(photographed(bright + faint))
+    assert "mildest blur" in result.notes[0]
+    assert result.image[89:92, 99:102].mean() - 100 > 20
+
+
 def test_a_wide_gaussian_on_edges_is_not_taken_for_soft_spots():
     scene, psf = blocks(SHAPE), bell((21, 21), 3)
     assert share_of_gain(scene, psf, blurred(scene, psf, noise=2)) > 0.6

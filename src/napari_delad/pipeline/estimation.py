@@ -24,6 +24,7 @@ MILDEST = (
     "The image does not show the shape of its blur, so noise was removed and the mildest blur that "
     "it supports was undone: a Gaussian of sigma {sigma:.1f} px."
 )
+MOST_NOISE_ON_OBJECTS = 1.5  # allowing for more would erase faint objects beside bright ones
 SCALE_SAMPLES = 2**18
 GLIMPSED_PIXELS = 2**21  # a glimpse of more would take longer than the search
 
@@ -91,7 +92,7 @@ def _noise_on_objects(camera: Camera, scaled: Array) -> float:
     light = scaled.flat[:: 1 + scaled.size // SCALE_SAMPLES] - camera.offset
     level = (float(np.mean(light**2)) - camera.noise**2) / camera.light
     rise = camera.gain * max(min(level, camera.peak) - camera.light, 0)
-    return sqrt(1 + rise / camera.noise**2)
+    return min(sqrt(1 + rise / camera.noise**2), MOST_NOISE_ON_OBJECTS)
 
 
 def _no_blur(scene: Scene, advice: str = NAME_THE_KIND) -> FoundPsf:

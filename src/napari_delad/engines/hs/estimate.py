@@ -93,7 +93,7 @@ class _Search:
         edge_side = max(EDGE_SIDE, 3 * self.path_bound)
         self.regions = informative_regions(observed, valid, edge_side, EDGE_REGIONS)
         wide = informative_regions(observed, valid, SPECTRUM_SIDE, SPECTRUM_REGIONS)
-        self.spectrum = Spectrum(wide)
+        self.spectrum, self.large = Spectrum(wide), observed.numel() > SPECTRUM_SIDE**2
         self.noise = max(step.misfit, self.spectrum.noise_floor())
 
     def run(self) -> Generator[KernelStep, None, KernelStep]:
@@ -130,7 +130,7 @@ class _Search:
             bound = (
                 min(self.later_bound, odd(GROWTH * len(kernel))) if index == 0 else self.later_bound
             )
-            if spectrum.count > 1:  # one crop of a large image keeps the later searches brief
+            if self.large:  # one crop keeps the later searches brief
                 regions = Regions(regions.pixels[:1], regions.weights[:1])
         return replace(best, loss=self.step.loss)
 
@@ -155,8 +155,8 @@ class _Search:
         noisy = verdict.ends_in_noise(self.spectrum, self.noise)
         if sigma <= verdict.LEAST_OPTICAL_WIDTH and not noisy:
             return self.step
-        step = self._accepted(gaussian(sigma, self.halo_bound).to(self.step.kernel), OPTICAL_MISFIT)
-        return replace(step, blur_found=False, mild_sigma=sigma)
+        kernel = gaussian(sigma, self.halo_bound).to(self.step.kernel)
+        return replace(self.step, kernel=kernel, mild_sigma=sigma)
 
     def _free_kernel(
         self, regions: Regions, method: Method, share: float, bound: int
