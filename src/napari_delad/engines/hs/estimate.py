@@ -130,7 +130,9 @@ class _Search:
             bound = (
                 min(self.later_bound, odd(GROWTH * len(kernel))) if index == 0 else self.later_bound
             )
-            if self.large:  # one crop keeps the later searches brief
+            if self.large:  # one more search, on one crop, keeps the time in bounds
+                if index > 0:
+                    break
                 regions = Regions(regions.pixels[:1], regions.weights[:1])
         return replace(best, loss=self.step.loss)
 
