@@ -1,0 +1,123 @@
+"""The trained network: four preconditioned Landweber steps, each followed by a small layer.
+
+    z(k) = x(k-1) + G_k (y - H x(k-1))        G_k = conj(H) / (|H|^2 + N D_k)
+    x(k) = z(k) + C_k(z(k), z(k) - x(k-1), s_k) + m_k
+
+``N`` is the power of the noise over that of the scene's detail, and ``D_k`` a polynomial in the
+frequency with learned coefficients. ``s_k`` is the deviation of the noise that ``G_k`` lets into
+``z(k)``. The layer ``C_k`` works at half size and hands its features on to the next. The
+corrections ``m_k`` are zero until self-supervised steps fit them to the image.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+STAGES, WIDTH, CONDITIONS = 4, 32, 6
+WEIGHTS = Path(__file__).with_name("weights")
+Kind = Literal["general", "edof"]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A batch of frames on a periodic grid, with what is known of their noise."""
+
+    start: Tensor
+    """x(0), as (frame, *grid). The sides of a plane are even."""
+    step: Callable[[Tensor, Tensor], Tensor]
+    """Returns ``G_k (y - H x)``, given x and ``N D_k``."""
+    passed: Tensor
+    """``|H|^2`` on the frequencies of the real FFT."""
+    k2: Tensor
+    """The symbol of the Laplacian on those frequencies."""
+    noise_power: Tensor
+    """``N``, on those frequencies or as one number for each frame."""
+    detail: Tensor
+    """The deviation of the scene's detail, which `noise_power` is relative to."""
+    local_noise: Tensor
+    """The noise's deviation over its usual one, on the half-size grid or as one number."""
+    conditions: Tensor
+    """Numbers that describe each frame's spectrum and PSF, as (frame, `CONDITIONS`)."""
+
+
+class Layer(nn.Module):
+    """One ``C_k``. Without biases, its output scales with its input."""
+
+    def __init__(self, bias: bool) -> None:
+        super().__init__()
+        self.entry = nn.Conv2d(9, WIDTH, 3, padding=1, bias=bias)
+        self.near = nn.Conv2d(WIDTH, WIDTH, 3, padding=1, bias=bias)
+        self.far = nn.Conv2d(WIDTH, WIDTH, 3, padding=2, dilation=2, bias=bias)
+        self.exit = nn.Conv2d(WIDTH, 4, 3, padding=1, bias=False)
+        self.gains = nn.Linear(CONDITIONS, WIDTH)
+        self.damping = nn.Linear(CONDITIONS, 3)
+
+    def forward(
+        self, maps: Tensor, features: Tensor | None, conditions: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return the change to the scene, at half size, and the features for the next layer."""
+        hidden = self.entry(maps) * (1 + self.gains(conditions))[..., None, None]
+        hidden = (hidden if features is None else hidden.add_(features)).relu_()
+        hidden = self.far(self.near(hidden).relu_()).add_(hidden)
+        return self.exit(hidden.relu()), hidden
+
+
+class LandweberNetwork(nn.Module):
+    """The general network sees only local differences, so it suits any grey level and contrast.
+
+    The one for EDOF frames sees absorption itself, which runs from 0 in clear water to 1.
+    """
+
+    def __init__(self, kind: Kind) -> None:
+        super().__init__()
+        self.absolute = kind == "edof"
+        self.layers = nn.ModuleList(Layer(bias=self.absolute) for _ in range(STAGES))
+
+    def forward(
+        self, inputs: Inputs, corrections: Sequence[Tensor] = (), half: bool = False
+    ) -> Iterator[Tensor]:
+        """Yield x(1) to x(4). With `half`, the layers compute in bfloat16."""
+        x, features, k2 = inputs.start, None, inputs.k2
+        dims, each = tuple(range(1, x.ndim)), (-1, *[1] * (x.ndim - 1))
+        for k, layer in enumerate(self.layers):
+            assert isinstance(layer, Layer)
+            a, b, c = (part.view(each) for part in layer.damping(inputs.conditions).exp().T)
+            damping = inputs.noise_power * (a * k2.sqrt() + (b + c * k2) * k2) + 1e-9
+            change = inputs.step(x, damping)
+            z = x + change
+            through = inputs.noise_power * inputs.passed / (inputs.passed + damping).square()
+            noise = through.mean(dims, keepdim=True).sqrt() * inputs.detail * inputs.local_noise
+            maps = self._maps(z, change if k else torch.zeros_like(z), noise)
+            conditions = inputs.conditions.repeat_interleave(len(maps) // len(x), 0)
+            with torch.autocast(x.device.type, torch.bfloat16, half):
+                cleaning, features = layer(maps, features, conditions)
+            x = z + F.pixel_shuffle(cleaning.float(), 2).view(z.shape)
+            yield (x := x + corrections[k] if corrections else x)
+
+    def _maps(self, z: Tensor, change: Tensor, noise: Tensor) -> Tensor:
+        """The layer's nine inputs at half size. A volume's planes become a batch."""
+        planes = torch.stack([z, change], -3).flatten(0, -4)
+        maps = F.pixel_unshuffle(planes, 2)
+        if not self.absolute:
+            level = F.avg_pool2d(planes[:, :1], 2)
+            level = F.avg_pool2d(level, 3, 1, 1, count_include_pad=False)
+            maps = torch.cat([maps[:, :4] - level, maps[:, 4:]], 1)
+        noise = noise.expand(*z.shape[:-2], *maps.shape[-2:]).reshape(-1, 1, *maps.shape[-2:])
+        return torch.cat([maps, noise], 1).contiguous(memory_format=torch.channels_last)
+
+
+@cache
+def trained_network(kind: Kind, device: torch.device) -> LandweberNetwork:
+    with torch.device("meta"):  # so that torch's random numbers are left as they were
+        network = LandweberNetwork(kind)
+    with np.load(WEIGHTS / f"{kind}.npz", allow_pickle=False) as stored:
+        state = {name: torch.tensor(stored[name], dtype=torch.float32) for name in stored}
+    network.load_state_dict(state, assign=True)
+    return network.to(device).requires_grad_(False)

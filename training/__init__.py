@@ -1,0 +1,1 @@
+"""Seeded scripts that make the shipped weights, from simulated scenes alone."""

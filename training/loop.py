@@ -1,0 +1,66 @@
+"""The optimisation that both networks share."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from napari_delad.engines.delad.landweber import WEIGHTS, Inputs, Kind, LandweberNetwork
+
+RIM = 4  # pixels of a crop that see the layers' zero padding
+EARLIER_STAGES = 0.05
+MATRIX_RATE, OTHER_RATE = 1.5e-3, 1.5e-3
+Batch = tuple[Inputs, Tensor, Tensor]
+"""The inputs, the truth, and for each crop a squared error below which nothing is gained."""
+
+
+def periodic_step(y: Tensor, otf: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+    """The Landweber step for crops that are periodic and observed everywhere."""
+    data, passed = torch.fft.rfft2(y) * otf.conj(), otf.abs().square()
+
+    def step(x: Tensor, damping: Tensor) -> Tensor:
+        return torch.fft.irfft2((data - passed * torch.fft.rfft2(x)) * (1 / (passed + damping)))
+
+    return step
+
+
+def train(kind: Kind, next_batch: Callable[[], Batch], steps: int) -> None:
+    """Minimise the logarithm of each crop's squared error, and write the weights."""
+    torch.manual_seed(0)
+    network = LandweberNetwork(kind)
+    with torch.no_grad():
+        for k, layer in enumerate(network.layers):
+            layer.exit.weight.mul_(0.05)
+            for parameter in (*layer.gains.parameters(), layer.damping.weight):
+                parameter.zero_()
+            layer.damping.bias.copy_(torch.tensor([-2.0, -0.5, -2.0]) + min(k, 1))
+    named = dict(network.named_parameters())
+    kernels = [named.pop(n) for n in list(named) if n.endswith(("near.weight", "far.weight"))]
+    matrices = [kernel.detach().flatten(1) for kernel in kernels]  # Muon takes matrices only
+    optimisers = [
+        torch.optim.Muon(matrices, MATRIX_RATE, 0.02, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.Adam(named.values(), OTHER_RATE, (0.9, 0.99), fused=True),
+    ]
+    schedules = [
+        torch.optim.lr_scheduler.LambdaLR(each, lambda n: min((n + 1) / 200, 1 - n / steps))
+        for each in optimisers
+    ]
+    losses = []
+    for number in range(1, steps + 1):
+        inputs, truth, least = next_batch()
+        errors = (torch.stack(list(network(inputs, half=True))) - truth)[..., RIM:-RIM, RIM:-RIM]
+        by_stage = (errors.square().mean((2, 3)) / least).log1p().mean(1)
+        network.zero_grad()
+        (by_stage[-1] + EARLIER_STAGES * by_stage[:-1].sum()).backward()
+        torch.nn.utils.clip_grad_norm_(network.parameters(), 1, error_if_nonfinite=True)
+        for matrix, kernel in zip(matrices, kernels, strict=True):
+            matrix.grad = kernel.grad.flatten(1)
+        for part in (*optimisers, *schedules):
+            part.step()
+        losses.append(by_stage.detach())
+        if number % 1000 == 0 or number == steps:
+            print(number, torch.stack(losses).mean(0).numpy().round(4), flush=True)
+            losses.clear()
+            state = {n: v.numpy().astype(np.float16) for n, v in network.state_dict().items()}
+            np.savez(WEIGHTS / f"{kind}.npz", **state)
