@@ -91,12 +91,22 @@ def box_shape(box: Box) -> tuple[int, ...]:
 
 
 def filled(frame: Array) -> Array:
-    """Return `frame` with each NaN or infinite pixel replaced by its nearest finite one."""
+    """Return `frame` with each NaN or infinite pixel replaced by a finite one nearby."""
     missing = ~np.isfinite(frame)
-    if not missing.any():
-        return frame
-    if missing.all():
-        return np.zeros_like(frame)
+    count = np.count_nonzero(missing)
+    if count in (0, frame.size):
+        return np.zeros_like(frame) if count else frame
+    if count < frame.size / 100:  # scattered pixels need no search of the whole frame
+        frame, places = frame.copy(), np.unravel_index(np.flatnonzero(missing), frame.shape)
+        *planes, rows, columns = places
+        steps = np.array([[0, 0, -1, 1, -1, -1, 1, 1], [-1, 1, 0, 0, -1, 1, -1, 1]])[..., None]
+        rows = np.clip(rows + steps[0], 0, frame.shape[-2] - 1)
+        around = (*planes, rows, np.clip(columns + steps[1], 0, frame.shape[-1] - 1))
+        known = ~missing[around]
+        missing[places] = ~known.any(0)
+        frame[places] = np.where(known, frame[around], 0).sum(0) / np.maximum(known.sum(0), 1)
+        if not missing[places].any():
+            return frame
     # Imported here so that reading settings, and `delad --help`, do not wait for SciPy.
     from scipy.ndimage import distance_transform_edt
 

@@ -56,9 +56,11 @@ def _part(array: Array, box: Box) -> Array:
     return array[box[-array.ndim :]]
 
 
-def usual_level(frame: Array) -> float:
-    """The median of a finite frame, thinned."""
+def usual_level(frame: Array, missing: Array | None = None) -> float:
+    """The median of a finite frame, thinned, without its `missing` pixels."""
     values = thinned(frame).flatten()
+    if missing is not None and not thinned(missing).all():
+        values = values[~thinned(missing).ravel()]
     # NumPy's median selects several ranks at once, which is much slower than selecting one.
     values.partition(middle := values.size // 2)
     return (float(values[: (values.size + 1) // 2].max()) + float(values[middle])) / 2

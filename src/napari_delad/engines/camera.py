@@ -7,6 +7,7 @@ The pedestal is the light whose photon noise would equal the noise in the dark.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import starmap, zip_longest
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -50,15 +51,23 @@ def photon_limited(camera: Camera) -> bool:
 
 
 def measure_camera(
-    frames: Sequence[Array], psf: Array, zero: float, offset: float | None
+    frames: Sequence[Array],
+    psf: Array,
+    zero: float,
+    offset: float | None,
+    unobserved: Sequence[Array | None] = (),
 ) -> Camera:
     """`zero` is the value of grey level 0 in `frames`.
 
     An `offset` overrides the measured one, unless it lies above the light as in inverted frames.
     """
-    levels, variances = map(np.concatenate, zip(*map(_blocks, frames), strict=True))
+    blocks = starmap(_blocks, zip_longest(frames, unobserved))
+    levels, variances, observed, means = map(np.concatenate, zip(*blocks, strict=True))
+    brightest = float(levels.max())
+    if observed.any():
+        levels, variances = levels[observed], variances[observed]
     gain, intercept = _photon_transfer(levels, variances)
-    mean = float(np.mean([frame.mean(dtype=np.float64) for frame in frames]))
+    mean = float(means.mean())
 
     def variance_at(level: float) -> float:
         return max(gain * level + intercept, 0)
@@ -73,7 +82,7 @@ def measure_camera(
                 offset = max(offset, min(bound, darkest))
     noise = max(variance_at(mean) ** 0.5, LEAST_NOISE)
     light = max(mean - offset, noise / 100)
-    peak = max(float(levels.max()) - offset, light)
+    peak = max(brightest - offset, light)
     pedestal = min(variance_at(offset) / gain if gain else np.inf, LARGEST_PEDESTAL * peak)
     if np.count_nonzero(variances) < min(FEWEST_BLOCKS, len(variances) / 2):
         pedestal = 0  # a few points on a ground without any noise
@@ -81,20 +90,31 @@ def measure_camera(
     return Camera(offset, gain, pedestal, noise, light, peak, measure_core(psf, frames[0].shape))
 
 
-def _blocks(frame: Array) -> tuple[Array, Array]:
-    """The mean of small squares, and their variance at the finest scale, where little else is."""
-    height, width = (min(n, BLOCK_SIDE) for n in frame.shape[-2:])
-    squares = sliding_window_view(frame, (height, width), (-2, -1))
-    squares = squares[..., ::height, ::width, :, :]
-    count = squares.size // (height * width)
-    picks = np.linspace(0, count - 1, min(count, MOST_BLOCKS)).astype(int)
-    fine = level = squares[np.unravel_index(picks, squares.shape[:-2])].astype(np.float64)
+def _blocks(frame: Array, unobserved: Array | None) -> tuple[Array, Array, Array, Array]:
+    """Measure small squares: their mean, and their variance at the finest scale.
+
+    Also return whether each is wholly observed, and the mean of the frame's observed pixels.
+    """
+    fine = level = _squares(frame).astype(np.float64)
     for axis in (1, 2):
         if fine.shape[axis] > 3:
             # Each pixel counts in the level as much as it does in the variance.
             fine = sliding_window_view(fine, 4, axis) @ THIRD_DIFFERENCE
             level = sliding_window_view(level, 4, axis) @ THIRD_DIFFERENCE**2
-    return level.mean((1, 2)), np.square(fine).mean((1, 2))
+    observed = np.ones(len(level), bool)
+    if unobserved is not None and not unobserved.all():
+        observed, frame = ~_squares(unobserved).any((1, 2)), frame[~unobserved]
+    mean = np.array([frame.mean(dtype=np.float64)])
+    return level.mean((1, 2)), np.square(fine).mean((1, 2)), observed, mean
+
+
+def _squares(frame: Array) -> Array:
+    height, width = (min(n, BLOCK_SIDE) for n in frame.shape[-2:])
+    squares = sliding_window_view(frame, (height, width), (-2, -1))
+    squares = squares[..., ::height, ::width, :, :]
+    count = squares.size // (height * width)
+    picks = np.linspace(0, count - 1, min(count, MOST_BLOCKS)).astype(int)
+    return np.asarray(squares[np.unravel_index(picks, squares.shape[:-2])])
 
 
 def _photon_transfer(levels: Array, variances: Array) -> tuple[float, float]:

@@ -12,10 +12,10 @@ or from correlated noise.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from itertools import product
+from itertools import product, zip_longest
 
 import numpy as np
-from scipy import fft
+from scipy import fft, ndimage
 
 from napari_delad.image import Array
 
@@ -31,6 +31,8 @@ LOWEST = np.array([-np.inf, 0.5, 0, -np.inf, -np.inf])
 NYQUIST_K2 = 4.0
 MISFIT_WEIGHT = 1.37  # correlated errors do more harm than white noise of the same size
 GROUND_SCALES = 3
+SCATTERED = 0.005  # so few missing pixels change no spectrum
+FADE = 9  # pixels
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,11 @@ class Statistics:
 class Periodogram:
     """The mean power spectrum of Hann-windowed patches; it does not depend on the PSF."""
 
-    def __init__(self, frames: Sequence[Array]) -> None:
+    def __init__(self, frames: Sequence[Array], missing: Sequence[Array | None] = ()) -> None:
+        """The windows fade out towards the `missing` pixels of each frame."""
         shape, ndim = frames[0].shape, frames[0].ndim
-        self._sample = frames[len(frames) // 2]
+        masked = list(zip_longest(frames, missing))
+        self._sample = masked[len(frames) // 2]
         self.shape = tuple(min(n, PATCH_SIDE[ndim]) for n in shape)
         self.tapers = [np.hanning(n + 2)[1:-1] for n in self.shape]
         window = reduce(np.multiply.outer, self.tapers).astype(np.float32)
@@ -60,16 +64,21 @@ class Periodogram:
         ]
         corners = list(product(*(start.astype(int) for start in starts)))
         power = np.zeros((*self.shape[:-1], self.shape[-1] // 2 + 1))
-        for frame, corner in product(frames, corners):
-            patch = frame[tuple(slice(c, c + n) for c, n in zip(corner, self.shape, strict=True))]
-            power += np.abs(fft.rfftn((patch - patch.mean()) * window)) ** 2
-        self.power = power / (len(frames) * len(corners) * np.square(window).sum())
+        energy, whole = 1e-20, float(np.square(window).sum())
+        for (frame, mask), corner in product(masked, corners):
+            box = tuple(slice(c, c + n) for c, n in zip(corner, self.shape, strict=True))
+            patch, own = frame[box], window
+            if mask is not None and mask[box].mean() > SCATTERED:
+                own = window * _fade(mask[box])
+            power += np.abs(fft.rfftn((patch - patch.mean()) * own)) ** 2
+            energy += whole if own is window else float(np.square(own).sum())
+        self.power = power / energy
         frequencies = [*map(fft.fftfreq, self.shape[:-1]), fft.rfftfreq(self.shape[-1])]
         self.k2 = reduce(np.add.outer, [(2 * np.sin(np.pi * f)) ** 2 for f in frequencies])
 
     @cached_property
     def ground_noise(self) -> list[float]:
-        return _ground_noise(self._sample)
+        return _ground_noise(*self._sample)
 
     def transfer(self, psf: Array) -> Array:
         """Return ``|H|^2`` as the window smears it, which fills in the zeros of ``H``."""
@@ -122,8 +131,16 @@ class Periodogram:
         return _fit(np.maximum(power, least**2), transfer, k2, counts, may_misfit=False)
 
 
-def _ground_noise(frame: Array) -> list[float]:
+def _fade(missing: Array) -> Array:
+    """0 on a missing region, rising smoothly to 1 beside it."""
+    observed = ndimage.uniform_filter(ndimage.uniform_filter(1 - missing.astype("f4"), FADE), FADE)
+    rise = np.clip(2 * observed / max(observed.max(), 1e-6) - 1, 0, 1)
+    return np.asarray(rise * rise * (3 - 2 * rise))
+
+
+def _ground_noise(frame: Array, missing: Array | None) -> list[float]:
     """The white noise that would make the frame's calmer parts as rough, at 2, 4 and 8 pixels."""
+    frame = frame if missing is None else np.where(missing, np.nan, frame)
     plane, deviations = frame.reshape(-1, frame.shape[-1]), []
     if len(plane) > 1024:
         bands = plane[: len(plane) // 64 * 64].reshape(-1, 64, plane.shape[1])
@@ -132,6 +149,7 @@ def _ground_noise(frame: Array) -> list[float]:
         even = plane[: len(plane) // 2 * 2, : plane.shape[1] // 2 * 2]
         a, b, c, d = even[::2, ::2], even[::2, 1::2], even[1::2, ::2], even[1::2, 1::2]
         diagonal = np.square((a - b - c + d) / 2).ravel()
+        diagonal = diagonal[np.isfinite(diagonal)]
         runs = diagonal[: diagonal.size // 32 * 32].reshape(-1, 32).mean(1)
         deviations.append(float(np.sqrt(np.quantile(runs, 0.35))) if len(runs) > 7 else 0.0)
         plane = (a + b + c + d) / 2

@@ -1,7 +1,7 @@
 """Fix all that frames and tiles share: the PSF, the method, the scaling and the strength."""
 
 from collections.abc import Callable, Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from napari_delad.engines.camera import photon_limited
 from napari_delad.engines.device import choose_device
@@ -10,8 +10,11 @@ from napari_delad.image import Array
 from napari_delad.pipeline.channel import Channel
 from napari_delad.pipeline.estimation import find_psf
 from napari_delad.pipeline.gauge import Measures
+from napari_delad.pipeline.known import known_psf
 from napari_delad.pipeline.scene import Scene
+from napari_delad.pipeline.validity import least_shoulder
 from napari_delad.settings.methods import DeladSettings
+from napari_delad.settings.psf import FITTED_SETTING
 from napari_delad.settings.recipe import Recipe
 
 
@@ -28,6 +31,7 @@ class Calibration:
         """Spare the scene its own measuring, and free what that held."""
         for channel, measures in zip(scene.channels, self.measures, strict=True):
             channel.dark = measures.scale.dark
+            channel.expect(measures.shoulder)
             channel.forget()
 
 
@@ -38,7 +42,9 @@ def calibrate(
     recipe = recipe.assumed(axes=scene.stack.axes)
     if recipe.method == "auto" and scene.given_psf is None and recipe.psf.psf_model == "given":
         recipe = recipe.fitted(method="hs")
+    optics = _psf_before_any_search(scene, recipe)
     for channel in scene.channels:
+        channel.expect(least_shoulder(None if optics is None else scene.psf_of(channel, optics)))
         for _ in channel.look_over():
             yield Step("Looking over the image", 0)
     found = yield from find_psf(scene, recipe, choose_device(recipe.device), glimpse)
@@ -50,9 +56,16 @@ def calibrate(
 
     def measured(channel: Channel) -> Measures:
         psf = scene.psf_of(channel, found.psf) if found.blurred else None
-        return channel.gauge.measures(psf, recipe, found.doubt)
+        measures = channel.gauge.measures(psf, recipe, found.doubt)
+        return replace(measures, shoulder=channel.shoulder)
 
     return Calibration(recipe, found.psf, tuple(map(measured, scene.channels)), notes)
+
+
+def _psf_before_any_search(scene: Scene, recipe: Recipe) -> Array | None:
+    width = FITTED_SETTING.get(recipe.psf.psf_model)
+    searched = recipe.method == "hs" or (width and getattr(recipe.psf, width) is None)
+    return None if searched else known_psf(scene, recipe)
 
 
 def _best_method(scene: Scene, recipe: Recipe, psf: Array) -> tuple[str, tuple[str, ...]]:

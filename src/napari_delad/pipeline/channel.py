@@ -7,10 +7,11 @@ import numpy as np
 
 from napari_delad.background.trend import objects_are_dark
 from napari_delad.image import filled
-from napari_delad.pipeline.frame import Frame, Lighting, Patch
+from napari_delad.pipeline.frame import Frame, Lighting
 from napari_delad.pipeline.gauge import Gauge
 from napari_delad.pipeline.stack import Index, Stack
 from napari_delad.pipeline.survey import RawFrame
+from napari_delad.pipeline.validity import UNKNOWN_SHOULDER, Patch
 from napari_delad.settings.recipe import Recipe
 
 REFERENCE_FRAMES = 4
@@ -22,7 +23,8 @@ class Channel:
     def __init__(self, stack: Stack, frames: list[Index], recipe: Recipe, lighting: Lighting):
         self.stack, self.frames, self._lighting = stack, frames, lighting
         self._sparse, self._objects = recipe.sparsity > 0, recipe.objects
-        self.first = RawFrame(stack, frames[0])
+        self.shoulder = UNKNOWN_SHOULDER
+        self.first = RawFrame(stack, frames[0], self.shoulder)
         self._references: list[Frame] = []
         self._latest: Frame | None = None
 
@@ -36,9 +38,19 @@ class Channel:
     def forget(self) -> None:
         """Let go of the reference frames, unless that is all there is to restore."""
         if len(self.frames) > 1:
-            self._references, self.first = [], RawFrame(self.stack, self.frames[0])
-            for held in ("_lit", "gauge", "liveliest"):
-                vars(self).pop(held, None)
+            self._start_over([])
+
+    def expect(self, shoulder: float) -> None:
+        """Take pixels that are sharper than a spot with this `shoulder` for no measurement."""
+        if shoulder != self.shoulder:
+            self.shoulder, self._latest = shoulder, None
+            self._start_over([frame.under(shoulder) for frame in self._references])
+
+    def _start_over(self, references: list[Frame]) -> None:
+        self._references = references
+        self.first = RawFrame(self.stack, self.frames[0], self.shoulder)
+        for held in ("_lit", "gauge", "liveliest"):
+            vars(self).pop(held, None)
 
     def look_over(self) -> Iterator[None]:
         """Survey a large first frame in steps, between which a run can be stopped."""
@@ -70,7 +82,9 @@ class Channel:
         return Frame(raw, self._lighting, self.dark, self._sparse)
 
     def _raw(self, index: Index) -> RawFrame:
-        return self.first if index == self.first.index else RawFrame(self.stack, index)
+        if index == self.first.index:
+            return self.first
+        return RawFrame(self.stack, index, self.shoulder)
 
     @cached_property
     def _lit(self) -> list[RawFrame]:
@@ -99,4 +113,4 @@ class Channel:
     def gauge(self) -> Gauge:
         if len(self.references) == 1:
             return self.references[0].gauge
-        return Gauge([patch.grey for patch in self.samples], self.dark, self._sparse)
+        return Gauge(self.samples, self.dark, self._sparse)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,17 +16,10 @@ from napari_delad.image import Array, Box, binned, filled
 from napari_delad.pipeline.gauge import Gauge
 from napari_delad.pipeline.stack import Index, Stack
 from napari_delad.pipeline.survey import RawFrame, Survey
+from napari_delad.pipeline.validity import Patch
 from napari_delad.settings.methods import BackgroundSettings
 
 FEWEST_NEIGHBOURS = 2
-
-
-class Patch(NamedTuple):
-    """Finite grey levels with the background dealt with."""
-
-    grey: Array
-    missing: Array | None
-    saturated: Array | None
 
 
 @dataclass(frozen=True)
@@ -60,11 +53,16 @@ class Frame:
 
     @cached_property
     def gauge(self) -> Gauge:
-        return Gauge([patch.grey for patch in self.samples], self._dark, self._sparse)
+        return Gauge(self.samples, self._dark, self._sparse)
 
     @cached_property
     def ground(self) -> float:
-        return float(np.median([usual_level(patch.grey) for patch in self.samples]))
+        return float(np.median([usual_level(patch.grey, patch.missing) for patch in self.samples]))
+
+    def under(self, shoulder: float) -> "Frame":
+        """The same frame, with its spikes judged by other optics."""
+        raw = RawFrame(self.stack, self.index, shoulder)
+        return Frame(raw, self._lighting, self._dark, self._sparse)
 
     def prepare(self) -> None:
         """Do the slow part of reading now."""
@@ -77,7 +75,7 @@ class Frame:
         return Patch(grey[box], *(None if mask is None else mask[box] for mask in masks))
 
     def _finite(self, raw: Array) -> Array:
-        if not self.survey.damaged:
+        if self.survey.complete:
             return raw
         finite = np.isfinite(raw).any() or self.survey.blank
         return filled(raw) if finite else np.full_like(raw, self.survey.low)

@@ -12,11 +12,14 @@ from napari_delad.engines.camera import Camera, measure_camera
 from napari_delad.engines.kept import Kept
 from napari_delad.engines.noise import Periodogram, Statistics
 from napari_delad.image import Array, StoredArray
+from napari_delad.pipeline.validity import UNKNOWN_SHOULDER, Patch
 from napari_delad.settings.recipe import Recipe
 
 # Between these changes in its signal, a frame goes over from its channel's weights to its own. At a
 # hundredth, the channel's would make it worse, and a sudden switch would put a step in a fade.
 ALIKE, UNLIKE = 6, 18
+# A frame keeps its channel's weights if this share of the lit blocks keeps its contrast.
+STEADY_SHARE, STEADY_CHANGE, LIT_DEVIATIONS, BLOCKS = 0.25, 1.3, 3, 16
 T = TypeVar("T", Statistics, Camera)
 
 
@@ -53,14 +56,22 @@ class Measures:
     doubt: float = 1
     """That of the PSF, as `Gauge.statistics` takes it."""
     signal: float | None = None
-    """That of the frames that were measured."""
+    """`Gauge.signal` of the frames that were measured."""
+    contrasts: tuple[float, ...] = ()
+    """`Gauge.contrasts` of those frames."""
+    shoulder: float = UNKNOWN_SHOULDER
+    """The limit by which spikes were told from real spots."""
+    method: str | None = None
+    strength: float = 1
+    """The method, and a factor on the strength, where channels differ in them."""
 
 
 class Gauge:
     """Each quantity is measured when it is first needed."""
 
-    def __init__(self, greys: Sequence[Array], dark: bool, sparse: bool) -> None:
-        self._greys, self._dark, self._sparse = greys, dark, sparse
+    def __init__(self, patches: Sequence[Patch], dark: bool, sparse: bool) -> None:
+        self._patches, self._dark, self._sparse = patches, dark, sparse
+        self._greys = [patch.grey for patch in patches]
         self._kept = Kept()
 
     @cached_property
@@ -71,7 +82,7 @@ class Gauge:
 
     def on(self, scale: Scale) -> "Gauge":
         """The same frames, measured on another `scale`."""
-        other = Gauge(self._greys, self._dark, self._sparse)
+        other = Gauge(self._patches, self._dark, self._sparse)
         other.scale = scale
         return other
 
@@ -79,11 +90,25 @@ class Gauge:
     def signal(self) -> float:
         """The greatest contrast; for silhouettes the light, so that clear water is no outlier."""
         measure = np.mean if self._dark and self._sparse else np.std
-        return max(abs(float(measure(grey, dtype=np.float64))) for grey in self._greys)
+        return max(abs(float(measure(each.values, dtype=np.float64))) for each in self._patches)
+
+    @cached_property
+    def contrasts(self) -> tuple[float, ...]:
+        """The deviation within each block of a coarse grid, in grey levels, in a typical frame."""
+        maps = []
+        for grey in self._greys:
+            step = max(min(grey.shape[-2:]) // 256, 1)
+            thin = grey.reshape(-1, *grey.shape[-2:])[:: 1 + grey.size // 2**22, ::step, ::step]
+            rows, columns = (max(min(BLOCKS, n // 8), 1) for n in thin.shape[1:])
+            height, width = thin.shape[1] // rows, thin.shape[2] // columns
+            cut = thin[:, : rows * height, : columns * width]
+            maps.append(cut.reshape(-1, rows, height, columns, width).std((0, 2, 4)).ravel())
+        return tuple(map(float, np.median(maps, axis=0)))
 
     @cached_property
     def periodogram(self) -> Periodogram:
-        return Periodogram([self.scale.scaled(grey) for grey in self._greys])
+        frames = [self.scale.scaled(grey) for grey in self._greys]
+        return Periodogram(frames, [patch.missing for patch in self._patches])
 
     def statistics(self, psf: Array | None, noise: float | None, doubt: float = 1) -> Statistics:
         """Measure the frames for this PSF.
@@ -102,7 +127,8 @@ class Gauge:
         def measured() -> Camera:
             frames = [self.scale.scaled(grey) for grey in self._greys]
             given = None if offset is None else self.scale.of(offset)
-            return measure_camera(frames, psf, self.scale.of(0), given)
+            unobserved = [patch.unobserved for patch in self._patches]
+            return measure_camera(frames, psf, self.scale.of(0), given, unobserved)
 
         return self._kept.get("camera", (StoredArray(psf), offset), measured)
 
@@ -112,7 +138,7 @@ class Gauge:
         if psf is not None and recipe.method in ("rl", "delad"):
             camera = self.camera(psf, recipe.rl.camera_offset)
         statistics = self.statistics(psf, recipe.noise, doubt)
-        return Measures(self.scale, statistics, camera, psf is None, doubt, self.signal)
+        return Measures(self.scale, statistics, camera, psf is None, doubt, self.signal, self.contrasts)
 
 
 def adapted(usual: Measures, gauge: Gauge, psf: Array, recipe: Recipe) -> Measures:
@@ -120,7 +146,7 @@ def adapted(usual: Measures, gauge: Gauge, psf: Array, recipe: Recipe) -> Measur
     if not usual.signal or not gauge.signal:
         return usual
     share = (abs(log(gauge.signal / usual.signal)) - log(ALIKE)) / log(UNLIKE / ALIKE)
-    if share <= 0:
+    if share <= 0 or _holds_steady_objects(usual, gauge):
         return usual
     if share >= 1:
         return gauge.measures(psf, recipe, usual.doubt)
@@ -128,6 +154,16 @@ def adapted(usual: Measures, gauge: Gauge, psf: Array, recipe: Recipe) -> Measur
     camera = usual.camera and own.camera and _between(usual.camera, own.camera, share)
     statistics = _between(usual.statistics, own.statistics, share)
     return replace(usual, statistics=statistics, camera=camera)
+
+
+def _holds_steady_objects(usual: Measures, gauge: Gauge) -> bool:
+    """Whether only part of the frame has changed, as when a bright object blinks."""
+    before, now = np.array(usual.contrasts), np.array(gauge.contrasts)
+    lit = before > LIT_DEVIATIONS * usual.statistics.noise * abs(usual.scale.span)
+    if before.shape != now.shape or not lit.any():
+        return False
+    steady = (now < STEADY_CHANGE * before) & (before < STEADY_CHANGE * now)
+    return bool(steady[lit].mean() >= STEADY_SHARE)
 
 
 def _between(first: T, second: T, share: float) -> T:

@@ -6,7 +6,6 @@ from functools import partial
 from itertools import islice
 from math import prod
 
-from napari_delad.engines.catalogue import ENGINES
 from napari_delad.events import Result, Step
 from napari_delad.image import Array, Box, StoredArray, box_shape
 from napari_delad.pipeline.calibration import Calibration, calibrate
@@ -16,6 +15,7 @@ from napari_delad.pipeline.relay import relayed
 from napari_delad.pipeline.resolve import method_warnings
 from napari_delad.pipeline.restorer import Piece, Restorer
 from napari_delad.pipeline.scene import Scene
+from napari_delad.pipeline.stack import Index
 from napari_delad.pipeline.stores import MemoryStore, Store, check_fits_in_memory
 from napari_delad.pipeline.survey import HELD_PIXELS, Survey
 from napari_delad.pipeline.tiles import Tile
@@ -37,6 +37,7 @@ class Job:
         self.notes = [*notes, *scene.notes]
         self._pixels = scene.stack.count * prod(scene.stack.frame_shape)
         self._done, self._start = 0, 0.0
+        self._spikes: dict[Index, int] = {}
         self._open_ended: Iterator[Piece] | None = None
 
     def steps(
@@ -50,7 +51,7 @@ class Job:
         A `calibration` from other images replaces this one's own, and a `pool` takes the tiles.
         `budget` is the memory in bytes, where the recipe leaves that open.
         """
-        if calibration is None:
+        if calibration is None or len(calibration.measures) != len(self.scene.channels):
             search = calibrate(self.scene, self.recipe, self._glimpse)
             calibration = yield from relayed(search, self._estimating)
         self.recipe, self._psf = calibration.recipe, calibration.psf
@@ -104,7 +105,7 @@ class Job:
         for restorer, frame, tile in tasks:
             for _ in frame.raw.look_over():
                 yield Step("Looking over the image", self._progress())
-            self._check(frame.survey)
+            self._check(frame.index, frame.survey)
             yield from self._on_tile(restorer, frame, tile)
 
     def _on_tile(self, restorer: Restorer, frame: Frame, tile: Tile) -> Iterator[Step]:
@@ -114,7 +115,7 @@ class Job:
             place = frame.stack.place(frame.index, piece.core)
             if size == self._pixels and self.store.live:
                 restored = step.progress == 1 and step.stop_here
-                if restored and ENGINES[self.recipe.method].open_ended:
+                if restored and restorer.engine.open_ended:
                     self._open_ended = pieces
                 progress = 1 - (1 - self._start) * (1 - step.progress)
                 yield Step(
@@ -140,8 +141,8 @@ class Job:
 
         for finished in pool.as_finished(_finish, (prepared(*task) for task in tasks)):
             if finished is not None:
-                survey, parts = finished[1].result()
-                self._check(survey)
+                index, survey, parts = finished[1].result()
+                self._check(index, survey)
                 for place, size, pixels in parts:
                     self.store.put(place, pixels, list)
                     self._done += size
@@ -167,7 +168,13 @@ class Job:
 
     def _result(self, recipe: Recipe, finished: bool) -> Result:
         image, *stages = self.store.images(finished)
-        return Result(image, self._psf, tuple(stages), recipe, tuple(self.notes), finished)
+        notes = tuple(self.notes)
+        if count := sum(self._spikes.values()):
+            notes += (
+                f"Pixels that are sharper than the optics allow, such as hot pixels or cosmic "
+                f"rays, were treated as unobserved: {count:,}.",
+            )
+        return Result(image, self._psf, tuple(stages), recipe, notes, finished)
 
     def _glimpse(self, kernel: Array) -> Result:
         """A quick restoration with a PSF that is still being estimated."""
@@ -184,10 +191,13 @@ class Job:
         assert last.snapshot is not None
         return last.snapshot()
 
-    def _check(self, survey: Survey) -> None:
+    def _check(self, index: Index, survey: Survey) -> None:
+        self._spikes[index] = len(survey.spikes)
         self.store.rounding.check(survey.low, survey.high, self.scene.image.dtype)
         if survey.damaged and not survey.blank:
             self._note("NaN and infinite pixels were treated as unobserved.")
+        if survey.fill:
+            self._note("Regions filled with zeros were treated as unobserved, and stay zero.")
         if survey.saturated:
             self._note("Saturated pixels were treated as at least that bright.")
 
@@ -198,8 +208,9 @@ class Job:
 
 def _finish(
     restorer: Restorer, frame: Frame, tile: Tile
-) -> tuple[Survey, list[tuple[Box, int, Array]]]:
+) -> tuple[Index, Survey, list[tuple[Box, int, Array]]]:
     """What a worker does."""
     parts = restorer.finished(frame, tile)
     place = partial(frame.stack.place, frame.index)
-    return frame.survey, [(place(core), prod(box_shape(core)), pixels) for core, pixels in parts]
+    placed = [(place(core), prod(box_shape(core)), pixels) for core, pixels in parts]
+    return frame.index, frame.survey, placed

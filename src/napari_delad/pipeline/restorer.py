@@ -56,9 +56,12 @@ class Piece(NamedTuple):
 
 class Restorer:
     def __init__(self, recipe: Recipe, psf: Array, measures: Measures, kept: Kept) -> None:
+        if measures.method is not None:
+            own = {"method": measures.method, "strength": recipe.strength * measures.strength}
+            recipe = recipe.model_copy(update=own)
         self._recipe, self._psf, self._measures, self._kept = recipe, psf, measures, kept
-        self._engine = ENGINES[recipe.method]
-        self.tiler = Tiler(self._engine, psf, measures.statistics, kept)
+        self.engine = ENGINES[recipe.method]
+        self.tiler = Tiler(self.engine, psf, measures.statistics, kept)
         self._fits = inf
         """In bytes: what a tile may take, once the memory has run out."""
         self._levels: tuple[Index, Levels] | None = None
@@ -108,11 +111,15 @@ class Restorer:
             return
         scale, problem = self._levels_of(frame).measures.scale, self._problem(frame, tile.outer)
         window, lowest = problem.blur.window, problem.ground if self._recipe.empty_ground else -inf
+        fill = frame.raw.fill(tile.outer)
 
         def grey_levels(scene: torch.Tensor) -> Array:
             """On an evened, empty ground, what overshoots it is a rim and goes."""
             grey = scene[window][tile.inner].clamp(min=lowest).mul_(scale.span).add_(scale.origin)
-            return stack.unarranged(stack.coloured(grey.cpu().numpy(), index, tile.core))
+            levels = grey.cpu().numpy()
+            if fill is not None:
+                levels[fill[tile.inner]] = 0
+            return stack.unarranged(stack.coloured(levels, index, tile.core))
 
         def pixels_of(step: Iterate) -> Array:
             return grey_levels(step.estimate())
@@ -120,7 +127,7 @@ class Restorer:
         def stages_of(step: Iterate) -> list[Array]:
             return [grey_levels(stage) for stage in step.stages()]
 
-        for step in self._engine.restore(problem, self._recipe):
+        for step in self.engine.restore(problem, self._recipe):
             yield Piece(tile.core, step, partial(pixels_of, step), partial(stages_of, step))
 
     def prepare(self, frame: Frame) -> None:
@@ -159,7 +166,7 @@ class Restorer:
             return torch.from_numpy(np.ascontiguousarray(array)).to(device)
 
         levels, patch = self._levels_of(frame), frame.read(box)
-        measures, tight, spare = levels.measures, self._engine.tight, self.tiler.spare(shape)
+        measures, tight, spare = levels.measures, self.engine.tight, self.tiler.spare(shape)
         key = (StoredArray(self._psf), shape, tight, spare, device)
         step, pixel = self._recipe.psf.z_step_um, self._recipe.psf.pixel_um
         return Problem(

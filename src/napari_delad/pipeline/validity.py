@@ -1,0 +1,159 @@
+"""Tell measurements from zero fill, hot or dead pixels, and cosmic rays.
+
+Each rule asks whether a camera behind a lens could have recorded the value. None depends on the
+image's scale or type.
+"""
+
+from math import ceil, log2
+from typing import NamedTuple
+
+import numpy as np
+
+from napari_delad.image import Array
+
+SHORTEST_FILL = 8  # zeros in a row or column
+FILL_STEP = 2.5  # light that rises evenly from zero stays under 2
+MOST_CROSSINGS = 20_000
+
+SMALLEST_SIDE = 8
+SPIKE_DEVIATIONS = 8
+MOST_SPIKES = 0.002  # of the pixels; more of them are the signal, as a photomultiplier's pulses are
+UNKNOWN_SHOULDER = 2**-5  # that of a Gaussian PSF of 0.5 px, which few microscopes undercut
+WORST_OFFSET = 0.4  # how much of its shoulder a spot keeps when it lies between pixels
+_DOWN, _ACROSS = np.mgrid[-3:4, -3:4]
+_RING = np.maximum(abs(_DOWN), abs(_ACROSS))
+
+
+class Patch(NamedTuple):
+    """Finite grey levels with the background dealt with, and which of them are no measurement."""
+
+    grey: Array
+    missing: Array | None = None
+    """True where `grey` holds only a guess."""
+    saturated: Array | None = None
+
+    @property
+    def unobserved(self) -> Array | None:
+        masks = [mask for mask in (self.missing, self.saturated) if mask is not None]
+        return np.logical_or.reduce(masks) if masks else None
+
+    @property
+    def values(self) -> Array:
+        return self.grey if self.missing is None or self.missing.all() else self.grey[~self.missing]
+
+
+def zero_runs(grey: Array) -> Array | None:
+    """True on zeros that lie in a long run along a row or a column, or None if there are none."""
+    zeros = grey == 0
+    if np.count_nonzero(zeros) < SHORTEST_FILL:
+        return None
+    runs = np.zeros_like(zeros)
+    for axis in (-1, -2):
+        starts, covered = np.moveaxis(zeros, axis, 0), np.moveaxis(runs, axis, 0)
+        for shift in (1, 2, 4):
+            starts = starts[:-shift] & starts[shift:]
+        for shift in range(SHORTEST_FILL):
+            covered[shift : shift + len(starts)] |= starts
+    return runs if runs.any() else None
+
+
+def fill_votes(grey: Array, runs: Array) -> int:
+    """How many more of the crossings out of the `runs` are steps than are gradual rises.
+
+    Blur and noise make light rise gradually from a true zero. Beside fill it is there at once.
+    """
+    beyond = []
+    for axis, direction in np.ndindex(grey.ndim, 2):
+        values, inside = (np.moveaxis(a, axis, 0)[:: 1 - 2 * direction] for a in (grey, runs))
+        at = np.nonzero(inside[:-3] & ~inside[1:-2] & ~inside[2:-1])
+        at = tuple(index[:: 1 + len(index) // MOST_CROSSINGS] for index in at)
+        beyond.append([values[2:][at], values[3:][at]])
+    # The first pixel is passed over, since interpolation may have mixed it with the fill.
+    second, third = np.nan_to_num(np.concatenate(beyond, axis=1), posinf=0, neginf=0)
+    rises = np.abs(third - second)
+    least = 1.5 * rises[rises > 0].min() if rises.any() else 0
+    steps = np.abs(second) > FILL_STEP * np.maximum(rises, least)
+    return 2 * int(np.count_nonzero(steps)) - len(steps)
+
+
+def mixed_with_fill(grey: Array, fill: Array) -> Array:
+    """True on pixels beside the `fill` that interpolation has dimmed."""
+    mixed = np.zeros_like(fill)
+    for axis, direction in np.ndindex(grey.ndim, 2):
+        values, inside, out = (
+            np.moveaxis(a, axis, 0)[:: 1 - 2 * direction] for a in (grey, fill, mixed)
+        )
+        at = np.nonzero(inside[:-3] & ~inside[1:-2] & ~inside[2:-1] & ~inside[3:])
+        if len(at[0]):
+            first, second, third = (values[n:][at] for n in (1, 2, 3))
+            usual = np.median(np.abs(third - second))
+            out[1:][at] |= second - first > 4 * np.maximum(np.abs(third - second), usual)
+    return mixed
+
+
+def least_shoulder(psf: Array | None) -> float:
+    """How high a real spot's neighbours stand at least, as a share of its own height over them."""
+    if psf is None:
+        return UNKNOWN_SHOULDER
+    *plane, row, column = np.unravel_index(psf.argmax(), psf.shape)
+    window = np.pad(psf[tuple(plane)], 3)[row : row + 7, column : column + 7]
+    near, far = (float(np.median(window[_RING == ring])) for ring in (1, 2))
+    shoulder = WORST_OFFSET * (near - far) / max(float(psf.max()) - near, 1e-12)
+    # Powers of two spare a preview a new survey at each small change of the optics.
+    return 2.0 ** min(ceil(log2(shoulder) - 0.5), -1) if shoulder > 2**-8 else 0.0
+
+
+def spikes(grey: Array, shoulder: float) -> tuple[Array, ...]:
+    """The indices of pixels, thin tracks and clusters of four that are sharper than the optics."""
+    planes = grey.reshape(-1, *grey.shape[-2:])
+    found = np.empty((3, 0), int)
+    if shoulder and min(grey.shape[-2:]) >= SMALLEST_SIDE:
+        count = max(2**18 // planes[0].size, 1)
+        parts = []
+        for start in range(0, len(planes), count):
+            with np.errstate(invalid="ignore", over="ignore"):
+                plane, *place = _spikes(planes[start : start + count], shoulder)
+            parts.append([plane + start, *place])
+        *place, heights = map(np.concatenate, zip(*parts, strict=True))
+        found, most = np.array(place), max(int(MOST_SPIKES * grey.size), SMALLEST_SIDE)
+        if len(heights) > most:
+            found = found[:, heights > 4 * np.sort(heights)[-most]]
+    return tuple(found[3 - grey.ndim :])
+
+
+def _spikes(planes: Array, shoulder: float) -> tuple[Array, ...]:
+    """Return the plane, row, column and height of each spike."""
+    padded = np.pad(planes, ((0, 0), (3, 3), (3, 3)), "symmetric")
+    (plane, row, column), noise = _candidates(padded)
+    windows = padded[
+        plane[:, None, None], row[:, None, None] + 3 + _DOWN, column[:, None, None] + 3 + _ACROSS
+    ]
+    near, far = (np.median(windows[:, _RING == ring], axis=1) for ring in (1, 2))
+    heights = np.abs(windows[:, 3, 3] - near)
+    steps = np.abs(np.concatenate([np.diff(windows), np.diff(windows.swapaxes(1, 2))], 1))
+    # For Gaussian noise, this rank of the differences between neighbours is its deviation.
+    local = np.sort(steps.reshape(len(steps), 84), axis=1)[:, 43]
+    noisy = np.count_nonzero(steps, axis=(1, 2)) > 20  # single photons on zeros are the signal
+    deviation = np.maximum(local, noise)
+    sharp = np.abs(near - far) + deviation < shoulder * heights
+    chosen = noisy & sharp & (heights > SPIKE_DEVIATIONS * deviation)
+    return plane[chosen], row[chosen], column[chosen], heights[chosen]
+
+
+def _candidates(padded: Array) -> tuple[tuple[Array, ...], float]:
+    """The pixels whose Laplacian stands out from those around, and the deviation of the noise."""
+    size = padded[:, 3:-3, 3:-3] * np.float32(-4)
+    for down, across in ((2, 3), (4, 3), (3, 2), (3, 4)):
+        size += padded[:, down : down - 6, across : across - 6]
+    np.abs(size, out=size)
+    sample = size.reshape(-1)[:: 1 + size.size // 5000 | 1]
+    sample = sample[sample > 0]
+    noise = float(np.median(sample)) / (0.6745 * 20**0.5) if len(sample) else 0.0
+    plane, row, column = np.unravel_index(
+        np.flatnonzero(size > 2 * SPIKE_DEVIATIONS * noise), size.shape
+    )
+    own, around = size[plane, row, column], np.zeros(len(row), np.float32)
+    for down, across in ((0, 3), (3, 0), (0, -3), (-3, 0), (3, 3), (3, -3), (-3, 3), (-3, -3)):
+        rows, columns = (row + down) % size.shape[1], (column + across) % size.shape[2]
+        around += size[plane, rows, columns] * 3 < own
+    return tuple(index[around > 4] for index in (plane, row, column)), noise
