@@ -18,7 +18,7 @@ from napari_delad.psf import geometric
 from training.loop import Batch, periodic_step, train
 from training.scenes import SIDE, general_scene, log_uniform
 
-SCENES, EXPOSURES, STEPS, BATCH, CROP = 2400, 3, 50_000, 8, 64
+SCENES, EXPOSURES, STEPS, BATCH, CROP = 1800, 3, 26_000, 8, 64
 K2 = power((CROP, CROP), (1, 1), torch.zeros(()))
 
 

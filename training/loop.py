@@ -10,7 +10,7 @@ from napari_delad.engines.delad.landweber import WEIGHTS, Inputs, Kind, Landwebe
 
 RIM = 4  # pixels of a crop that see the layers' zero padding
 EARLIER_STAGES = 0.05
-MATRIX_RATE, OTHER_RATE = 1.5e-3, 1.5e-3
+RATE, DECAY, MOMENTUM = 2e-3, 0.02, 0.95
 Batch = tuple[Inputs, Tensor, Tensor]
 """The inputs, the truth, and for each crop a squared error below which nothing is gained."""
 
@@ -25,6 +25,22 @@ def periodic_step(y: Tensor, otf: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
     return step
 
 
+@torch.no_grad()
+def muon_step(kernels: list[Tensor], momentum: Tensor, rate: float) -> None:
+    """Step along the orthogonalised momentum (Jordan et al. 2024).
+
+    torch's own Muon computes in bfloat16, which many processors only emulate.
+    """
+    gradients = torch.stack([kernel.grad.flatten(1) for kernel in kernels])
+    x = gradients.lerp(momentum.lerp_(gradients, 1 - MOMENTUM), MOMENTUM)
+    x /= x.norm(dim=(1, 2), keepdim=True) + 1e-12
+    for _ in range(5):
+        gram = x @ x.mT
+        x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
+    for kernel, direction in zip(kernels, x * 0.2 * x.shape[2] ** 0.5, strict=True):
+        kernel.mul_(1 - rate * DECAY).sub_(direction.view_as(kernel), alpha=rate)
+
+
 def train(kind: Kind, next_batch: Callable[[], Batch], steps: int) -> None:
     """Minimise the logarithm of each crop's squared error, and write the weights."""
     torch.manual_seed(0)
@@ -37,29 +53,21 @@ def train(kind: Kind, next_batch: Callable[[], Batch], steps: int) -> None:
             layer.damping.bias.copy_(torch.tensor([-2.0, -0.5, -2.0]) + min(k, 1))
     named = dict(network.named_parameters())
     kernels = [named.pop(n) for n in list(named) if n.endswith(("near.weight", "far.weight"))]
-    matrices = [kernel.detach().flatten(1) for kernel in kernels]  # Muon takes matrices only
-    optimisers = [
-        torch.optim.Muon(matrices, MATRIX_RATE, 0.02, adjust_lr_fn="match_rms_adamw"),
-        torch.optim.Adam(named.values(), OTHER_RATE, (0.9, 0.99), fused=True),
-    ]
-    schedules = [
-        torch.optim.lr_scheduler.LambdaLR(each, lambda n: min((n + 1) / 200, 1 - n / steps))
-        for each in optimisers
-    ]
+    momentum = torch.zeros(len(kernels), *kernels[0].flatten(1).shape)
+    adam = torch.optim.Adam(named.values(), RATE, (0.9, 0.99), fused=True)
     losses = []
     for number in range(1, steps + 1):
         inputs, truth, least = next_batch()
-        errors = (torch.stack(list(network(inputs, half=True))) - truth)[..., RIM:-RIM, RIM:-RIM]
+        errors = (torch.stack(list(network(inputs))) - truth)[..., RIM:-RIM, RIM:-RIM]
         by_stage = (errors.square().mean((2, 3)) / least).log1p().mean(1)
         network.zero_grad()
         (by_stage[-1] + EARLIER_STAGES * by_stage[:-1].sum()).backward()
         torch.nn.utils.clip_grad_norm_(network.parameters(), 1, error_if_nonfinite=True)
-        for matrix, kernel in zip(matrices, kernels, strict=True):
-            matrix.grad = kernel.grad.flatten(1)
-        for part in (*optimisers, *schedules):
-            part.step()
+        rate = adam.param_groups[0]["lr"] = RATE * min(number / 200, 1 - (number - 1) / steps)
+        adam.step()
+        muon_step(kernels, momentum, rate)
         losses.append(by_stage.detach())
-        if number % 1000 == 0 or number == steps:
+        if number % 500 == 0 or number == steps:
             print(number, torch.stack(losses).mean(0).numpy().round(4), flush=True)
             losses.clear()
             state = {n: v.numpy().astype(np.float16) for n, v in network.state_dict().items()}

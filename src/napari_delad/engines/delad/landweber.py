@@ -20,7 +20,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-STAGES, WIDTH, CONDITIONS = 4, 32, 6
+STAGES, CONDITIONS = 4, 6
+WIDTHS = {"general": 32, "edof": 24}
 WEIGHTS = Path(__file__).with_name("weights")
 Kind = Literal["general", "edof"]
 
@@ -50,13 +51,13 @@ class Inputs:
 class Layer(nn.Module):
     """One ``C_k``. Without biases, its output scales with its input."""
 
-    def __init__(self, bias: bool) -> None:
+    def __init__(self, width: int, bias: bool) -> None:
         super().__init__()
-        self.entry = nn.Conv2d(9, WIDTH, 3, padding=1, bias=bias)
-        self.near = nn.Conv2d(WIDTH, WIDTH, 3, padding=1, bias=bias)
-        self.far = nn.Conv2d(WIDTH, WIDTH, 3, padding=2, dilation=2, bias=bias)
-        self.exit = nn.Conv2d(WIDTH, 4, 3, padding=1, bias=False)
-        self.gains = nn.Linear(CONDITIONS, WIDTH)
+        self.entry = nn.Conv2d(9, width, 3, padding=1, bias=bias)
+        self.near = nn.Conv2d(width, width, 3, padding=1, bias=bias)
+        self.far = nn.Conv2d(width, width, 3, padding=2, dilation=2, bias=bias)
+        self.exit = nn.Conv2d(width, 4, 3, padding=1, bias=False)
+        self.gains = nn.Linear(CONDITIONS, width)
         self.damping = nn.Linear(CONDITIONS, 3)
 
     def forward(
@@ -78,7 +79,7 @@ class LandweberNetwork(nn.Module):
     def __init__(self, kind: Kind) -> None:
         super().__init__()
         self.absolute = kind == "edof"
-        self.layers = nn.ModuleList(Layer(bias=self.absolute) for _ in range(STAGES))
+        self.layers = nn.ModuleList(Layer(WIDTHS[kind], self.absolute) for _ in range(STAGES))
 
     def forward(
         self, inputs: Inputs, corrections: Sequence[Tensor] = (), half: bool = False

@@ -32,6 +32,9 @@ DIMMEST_START = 0.002  # of the mean light
 START_DAMPING = 3  # times the transfer's root mean square
 START_SHARE = 0.1  # of the observed light, which the start keeps where its filter rings
 REWEIGHT_EVERY = 5
+# Even haze could come from inside a stack or from beyond it, and fitting the noise draws it in.
+# A slight cost on the light inside, while the haze is being placed, holds it back.
+INSIDE_COST, COSTED_STEPS = 4e-4, 60
 
 
 class Solver:
@@ -51,6 +54,10 @@ class Solver:
         self.light, self.scaling = (Coarse(x, plan.halvings) for x in (self.scratch, self.force))
         self.least_root = u.new_full((), LEAST_ROOT)
         self.unexplained = u.new_zeros(())
+        self.clipped = None
+        if problem.saturated is not None:
+            self.clipped = torch.zeros_like(u, dtype=torch.bool)
+            self.clipped[self.blur.window] = problem.saturated
 
     def _start(self) -> Tensor:
         """A mild Wiener estimate, which saves the iterations that would clear the coarsest haze."""
@@ -76,8 +83,12 @@ class Solver:
     def step(self, number: int) -> None:
         u, v, force, scratch, plan = self.u, self.v, self.force, self.scratch, self.plan
         if number % REWEIGHT_EVERY == 1:
-            self.curvature.reweight()
+            self.curvature.reweight(self.clipped)
         brightening = self._pull_towards_the_data()
+        if u.ndim == 3 and number <= COSTED_STEPS:
+            inside = u[self.blur.window[0]]
+            force[self.blur.window[0]].sub_(inside, alpha=INSIDE_COST)
+            brightening -= INSIDE_COST * _dot(inside, inside)
         self.curvature.add_gradient(-2 * plan.weight)
 
         mu = min((number - 1) / (number - 1 + FRICTION), MOST_MOMENTUM)
