@@ -19,6 +19,7 @@ from training.loop import Batch, periodic_step, train
 from training.scenes import SIDE, general_scene, log_uniform
 
 SCENES, EXPOSURES, STEPS, BATCH, CROP = 1800, 3, 26_000, 8, 64
+RIM = 4  # pixels of a crop that see the layers' zero padding
 K2 = power((CROP, CROP), (1, 1), torch.zeros(()))
 
 
@@ -139,10 +140,11 @@ def batch(exposures: list[Exposure], rng: Generator) -> Batch:
         k2=K2,
         noise_power=(white + misfit) / detail**2,
         detail=detail,
-        local_noise=((white * relative.clamp_(min=0.05) + misfit) / (white + misfit)).sqrt(),
+        guide=((white * relative.clamp_(min=0.05) + misfit) / (white + misfit)).sqrt(),
         conditions=torch.tensor([each.conditions for each in chosen]),
     )
-    return inputs, truth, column([each.least for each in chosen]).flatten()
+    least = column([each.least for each in chosen])
+    return inputs, lambda stages: (stages - truth)[..., RIM:-RIM, RIM:-RIM].square() / least
 
 
 def main() -> None:

@@ -8,11 +8,10 @@ from torch import Tensor
 
 from napari_delad.engines.delad.landweber import WEIGHTS, Inputs, Kind, LandweberNetwork
 
-RIM = 4  # pixels of a crop that see the layers' zero padding
 EARLIER_STAGES = 0.05
 RATE, DECAY, MOMENTUM = 2e-3, 0.02, 0.95
-Batch = tuple[Inputs, Tensor, Tensor]
-"""The inputs, the truth, and for each crop a squared error below which nothing is gained."""
+Batch = tuple[Inputs, Callable[[Tensor], Tensor]]
+"""The inputs, and what gives the stages' error at each pixel, over one that is good enough."""
 
 
 def periodic_step(y: Tensor, otf: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
@@ -52,14 +51,14 @@ def train(kind: Kind, next_batch: Callable[[], Batch], steps: int) -> None:
                 parameter.zero_()
             layer.damping.bias.copy_(torch.tensor([-2.0, -0.5, -2.0]) + min(k, 1))
     named = dict(network.named_parameters())
-    kernels = [named.pop(n) for n in list(named) if n.endswith(("near.weight", "far.weight"))]
+    square = layer.near.weight.shape
+    kernels = [named.pop(name) for name, p in list(named.items()) if p.shape == square]
     momentum = torch.zeros(len(kernels), *kernels[0].flatten(1).shape)
     adam = torch.optim.Adam(named.values(), RATE, (0.9, 0.99), fused=True)
     losses = []
     for number in range(1, steps + 1):
-        inputs, truth, least = next_batch()
-        errors = (torch.stack(list(network(inputs))) - truth)[..., RIM:-RIM, RIM:-RIM]
-        by_stage = (errors.square().mean((2, 3)) / least).log1p().mean(1)
+        inputs, errors = next_batch()
+        by_stage = errors(torch.stack(list(network(inputs)))).mean((2, 3)).log1p().mean(1)
         network.zero_grad()
         (by_stage[-1] + EARLIER_STAGES * by_stage[:-1].sum()).backward()
         torch.nn.utils.clip_grad_norm_(network.parameters(), 1, error_if_nonfinite=True)
@@ -70,5 +69,9 @@ def train(kind: Kind, next_batch: Callable[[], Batch], steps: int) -> None:
         if number % 500 == 0 or number == steps:
             print(number, torch.stack(losses).mean(0).numpy().round(4), flush=True)
             losses.clear()
-            state = {n: v.numpy().astype(np.float16) for n, v in network.state_dict().items()}
-            np.savez(WEIGHTS / f"{kind}.npz", **state)
+            save(network, kind)
+
+
+def save(network: torch.nn.Module, name: str) -> None:
+    state = {key: value.numpy().astype(np.float16) for key, value in network.state_dict().items()}
+    np.savez(WEIGHTS / f"{name}.npz", **state)

@@ -9,7 +9,7 @@ takes up power at frequencies that the PSF should have removed, which comes from
 or from correlated noise.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from itertools import product, zip_longest
@@ -31,6 +31,7 @@ LOWEST = np.array([-np.inf, 0.5, 0, -np.inf, -np.inf])
 NYQUIST_K2 = 4.0
 MISFIT_WEIGHT = 1.37  # correlated errors do more harm than white noise of the same size
 GROUND_SCALES = 3
+BAND_K2 = (6.8, 2.47, 0.68, 0.17)  # in the middle of each of `noise_bands`
 SCATTERED = 0.005  # so few missing pixels change no spectrum
 FADE = 9  # pixels
 
@@ -141,19 +142,41 @@ def _fade(missing: Array) -> Array:
 def _ground_noise(frame: Array, missing: Array | None) -> list[float]:
     """The white noise that would make the frame's calmer parts as rough, at 2, 4 and 8 pixels."""
     frame = frame if missing is None else np.where(missing, np.nan, frame)
-    plane, deviations = frame.reshape(-1, frame.shape[-1]), []
+    deviations = []
+    for diagonal in _haar_diagonals(frame.reshape(-1, frame.shape[-1]), GROUND_SCALES):
+        runs = diagonal[: diagonal.size // 32 * 32].reshape(-1, 32).mean(1)
+        deviations.append(float(np.sqrt(np.quantile(runs, 0.35))) if len(runs) > 7 else 0.0)
+    return deviations
+
+
+def noise_bands(plane: Array, missing: Array | None = None) -> tuple[float, ...]:
+    """The white noise that would make empty parts of a plane as rough, at 2, 4, 8 and 16 pixels."""
+    plane, deviations = plane if missing is None else np.where(missing, np.nan, plane), []
+    for diagonal in _haar_diagonals(plane, len(BAND_K2)):
+        squares = np.sort(diagonal[:: 1 + len(diagonal) // 2**16])
+        # The smaller 70% of a Gaussian's squares have a mean of 0.31 of its variance.
+        calm = squares[: int(0.7 * len(squares))]
+        deviations.append(float(np.sqrt(calm.mean() / 0.31)) if len(calm) > 7 else 0.0)
+    # Correlated noise rises less from each scale to the next. What rises more is the objects'.
+    rise = np.inf
+    for scale in range(1, len(deviations)):
+        if deviations[scale - 1]:
+            rise = min(deviations[scale] / deviations[scale - 1], max(rise, 1) * 1.1)
+            deviations[scale] = deviations[scale - 1] * rise
+    return tuple(deviations)
+
+
+def _haar_diagonals(plane: Array, scales: int) -> Iterator[Array]:
+    """Yield the finite squared diagonal details at each scale, of some rows of a large plane."""
     if len(plane) > 1024:
         bands = plane[: len(plane) // 64 * 64].reshape(-1, 64, plane.shape[1])
         plane = bands[:: len(bands) // 8].reshape(-1, plane.shape[1])
-    for _ in range(GROUND_SCALES):
+    for _ in range(scales):
         even = plane[: len(plane) // 2 * 2, : plane.shape[1] // 2 * 2]
         a, b, c, d = even[::2, ::2], even[::2, 1::2], even[1::2, ::2], even[1::2, 1::2]
         diagonal = np.square((a - b - c + d) / 2).ravel()
-        diagonal = diagonal[np.isfinite(diagonal)]
-        runs = diagonal[: diagonal.size // 32 * 32].reshape(-1, 32).mean(1)
-        deviations.append(float(np.sqrt(np.quantile(runs, 0.35))) if len(runs) > 7 else 0.0)
+        yield diagonal[np.isfinite(diagonal)]
         plane = (a + b + c + d) / 2
-    return deviations
 
 
 def _fit(power: Array, transfer: Array, k2: Array, counts: Array, may_misfit: bool) -> Statistics:

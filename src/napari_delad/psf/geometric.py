@@ -37,6 +37,13 @@ def swept_disc(radius_px: float, sweep: str) -> Array:
     return _round(radius_px, profile)
 
 
+def with_sharp_share(psf: Array, share: float) -> Array:
+    """A normalised `psf` that leaves a `share` of the light where it is."""
+    mixed = psf * np.float32((1 - share) / psf.sum())
+    mixed[len(psf) // 2, psf.shape[1] // 2] += share
+    return np.asarray(mixed)
+
+
 def _round(radius_px: float, profile: Callable[[Array, float], Array]) -> Array:
     """The pixels of a `profile`, a function of the distance and the radius at which it ends."""
     radius = max(radius_px, 0.25)

@@ -31,7 +31,7 @@ class Inputs:
     """A batch of frames on a periodic grid, with what is known of their noise."""
 
     start: Tensor
-    """x(0), as (frame, *grid). The sides of a plane are even."""
+    """x(0), as (frame, *grid). The sides of a plane are even; for EDOF, multiples of 8."""
     step: Callable[[Tensor, Tensor], Tensor]
     """Returns ``G_k (y - H x)``, given x and ``N D_k``."""
     passed: Tensor
@@ -42,8 +42,8 @@ class Inputs:
     """``N``, on those frequencies or as one number for each frame."""
     detail: Tensor
     """The deviation of the scene's detail, which `noise_power` is relative to."""
-    local_noise: Tensor
-    """The noise's deviation over its usual one, on the half-size grid or as one number."""
+    guide: Tensor
+    """On the half-size grid: an EDOF frame itself, or else the noise over its usual deviation."""
     conditions: Tensor
     """Numbers that describe each frame's spectrum and PSF, as (frame, `CONDITIONS`)."""
 
@@ -51,14 +51,20 @@ class Inputs:
 class Layer(nn.Module):
     """One ``C_k``. Without biases, its output scales with its input."""
 
-    def __init__(self, width: int, bias: bool) -> None:
+    def __init__(self, width: int, edof: bool) -> None:
         super().__init__()
+        bias = edof
         self.entry = nn.Conv2d(9, width, 3, padding=1, bias=bias)
         self.near = nn.Conv2d(width, width, 3, padding=1, bias=bias)
         self.far = nn.Conv2d(width, width, 3, padding=2, dilation=2, bias=bias)
         self.exit = nn.Conv2d(width, 4, 3, padding=1, bias=False)
         self.gains = nn.Linear(CONDITIONS, width)
         self.damping = nn.Linear(CONDITIONS, 3)
+        # The halo around an object tells its depth in the sweep, so an EDOF layer looks further.
+        self.wide = nn.ModuleList(
+            nn.Conv2d(width, width, 3, padding=n, dilation=n, padding_mode="replicate")
+            for n in (1, 2) * edof
+        )
 
     def forward(
         self, maps: Tensor, features: Tensor | None, conditions: Tensor
@@ -66,7 +72,11 @@ class Layer(nn.Module):
         """Return the change to the scene, at half size, and the features for the next layer."""
         hidden = self.entry(maps) * (1 + self.gains(conditions))[..., None, None]
         hidden = (hidden if features is None else hidden.add_(features)).relu_()
-        hidden = self.far(self.near(hidden).relu_()).add_(hidden)
+        mixed = self.near(hidden)
+        if self.wide:
+            wide = self.wide[1](self.wide[0](F.avg_pool2d(hidden, 4)).relu_())
+            mixed += F.interpolate(wide, scale_factor=4, mode="bilinear")
+        hidden = self.far(mixed.relu_()).add_(hidden)
         return self.exit(hidden.relu()), hidden
 
 
@@ -91,18 +101,20 @@ class LandweberNetwork(nn.Module):
             assert isinstance(layer, Layer)
             a, b, c = (part.view(each) for part in layer.damping(inputs.conditions).exp().T)
             damping = inputs.noise_power * (a * k2.sqrt() + (b + c * k2) * k2) + 1e-9
-            change = inputs.step(x, damping)
+            x = x.clamp(0, 1) if self.absolute else x
+            change, guide = inputs.step(x, damping), inputs.guide
             z = x + change
-            through = inputs.noise_power * inputs.passed / (inputs.passed + damping).square()
-            noise = through.mean(dims, keepdim=True).sqrt() * inputs.detail * inputs.local_noise
-            maps = self._maps(z, change if k else torch.zeros_like(z), noise)
+            if not self.absolute:
+                through = inputs.noise_power * inputs.passed / (inputs.passed + damping).square()
+                guide = through.mean(dims, keepdim=True).sqrt() * inputs.detail * guide
+            maps = self._maps(z, change if k else torch.zeros_like(z), guide)
             conditions = inputs.conditions.repeat_interleave(len(maps) // len(x), 0)
             with torch.autocast(x.device.type, torch.bfloat16, half):
                 cleaning, features = layer(maps, features, conditions)
             x = z + F.pixel_shuffle(cleaning.float(), 2).view(z.shape)
             yield (x := x + corrections[k] if corrections else x)
 
-    def _maps(self, z: Tensor, change: Tensor, noise: Tensor) -> Tensor:
+    def _maps(self, z: Tensor, change: Tensor, guide: Tensor) -> Tensor:
         """The layer's nine inputs at half size. A volume's planes become a batch."""
         planes = torch.stack([z, change], -3).flatten(0, -4)
         maps = F.pixel_unshuffle(planes, 2)
@@ -110,8 +122,8 @@ class LandweberNetwork(nn.Module):
             level = F.avg_pool2d(planes[:, :1], 2)
             level = F.avg_pool2d(level, 3, 1, 1, count_include_pad=False)
             maps = torch.cat([maps[:, :4] - level, maps[:, 4:]], 1)
-        noise = noise.expand(*z.shape[:-2], *maps.shape[-2:]).reshape(-1, 1, *maps.shape[-2:])
-        return torch.cat([maps, noise], 1).contiguous(memory_format=torch.channels_last)
+        guide = guide.expand(*z.shape[:-2], *maps.shape[-2:]).reshape(-1, 1, *maps.shape[-2:])
+        return torch.cat([maps, guide], 1).contiguous(memory_format=torch.channels_last)
 
 
 @cache

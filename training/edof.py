@@ -1,0 +1,112 @@
+"""Train the network for EDOF frames: `python -m training.edof`.
+
+A halo is wider than a crop. But a Landweber step is ``G H (v - x)`` with ``v = y / H``, and ``G H``
+is a narrow filter, so ``v`` is computed on the whole frame and only then cropped.
+"""
+
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from scipy import fft
+from torch.nn.functional import avg_pool2d
+
+from napari_delad.engines.delad.conditions import OUTLINE_STEP, edof_conditions, edof_noise_power
+from napari_delad.engines.delad.landweber import Inputs
+from napari_delad.engines.differences import power
+from napari_delad.engines.noise import noise_bands
+from napari_delad.psf.geometric import swept_disc, with_sharp_share
+from training.loop import Batch, train
+from training.scenes import log_uniform, random_field
+from training.waters import transfer_on, water
+
+STEPS, BATCH, CROP, RIM, SIDE = 27_000, 3, 112, 6, 336
+STOCK, STEPS_PER_FRAME = 300, 5
+GOOD_ENOUGH, ABSOLUTE_SHARE = 1e-3, 0.02
+K2 = power((CROP, CROP), (1, 1), torch.zeros(()))
+
+
+class Example(NamedTuple):
+    maps: torch.Tensor
+    """The truth, y and v, as absorption."""
+    passed: torch.Tensor
+    noise_power: torch.Tensor
+    conditions: torch.Tensor
+
+
+def example(rng: Generator) -> Example:
+    radius, share = log_uniform(rng, 15, 90) if rng.random() < 0.85 else log_uniform(rng, 5, 130), 0
+    if rng.random() < 0.12:
+        radius, share = log_uniform(rng, 25, 130), log_uniform(rng, 0.05, 0.3)
+    seen = water(rng, SIDE, radius, share)
+    errors = np.exp(rng.normal(0, [0.3 if share else 0.13, 0.12]))
+    sweep = seen.sweep if rng.random() < 0.3 else "sinusoidal"
+    # Under the wrong model, a linear sweep looks like a narrower sinusoidal one.
+    radius *= errors[0] * (1 if sweep == seen.sweep else 0.8)
+    psf = with_sharp_share(swept_disc(radius, sweep), share * errors[1])
+    crowding = 1 - seen.transmission.mean()
+    slip = rng.normal(0, 0.003 + 0.1 * min(crowding, 0.15))
+    ground = 1 + slip + log_uniform(rng, 3e-4, 5e-3) * random_field(rng, SIDE, 4, 300)
+    y = (1 - seen.frame / ground).astype(np.float32)
+    transfer = transfer_on(SIDE, psf)
+    v = fft.irfft2(fft.rfft2(y) / transfer)
+    bands = noise_bands(y)
+    return Example(
+        torch.from_numpy(np.stack([1 - seen.transmission, y, v])).float(),
+        torch.from_numpy(transfer[:: SIDE // CROP, :: SIDE // CROP] ** 2),
+        edof_noise_power(bands, K2),
+        torch.tensor(edof_conditions(bands, psf)),
+    )
+
+
+def batch(stock: deque[Example], rng: Generator) -> Batch:
+    chosen, crops = [stock[at] for at in rng.integers(len(stock), size=BATCH)], []
+    for each in chosen:
+        # Of two places, the fuller is usually taken, as empty water has little to teach.
+        places = rng.integers(SIDE - CROP, size=(1 + (rng.random() < 0.7), 2))
+        both = [each.maps[:, top : top + CROP, left : left + CROP] for top, left in places]
+        crop = max(both, key=lambda maps: float(maps[0].sum()))
+        crops.append(crop.rot90(int(rng.integers(4)), (1, 2)))
+    truth, y, v = torch.stack(crops, 1)
+    passed = torch.stack([each.passed for each in chosen])
+
+    def step(x: torch.Tensor, damping: torch.Tensor) -> torch.Tensor:
+        return torch.fft.irfft2(torch.fft.rfft2(v - x) * (passed / (passed + damping)))
+
+    def errors(stages: torch.Tensor) -> torch.Tensor:
+        """What is cut off by the bounds 0 and 1 is no error where the truth lies on them."""
+        cut = ((stages < 0) & (truth < 0.01)) | ((stages > 1) & (truth > 0.99))
+        error = (stages - truth).masked_fill(cut, 0)[..., RIM:-RIM, RIM:-RIM]
+        return (error.square() + ABSOLUTE_SHARE * error.abs()) / GOOD_ENOUGH
+
+    inputs = Inputs(
+        start=torch.zeros_like(y),
+        step=step,
+        passed=passed,
+        k2=K2,
+        noise_power=torch.stack([each.noise_power for each in chosen]),
+        detail=torch.tensor(OUTLINE_STEP),
+        guide=avg_pool2d(y, 2),
+        conditions=torch.stack([each.conditions for each in chosen]),
+    )
+    return inputs, errors
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
+    rng = np.random.default_rng(0)
+    stock = deque((example(rng) for _ in range(STOCK)), STOCK)
+
+    def next_batch() -> Batch:
+        if rng.random() < 1 / STEPS_PER_FRAME:
+            stock.append(example(rng))
+        return batch(stock, rng)
+
+    train("edof", next_batch, STEPS)
+
+
+if __name__ == "__main__":
+    main()
