@@ -1,4 +1,4 @@
-"""The optimisation that both networks share."""
+"""The optimisation that the networks share."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from napari_delad.engines.delad.landweber import WEIGHTS, Inputs, Kind, LandweberNetwork
+from napari_delad.engines.delad.landweber import STAGES, WEIGHTS, Inputs, Kind, LandweberNetwork
 
 EARLIER_STAGES = 0.05
 RATE, DECAY, MOMENTUM = 2e-3, 0.02, 0.95
@@ -50,28 +50,33 @@ def train(kind: Kind, next_batch: Callable[[], Batch], steps: int) -> None:
             for parameter in (*layer.gains.parameters(), layer.damping.weight):
                 parameter.zero_()
             layer.damping.bias.copy_(torch.tensor([-2.0, -0.5, -2.0]) + min(k, 1))
-    named = dict(network.named_parameters())
-    square = layer.near.weight.shape
-    kernels = [named.pop(name) for name, p in list(named.items()) if p.shape == square]
-    momentum = torch.zeros(len(kernels), *kernels[0].flatten(1).shape)
-    adam = torch.optim.Adam(named.values(), RATE, (0.9, 0.99), fused=True)
-    losses = []
-    for number in range(1, steps + 1):
+
+    def by_stage() -> Tensor:
         inputs, errors = next_batch()
-        by_stage = errors(torch.stack(list(network(inputs)))).mean((2, 3)).log1p().mean(1)
+        return errors(torch.stack(list(network(inputs)))).mean((2, 3)).log1p().mean(1)
+
+    optimise(network, kind, by_stage, torch.tensor([EARLIER_STAGES] * (STAGES - 1) + [1]), steps)
+
+
+def optimise(
+    network: torch.nn.Module, name: str, losses: Callable[[], Tensor], shares: Tensor, steps: int
+) -> None:
+    """Minimise the sum of the `losses` times their `shares`, and write the weights as they go."""
+    every = list(network.parameters())
+    kernels = [p for p in every if p.ndim == 4 and p.shape[0] == p.shape[1]]
+    others = [p for p in every if not any(p is kernel for kernel in kernels)]
+    momentum = torch.zeros(len(kernels), *kernels[0].flatten(1).shape)
+    adam, recent = torch.optim.Adam(others, RATE, (0.9, 0.99), fused=True), []
+    for number in range(1, steps + 1):
         network.zero_grad()
-        (by_stage[-1] + EARLIER_STAGES * by_stage[:-1].sum()).backward()
-        torch.nn.utils.clip_grad_norm_(network.parameters(), 1, error_if_nonfinite=True)
+        ((parts := losses()) @ shares).backward()
+        torch.nn.utils.clip_grad_norm_(every, 1, error_if_nonfinite=True)
         rate = adam.param_groups[0]["lr"] = RATE * min(number / 200, 1 - (number - 1) / steps)
         adam.step()
         muon_step(kernels, momentum, rate)
-        losses.append(by_stage.detach())
+        recent.append(parts.detach())
         if number % 500 == 0 or number == steps:
-            print(number, torch.stack(losses).mean(0).numpy().round(4), flush=True)
-            losses.clear()
-            save(network, kind)
-
-
-def save(network: torch.nn.Module, name: str) -> None:
-    state = {key: value.numpy().astype(np.float16) for key, value in network.state_dict().items()}
-    np.savez(WEIGHTS / f"{name}.npz", **state)
+            print(number, torch.stack(recent).mean(0).numpy().round(4), flush=True)
+            recent.clear()
+            state = {n: v.numpy().astype(np.float16) for n, v in network.state_dict().items()}
+            np.savez(WEIGHTS / f"{name}.npz", **state)

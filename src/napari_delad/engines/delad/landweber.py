@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ STAGES, CONDITIONS = 4, 6
 WIDTHS = {"general": 32, "edof": 24}
 WEIGHTS = Path(__file__).with_name("weights")
 Kind = Literal["general", "edof"]
+Module = TypeVar("Module", bound=nn.Module)
 
 
 @dataclass(frozen=True)
@@ -128,9 +129,14 @@ class LandweberNetwork(nn.Module):
 
 @cache
 def trained_network(kind: Kind, device: torch.device) -> LandweberNetwork:
+    return with_weights(lambda: LandweberNetwork(kind), kind).to(device)
+
+
+def with_weights(build: Callable[[], Module], name: str) -> Module:
+    """Build a network and give it the shipped weights of that name, frozen."""
     with torch.device("meta"):  # so that torch's random numbers are left as they were
-        network = LandweberNetwork(kind)
-    with np.load(WEIGHTS / f"{kind}.npz", allow_pickle=False) as stored:
-        state = {name: torch.tensor(stored[name], dtype=torch.float32) for name in stored}
+        network = build()
+    with np.load(WEIGHTS / f"{name}.npz", allow_pickle=False) as stored:
+        state = {key: torch.tensor(stored[key], dtype=torch.float32) for key in stored}
     network.load_state_dict(state, assign=True)
-    return network.to(device).requires_grad_(False)
+    return network.requires_grad_(False)
