@@ -23,13 +23,19 @@ class Blur:
     """
 
     def __init__(
-        self, psf: Tensor, shape: Sequence[int], tight: bool = False, spare: Sequence[int] = ()
+        self,
+        psf: Tensor,
+        shape: Sequence[int],
+        tight: bool = False,
+        spare: Sequence[int] = (),
+        aligned: bool = False,
     ) -> None:
-        """`spare` adds pixels to the axes of the grid."""
+        """`spare` adds pixels to the axes of the grid. An `aligned` window starts as tiles do."""
         sizes = zip_longest(shape, padding(psf, tight), spare, fillvalue=0)
-        self.grid = tuple(_fast_length(sum(parts)) for parts in sizes)
+        self.grid = tuple(_fast_length(sum(parts) + ALIGNMENT * aligned) for parts in sizes)
+        self.aligned = aligned
         starts = [(g - n) // 2 for g, n in zip(self.grid, shape, strict=True)]
-        if tight:
+        if tight or aligned:
             starts = [(start + ALIGNMENT // 2 - 1) // ALIGNMENT * ALIGNMENT for start in starts]
         self.window = tuple(slice(at, at + n) for at, n in zip(starts, shape, strict=True))
         self._fades = [2 + k // 4 for k in psf.shape]
@@ -90,6 +96,17 @@ class Blur:
             for side, inwards in ((rows[..., : part.start], True), (rows[..., part.stop :], False)):
                 fade = (1 - torch.arange(side.shape[-1], device=x.device) / length).clamp_(min=0)
                 side.mul_(fade.flip(0) if inwards else fade)
+        return x
+
+    def mirrored(self, frame: Tensor) -> Tensor:
+        """Put `frame` in the window, and its mirror images around it."""
+        x = self.padded(frame)
+        for axis, part in enumerate(self.window):
+            rows, length = x.movedim(axis, 0), part.stop - part.start
+            at = (torch.arange(len(rows), device=x.device) - part.start) % (2 * length)
+            source = torch.minimum(at, 2 * length - 1 - at) + part.start
+            for side in (slice(part.start), slice(part.stop, None)):
+                rows[side] = rows[source[side]]
         return x
 
     def extended(self, frame: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from itertools import starmap, zip_longest
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from torch import Tensor
 
 from napari_delad.engines.core import Core, measure_core
 from napari_delad.engines.noise import LEAST_NOISE
@@ -43,6 +44,10 @@ class Camera:
     """The brightest level above the offset, over a few pixels."""
     core: Core
     """The PSF as these frames sample it."""
+
+    def relative_variance(self, levels: Tensor) -> Tensor:
+        """The noise's variance at these `levels`, over that at the mean level."""
+        return (levels - (self.offset + self.light)).mul_(self.gain / self.noise**2).add_(1)
 
 
 def photon_limited(camera: Camera) -> bool:

@@ -16,12 +16,13 @@ class Engine(NamedTuple):
     """Whether it goes on yielding after its planned end."""
     tight: bool = False
     """Whether it works on the blur's tight grid."""
+    aligned: bool = False
+    """Whether it halves the grid, so that the window must lie alike on every tile's."""
 
 
-_FAST = Engine(fast.restore, (44, 56))
 ENGINES = {
-    "delad": Engine(delad.restore, (96, 120), open_ended=True),
-    "fast": _FAST,
-    "hs": _FAST,
+    "delad": Engine(delad.restore, (96, 120), open_ended=True, aligned=True),
+    "fast": Engine(fast.restore, (64, 56)),
+    "hs": Engine(fast.restore, (44, 56)),
     "rl": Engine(rl.restore, (18, 14), open_ended=True, tight=True),
 }

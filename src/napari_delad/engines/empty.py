@@ -1,13 +1,17 @@
 """Find the few parts of a sparse plane that hold anything, so that the rest can be skipped."""
 
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from math import prod
 
 import numpy as np
 import torch
 from scipy import ndimage
+from torch import Tensor
 from torch.nn.functional import avg_pool2d
 
-from napari_delad.engines.problem import Problem
+from napari_delad.engines.problem import Iterate, Problem
 from napari_delad.image import Box, box_shape
 
 CELL = 16
@@ -17,6 +21,41 @@ MARGIN = 2  # cells
 OVERHEAD = 200**2  # pixels' worth of work in setting a part up
 WORTHWHILE = 0.7
 MOST_PARTS = 100
+
+
+def on_occupied_parts(
+    restore: Callable[[Problem], Iterator[Iterate]], problem: Problem, sparse: bool
+) -> Iterator[Iterate]:
+    """Run `restore` on the parts of a `sparse` plane in step, and put them on its ground."""
+    boxes = occupied_parts(problem) if sparse else None
+    if boxes is None:
+        yield from restore(problem)
+        return
+    # Even a plane with nothing in it has iterates.
+    parts = [problem.part(box) for box in boxes or [(slice(2 * CELL),) * 2]]
+
+    def joined(scenes: Sequence[Tensor]) -> Tensor:
+        whole = problem.observed.new_full(problem.blur.grid, problem.ground)
+        for box, part, scene in zip(boxes, parts, scenes, strict=False):
+            whole[problem.blur.window][box] = scene[part.blur.window]
+        return whole
+
+    def loss(steps: Sequence[Iterate]) -> float:
+        return float(np.mean([step.loss() for step in steps if step.loss]))
+
+    def estimate(steps: Sequence[Iterate]) -> Tensor:
+        return joined([step.estimate() for step in steps])
+
+    def stages(steps: Sequence[Iterate]) -> list[Tensor]:
+        return [joined(same) for same in zip(*(step.stages() for step in steps), strict=True)]
+
+    for steps in zip(*map(restore, parts), strict=True):
+        yield replace(
+            steps[0],
+            loss=steps[0].loss and partial(loss, steps),
+            estimate=partial(estimate, steps),
+            stages=partial(stages, steps),
+        )
 
 
 def occupied_parts(problem: Problem) -> list[Box] | None:

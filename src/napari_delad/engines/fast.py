@@ -9,44 +9,52 @@ and its update is a reflection:
 """
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from napari_delad.engines.bands import Bands
 from napari_delad.engines.blur import squared
 from napari_delad.engines.differences import power
-from napari_delad.engines.empty import occupied_parts
+from napari_delad.engines.empty import on_occupied_parts
 from napari_delad.engines.prior import prior_for
 from napari_delad.engines.problem import Iterate, Problem
+from napari_delad.engines.refinement.descent import STEPS, Descent
 from napari_delad.engines.start import continued, seam_forces
 from napari_delad.settings.recipe import Recipe
 
-PHASE = "Fast solver"
+PHASE, REFINING = "Fast solver", "Refinement"
+SHORT_PSF, LONGEST_START = 11, 3  # pixels; times the solver's own iterations
 
 
 def restore(problem: Problem, recipe: Recipe) -> Iterator[Iterate]:
-    boxes = occupied_parts(problem) if recipe.empty_ground else None
-    parts = [problem] if boxes is None else [problem.part(box) for box in boxes]
-    solvers, total = [Solver(part, recipe) for part in parts], recipe.fast.iterations
+    return on_occupied_parts(partial(_iterates, recipe=recipe), problem, recipe.empty_ground)
 
-    def estimate() -> Tensor:
-        if boxes is None:
-            return solvers[0].estimate()
-        scene = problem.observed.new_full(problem.blur.grid, problem.ground)
-        for box, solver in zip(boxes, solvers, strict=True):
-            scene[problem.blur.window][box] = solver.estimate()[solver.problem.blur.window]
-        return scene
 
-    def loss() -> float:
-        return float(np.mean([solver.loss() for solver in solvers])) if solvers else 1.0
-
-    for done in range(total):
-        for solver in solvers:
-            solver.step(done)
-        yield Iterate(PHASE, (done + 1) / total, loss, estimate, stop_here={"iterations": done + 1})
+def _iterates(problem: Problem, recipe: Recipe) -> Iterator[Iterate]:
+    steps, total = recipe.fast.refinement, recipe.fast.iterations
+    if steps is None:
+        steps = STEPS if recipe.method == "fast" and problem.observed.ndim == 2 else 0
+    if steps and not recipe.sparsity:  # a long run wears faint, sparse objects away
+        # A long PSF leaves a wide border unobserved, which the solver settles more cheaply.
+        extra = max(max(problem.blur.psf.shape) - SHORT_PSF, 0) / 4
+        total = round(total * min(1 + extra, LONGEST_START))
+    solver, share = Solver(problem, recipe), 0.5 if steps else 1
+    for done in range(1, total + 1):
+        solver.step(done - 1)
+        stop_here = {"iterations": done, "refinement": 0}
+        yield Iterate(PHASE, share * done / total, solver.loss, solver.estimate, list, stop_here)
+    if steps:
+        start = solver.estimate()
+        # Whoever still holds the last iterate would keep the solver's buffers beside the next.
+        del solver
+        yield Iterate(PHASE, share, None, lambda: start, stop_here=stop_here)
+        descent = Descent(problem, recipe, start)
+        for done in range(1, steps + 1):
+            descent.step()
+            progress, loss = (1 + done / steps) / 2, descent.loss
+            yield Iterate(REFINING, progress, loss, descent.estimate, list, {"refinement": done})
 
 
 class Solver:

@@ -46,6 +46,7 @@ class Statistics:
     slope: float
     cutoff: float  # the k2 at which the blurred scene sinks into the noise
     softness: float  # how much faster than by `slope` the scene's spectrum falls there
+    bands: tuple[float, ...] = ()  # the `noise_bands` of dark objects on an empty ground
 
 
 class Periodogram:

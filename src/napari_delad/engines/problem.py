@@ -46,7 +46,7 @@ class Problem:
         """The same problem on a part of the frame."""
         missing, saturated = (m if m is None else m[box] for m in (self.missing, self.saturated))
         observed = self.observed[box]
-        blur = Blur(self.blur.psf, observed.shape)
+        blur = Blur(self.blur.psf, observed.shape, aligned=self.blur.aligned)
         return replace(self, observed=observed, missing=missing, saturated=saturated, blur=blur)
 
     def bounded(self, scene: Tensor) -> Tensor:

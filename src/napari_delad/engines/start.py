@@ -1,10 +1,11 @@
-"""Where the fast solver starts: a Wiener estimate in which no edge depends on the opposite one."""
+"""Where the solvers start: a Wiener estimate in which no edge depends on the opposite one."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from napari_delad.engines.differences import power
 from napari_delad.engines.problem import Problem
 
 EDGE = 18  # pixels in which the slope at an edge is measured
@@ -45,3 +46,16 @@ def seam_forces(scene: Tensor, weights: Sequence[float]) -> Tensor:
         scene.select(axis, -1).add_(jump)
         scene.select(axis, 0).sub_(jump)
     return scene
+
+
+def smooth_part(scene: Tensor) -> Tensor:
+    """The smoothest array that jumps across the grid's ends as `scene` does (Moisan 2011).
+
+    This spoils `scene`.
+    """
+    ones = [1] * scene.ndim
+    spectrum = torch.fft.rfftn(seam_forces(scene, ones))
+    spectrum /= power(scene.shape, ones, scene).clamp_(min=1e-9)
+    spectrum[(0,) * scene.ndim] = 0
+    smooth: Tensor = torch.fft.irfftn(spectrum, scene.shape)
+    return smooth

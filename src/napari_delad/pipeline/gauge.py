@@ -10,7 +10,7 @@ import numpy as np
 
 from napari_delad.engines.camera import Camera, measure_camera
 from napari_delad.engines.kept import Kept
-from napari_delad.engines.noise import Periodogram, Statistics
+from napari_delad.engines.noise import BAND_K2, Periodogram, Statistics, noise_bands
 from napari_delad.image import Array, StoredArray
 from napari_delad.pipeline.validity import UNKNOWN_SHOULDER, Patch
 from napari_delad.settings.recipe import Recipe
@@ -50,7 +50,7 @@ class Measures:
     scale: Scale
     statistics: Statistics
     camera: Camera | None
-    """The fast solver has no need of it."""
+    """None where no engine needs it."""
     sharp: bool = False
     """Whether no blur was found, so that frames pass through as they are."""
     doubt: float = 1
@@ -110,6 +110,11 @@ class Gauge:
         frames = [self.scale.scaled(grey) for grey in self._greys]
         return Periodogram(frames, [patch.missing for patch in self._patches])
 
+    @cached_property
+    def _bands(self) -> tuple[float, ...]:
+        bands = np.median([noise_bands(each.grey, each.unobserved) for each in self._patches], 0)
+        return tuple(float(band) / abs(self.scale.span) for band in bands)
+
     def statistics(self, psf: Array | None, noise: float | None, doubt: float = 1) -> Statistics:
         """Measure the frames for this PSF.
 
@@ -119,7 +124,9 @@ class Gauge:
         statistics = self.periodogram.statistics(psf, self._sparse)
         if noise is not None:
             noise = max(noise / abs(self.scale.span), 1e-5)
-            statistics = replace(statistics, noise=noise, misfit=0)
+            statistics = replace(statistics, noise=noise, misfit=0, bands=(noise,) * len(BAND_K2))
+        elif self._dark and self._sparse and self._greys[0].ndim == 2:
+            statistics = replace(statistics, bands=self._bands)
         least = statistics.noise * max(doubt**2 - 1, 0) ** 0.5
         return replace(statistics, misfit=max(statistics.misfit, least))
 
@@ -135,7 +142,7 @@ class Gauge:
     def measures(self, psf: Array | None, recipe: Recipe, doubt: float = 1) -> Measures:
         """All that the recipe's method needs. Without a `psf`, the frames are sharp."""
         camera = None
-        if psf is not None and recipe.method in ("rl", "delad"):
+        if psf is not None and recipe.method != "hs":
             camera = self.camera(psf, recipe.rl.camera_offset)
         statistics = self.statistics(psf, recipe.noise, doubt)
         return Measures(self.scale, statistics, camera, psf is None, doubt, self.signal, self.contrasts)

@@ -181,6 +181,7 @@ class Job:
         recipe = self.recipe.changed(
             method="fast",
             iterations=GLIMPSE_ITERATIONS,
+            refinement=0,
             psf_model="given",
             psf_pixels=StoredArray(kernel),
             psf_spacing_um=None,

@@ -37,7 +37,7 @@ def preview(
     margins = [0] * stack.volumes + [max(psf.shape[-2:]) // 2 + LEAST_MARGIN] * 2
     tile = widened((*whole_box(frame.shape)[:-2], *region), margins, frame.shape)
     check_size(box_shape(tile.outer), "region to preview", MOST_PIXELS)
-    recipe = recipe.changed(method="fast")
+    recipe = recipe.changed(method="fast", refinement=0)
     restorer = Restorer(recipe, psf, channel.gauge.measures(psf, recipe), scene.kept)
     rough = ROUGH_ITERATIONS if prod(box_shape(tile.outer)) > ONE_GO_PIXELS else 0
     for done, piece in enumerate(restorer.attempt(frame, tile), 1):

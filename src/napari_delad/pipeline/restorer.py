@@ -167,16 +167,15 @@ class Restorer:
 
         levels, patch = self._levels_of(frame), frame.read(box)
         measures, tight, spare = levels.measures, self.engine.tight, self.tiler.spare(shape)
-        key = (StoredArray(self._psf), shape, tight, spare, device)
+        layout = (shape, tight, spare, self.engine.aligned)
+        key = (StoredArray(self._psf), layout, device)
         step, pixel = self._recipe.psf.z_step_um, self._recipe.psf.pixel_um
         return Problem(
             observed=on_device(measures.scale.scaled(patch.grey)),
             missing=None if patch.missing is None else on_device(patch.missing),
             saturated=None if patch.saturated is None else on_device(patch.saturated),
             clipped_below=measures.scale.dark,
-            blur=self._kept.get(
-                "blur", key, lambda: Blur(on_device(self._psf), shape, tight, spare)
-            ),
+            blur=self._kept.get("blur", key, lambda: Blur(on_device(self._psf), *layout)),
             statistics=measures.statistics,
             floor=levels.floor,
             ceiling=levels.ceiling,

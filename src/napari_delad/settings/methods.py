@@ -15,8 +15,16 @@ class FastSettings(Settings):
         ge=1,
         le=100_000,
         title="Solver iterations",
-        description="Iterations of the fast solver, which also starts DELAD. More help with long "
-        "camera shakes at very low noise.",
+        description="Iterations of the fast solver; up to three times as many before a refinement. "
+        "More help with long camera shakes at very low noise.",
+    )
+    refinement: int | None = Field(
+        None,
+        ge=0,
+        le=100_000,
+        title="Refinement steps",
+        description="Steps with a prior on small patches that follow the fast solver. Left out, a "
+        "plane gets 9, and a volume or a blind run none.",
     )
     exponent: float = Field(
         0.8,
@@ -33,22 +41,30 @@ class DeladSettings(Settings):
     schedule: Literal["default", "paper"] = Field(
         "default",
         title="Schedule",
-        description="'default' starts from the fast solver and takes a few steps. 'paper' uses the "
+        description="'default' runs Landweber stages with trained layers. 'paper' uses the "
         "published random start, optimiser, weights and 2000 epochs (1000 with sparsity).",
+    )
+    landweber_stages: int = Field(
+        4,
+        ge=1,
+        le=4,
+        title="Landweber stages",
+        description="How many of the trained network's stages to run.",
     )
     steps: int | None = Field(
         None,
         ge=0,
         le=100_000,
         title="DELAD steps",
-        description="How many optimiser steps to take. Left out, the schedule decides.",
+        description="How many self-supervised steps to take on the image itself. Left out, the schedule decides.",
     )
     hessian: float = Field(
         1,
         ge=0,
         le=1000,
         title="Hessian weight",
-        description="Scales DELAD's penalty on second and higher derivatives; 0 drops it.",
+        description="Scales the penalty on second and higher derivatives in DELAD's steps and the "
+        "fast solver's refinement; 0 drops it.",
     )
 
 

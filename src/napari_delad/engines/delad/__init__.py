@@ -1,5 +1,5 @@
-"""DELAD: an unrolled Landweber network that is trained on the one image it restores."""
+"""DELAD: an unrolled Landweber network, from trained weights or as its paper has it."""
 
-from napari_delad.engines.delad.training import restore
+from napari_delad.engines.delad.schedules import restore
 
 __all__ = ["restore"]

@@ -1,15 +1,15 @@
 """The trained network: four preconditioned Landweber steps, each followed by a small layer.
 
     z(k) = x(k-1) + G_k (y - H x(k-1))        G_k = conj(H) / (|H|^2 + N D_k)
-    x(k) = z(k) + C_k(z(k), z(k) - x(k-1), s_k) + m_k
+    x(k) = z(k) + C_k(z(k), z(k) - x(k-1), s_k)
 
 ``N`` is the power of the noise over that of the scene's detail, and ``D_k`` a polynomial in the
 frequency with learned coefficients. ``s_k`` is the deviation of the noise that ``G_k`` lets into
-``z(k)``. The layer ``C_k`` works at half size and hands its features on to the next. The
-corrections ``m_k`` are zero until self-supervised steps fit them to the image.
+``z(k)``. The layer ``C_k`` works at half size and hands its features on to the next. For EDOF
+frames, ``s_k`` gives way to ``y`` itself, and each ``x(k)`` is kept within 0..1.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -32,7 +32,7 @@ class Inputs:
     """A batch of frames on a periodic grid, with what is known of their noise."""
 
     start: Tensor
-    """x(0), as (frame, *grid). The sides of a plane are even; for EDOF, multiples of 8."""
+    """x(0), as (frame, *grid). The sides of a plane are even."""
     step: Callable[[Tensor, Tensor], Tensor]
     """Returns ``G_k (y - H x)``, given x and ``N D_k``."""
     passed: Tensor
@@ -75,8 +75,8 @@ class Layer(nn.Module):
         hidden = (hidden if features is None else hidden.add_(features)).relu_()
         mixed = self.near(hidden)
         if self.wide:
-            wide = self.wide[1](self.wide[0](F.avg_pool2d(hidden, 4)).relu_())
-            mixed += F.interpolate(wide, scale_factor=4, mode="bilinear")
+            wide = self.wide[1](self.wide[0](F.avg_pool2d(hidden, 4, ceil_mode=True)).relu_())
+            mixed += F.interpolate(wide, scale_factor=4, mode="bilinear")[..., : maps.shape[2], : maps.shape[3]]
         hidden = self.far(mixed.relu_()).add_(hidden)
         return self.exit(hidden.relu()), hidden
 
@@ -92,10 +92,8 @@ class LandweberNetwork(nn.Module):
         self.absolute = kind == "edof"
         self.layers = nn.ModuleList(Layer(WIDTHS[kind], self.absolute) for _ in range(STAGES))
 
-    def forward(
-        self, inputs: Inputs, corrections: Sequence[Tensor] = (), half: bool = False
-    ) -> Iterator[Tensor]:
-        """Yield x(1) to x(4). With `half`, the layers compute in bfloat16."""
+    def forward(self, inputs: Inputs) -> Iterator[Tensor]:
+        """Yield x(1) to x(4). For EDOF, what lies beyond 0..1 is then to be cut off."""
         x, features, k2 = inputs.start, None, inputs.k2
         dims, each = tuple(range(1, x.ndim)), (-1, *[1] * (x.ndim - 1))
         for k, layer in enumerate(self.layers):
@@ -110,10 +108,8 @@ class LandweberNetwork(nn.Module):
                 guide = through.mean(dims, keepdim=True).sqrt() * inputs.detail * guide
             maps = self._maps(z, change if k else torch.zeros_like(z), guide)
             conditions = inputs.conditions.repeat_interleave(len(maps) // len(x), 0)
-            with torch.autocast(x.device.type, torch.bfloat16, half):
-                cleaning, features = layer(maps, features, conditions)
-            x = z + F.pixel_shuffle(cleaning.float(), 2).view(z.shape)
-            yield (x := x + corrections[k] if corrections else x)
+            cleaning, features = layer(maps, features, conditions)
+            yield (x := z + F.pixel_shuffle(cleaning, 2).view(z.shape))
 
     def _maps(self, z: Tensor, change: Tensor, guide: Tensor) -> Tensor:
         """The layer's nine inputs at half size. A volume's planes become a batch."""

@@ -14,8 +14,6 @@ from napari_delad.engines.delad.stencil import Stencil
 
 GAMMA = 0.8
 STAGES = 3
-STAGE_GAIN, STAGE_LEVEL = 4.0, 1.5  # a slope of 1 through each stage, and room above the ReLU
-OUTPUT_GAIN = 10.0  # lets the last sigmoid reach to within 1% of 0 and 1
 
 sigmoid_backward = torch.ops.aten.sigmoid_backward.grad_input
 relu_backward = torch.ops.aten.threshold_backward.grad_input
@@ -86,35 +84,5 @@ class Network:
         self.layers[:STAGES] /= fan_in**0.5
         self.layers[STAGES:] /= (STAGES * fan_in) ** 0.5
 
-    def start_at(self, first: Tensor, last: Tensor) -> None:
-        """Make each layer a centre tap, and set the m so that the stages go from `first` to `last`.
-
-        Both images lie within 0.01..0.99, and the output then equals `last`.
-        """
-        centre = self.layers.shape[1] // 2 - 1
-        self.layers.zero_()
-        self.layers[:STAGES, centre], self.layers[:STAGES, -1] = (
-            STAGE_GAIN,
-            -STAGE_GAIN * STAGE_LEVEL,
-        )
-        self.layers[-1, centre], self.layers[-1, -1] = OUTPUT_GAIN, -OUTPUT_GAIN / 2
-        x = self.images[0].copy_(first)
-        for k in range(1, STAGES + 1):
-            # Apple GPUs have no logit in place.
-            stage = torch.lerp(first, last, k / STAGES).logit().div_(OUTPUT_GAIN).add_(0.5)
-            rectified = stage.logit().div_(STAGE_GAIN).add_(STAGE_LEVEL)
-            torch.sub(rectified, self._landweber(x), out=self.images[k])
-            x = stage
-
-    def step_gain(self) -> Tensor:
-        """How far a step of all the images moves the last stage at each frequency, at most."""
-        through = self._kept.real.square()
-        return (1 + through) * (1 + through.square())
-
     def _landweber(self, x: Tensor) -> Tensor:
         return self.blur.filtered(x, self._kept).add_(self._pull)
-
-
-def as_output(stage: Tensor) -> Tensor:
-    """Show a stage of a network begun by `start_at` on the output's scale."""
-    return stage.sub(0.5).mul_(OUTPUT_GAIN).sigmoid_()

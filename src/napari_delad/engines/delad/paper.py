@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from napari_delad.engines.delad.loss import Loss, Penalty
+from napari_delad.engines.refinement.loss import Loss, Penalty
 from napari_delad.engines.delad.network import Network
-from napari_delad.engines.delad.penalties import Hessian, Sparsity
-from napari_delad.engines.delad.ssim import Dissimilarity
+from napari_delad.engines.refinement.penalties import Hessian, Sparsity
+from napari_delad.engines.refinement.ssim import Dissimilarity
 from napari_delad.engines.problem import Problem
 from napari_delad.settings.recipe import Recipe
 
@@ -39,9 +39,6 @@ class PaperSchedule:
         self._parameters = [self.network.images, self.network.layers]
         self._mean_squares = [torch.zeros_like(p) for p in self._parameters]
 
-    def output(self) -> Tensor:
-        return self.network.forward()
-
     def learn(self, gradient: Tensor, step: int) -> None:
         self.network.backward(gradient.div_(self._problem.observed.numel()))
         rate = self._rate * DECAY ** sum(step >= milestone for milestone in self._milestones)
@@ -51,8 +48,16 @@ class PaperSchedule:
             mean_square.mul_(MEMORY).addcmul_(grad, grad, value=1 - MEMORY)
             parameter.addcdiv_(grad, mean_square.sqrt().add_(EPSILON), value=-rate)
 
-    def scene(self, output: Tensor) -> Tensor:
-        return self.stage(output).clamp_(self._problem.floor, self._problem.ceiling)
+    def scene(self) -> Tensor:
+        scene = (self.network.output * SPAN).add_(LOW)
+        return scene.clamp_(self._problem.floor, self._problem.ceiling)
 
-    def stage(self, stage: Tensor) -> Tensor:
-        return (stage * SPAN).add_(LOW)
+    def stages(self) -> list[Tensor]:
+        """A stage has no grey scale of its own, so it gets the input's mean, contrast and sign."""
+        observed, shown = self._problem.observed, []
+        for stage in self.network.stages:
+            inside = stage[self._problem.blur.window]
+            sign = ((inside - inside.mean()) * observed).sum().sign()
+            gain = sign * observed.std(correction=0) / inside.std(correction=0).clamp(min=1e-9)
+            shown.append((stage - inside.mean()).mul_(gain).add_(observed.mean()))
+        return shown

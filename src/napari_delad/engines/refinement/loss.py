@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from napari_delad.engines.blur import Blur
-from napari_delad.engines.delad.ssim import Dissimilarity
+from napari_delad.engines.refinement.ssim import Dissimilarity
 
 
 class Penalty(Protocol):

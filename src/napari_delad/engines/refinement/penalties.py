@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from napari_delad.engines.blur import Blur
 from napari_delad.engines.differences import Differences
 
 
@@ -52,6 +53,21 @@ class Bounds:
 
     def value(self, x: Tensor) -> Tensor:
         return x.clamp(self.floor, self.ceiling).sub_(x).square_().sum() * (self.firmness / 2)
+
+
+@dataclass(frozen=True)
+class Tether:
+    """Half the squared distance from `start`, with a `stiffness` for each frequency."""
+
+    blur: Blur
+    stiffness: Tensor
+    start: Tensor
+
+    def add_gradient(self, gradient: Tensor, x: Tensor) -> None:
+        gradient += self.blur.filtered(x - self.start, self.stiffness)
+
+    def value(self, x: Tensor) -> Tensor:
+        return self.blur.filtered(x - self.start, self.stiffness).mul_(x - self.start).sum() / 2
 
 
 def _huber(x: Tensor, rounding: float) -> Tensor:

@@ -1,0 +1,78 @@
+"""The iterates of both schedules. Each goes on for as long as asked."""
+
+from collections.abc import Iterator
+from functools import cache, partial
+from itertools import count, islice
+
+from torch import Tensor
+
+from napari_delad.engines.delad.paper import PaperSchedule
+from napari_delad.engines.delad.trained import edof_stages, general_stages, suits_edof_network
+from napari_delad.engines.empty import on_occupied_parts
+from napari_delad.engines.problem import Iterate, Problem
+from napari_delad.engines.refinement.descent import STEPS, Descent
+from napari_delad.settings.recipe import Recipe
+
+STAGE_PHASE, PHASE = "Landweber stages", "DELAD"
+SHOWN_STAGES = 3  # the last is the result itself
+# How firmly the self-supervised steps are held to the trained start, over the loss's curvature. One
+# PSF describes no depth of a sweep well, so there the data term must not undo what the layers did.
+TETHER, EDOF_TETHER = 0.1, 4.0
+
+
+def restore(problem: Problem, recipe: Recipe) -> Iterator[Iterate]:
+    """Yield iterates for as long as asked; the planned end is the first with a progress of 1."""
+    if recipe.delad.schedule == "paper":
+        return _as_published(problem, recipe)
+    edof = suits_edof_network(problem, recipe)
+    return on_occupied_parts(partial(_from_trained_weights, recipe=recipe, edof=edof), problem, edof)
+
+
+def _from_trained_weights(problem: Problem, recipe: Recipe, edof: bool) -> Iterator[Iterate]:
+    """The stages, and then steps that fit the last stage's correction ``m`` to the image."""
+    settings, blur = recipe.delad, problem.blur
+    steps = settings.steps
+    if steps is None:
+        # The layers were trained on planes, and know nothing of the settings of the priors.
+        helps = problem.observed.ndim == 3 or settings.hessian != 1 or (recipe.sparsity and not edof)
+        steps = STEPS if helps else 0
+    total, stages = settings.landweber_stages + steps / 2, list[Tensor]()
+
+    def shown() -> list[Tensor]:
+        return [stage.clamp(problem.floor, problem.ceiling) for stage in stages[:SHOWN_STAGES]]
+
+    def latest() -> Tensor:
+        return stages[-1] if edof else problem.bounded(stages[-1].clone())
+
+    def residual() -> float:
+        return problem.residual(blur(stages[-1])[blur.window], 1)
+
+    network = (edof_stages if edof else general_stages)(problem, recipe)
+    for done, stage in enumerate(islice(network, settings.landweber_stages), 1):
+        stages.append(stage)
+        stop_here = {"landweber_stages": done, "steps": 0} if done < total else {"steps": 0}
+        yield Iterate(STAGE_PHASE, done / total, residual, latest, shown, stop_here)
+    del network
+    descent = Descent(problem, recipe, stages[-1], EDOF_TETHER if edof else TETHER)
+    for step in count(1):
+        descent.step()
+        progress = min((len(stages) + step / 2) / total, 1)
+        yield Iterate(PHASE, progress, descent.loss, descent.estimate, shown, {"steps": step})
+
+
+def _as_published(problem: Problem, recipe: Recipe) -> Iterator[Iterate]:
+    schedule = PaperSchedule(problem, recipe)
+    steps = schedule.steps if recipe.delad.steps is None else recipe.delad.steps
+
+    def loss() -> float:
+        gradient()
+        return float(schedule.loss.value(output)) / problem.observed.numel()
+
+    for step in count():
+        output = schedule.network.forward()
+        gradient = cache(partial(schedule.loss.gradient, output))
+        progress = 1.0 if step >= steps else step / steps
+        if progress < 1:
+            gradient()  # the next step needs it anyway, so asking for the loss costs little
+        yield Iterate(PHASE, progress, loss, schedule.scene, schedule.stages, {"steps": step})
+        schedule.learn(gradient(), step)

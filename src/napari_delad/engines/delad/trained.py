@@ -1,0 +1,132 @@
+"""Give a problem to the trained network that suits it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from math import inf, sqrt
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from napari_delad.engines.blur import squared
+from napari_delad.engines.delad.conditions import (
+    OUTLINE_STEP,
+    edof_conditions,
+    edof_noise_power,
+    general_conditions,
+)
+from napari_delad.engines.delad.landweber import Inputs, trained_network
+from napari_delad.engines.differences import power
+from napari_delad.engines.problem import Problem
+from napari_delad.engines.start import continued, smooth_part
+from napari_delad.image import Array
+from napari_delad.settings.recipe import Recipe
+
+FIRST_FILL_STEPS, LATER_FILL_STEPS = 12, 4
+
+
+def is_halo(psf: Array) -> bool:
+    """Whether a PSF is a sharp core in a round halo, whose transfer falls slowly and never to 0."""
+    if psf.ndim != 2 or min(psf.shape) < 9:
+        return False
+    for profile in (psf.sum(0), psf.sum(1)):
+        phases = np.outer(np.arange(1, 17) * np.pi / 32, np.arange(len(profile)) - len(profile) // 2)
+        transfer = np.cos(phases) @ profile
+        if not (0 < transfer.min() and 0.05 * transfer[3] < transfer[-1] < 0.45):
+            return False
+    return True
+
+
+def suits_edof_network(problem: Problem, recipe: Recipe) -> bool:
+    """Whether these are shadows on an evenly lit ground, seen through a focus sweep."""
+    lit = problem.ground < problem.ceiling < inf and recipe.empty_ground
+    return lit and is_halo(problem.blur.psf.cpu().numpy())
+
+
+def general_stages(problem: Problem, recipe: Recipe) -> Iterator[Tensor]:
+    blur, like, scale = problem.blur, problem.observed, sqrt(recipe.strength)
+    noise, misfit = problem.statistics.noise * scale, problem.statistics.misfit * scale
+    statistics, variance = replace(problem.statistics, noise=noise, misfit=misfit), noise**2 + misfit**2
+    scene, data = continued(problem, 1)
+    level = F.avg_pool2d(data.view(-1, 1, *blur.grid[-2:]), 2)
+    level = F.avg_pool2d(level, 3, 1, 1, count_include_pad=False)
+    relative = problem.camera().relative_variance(level).clamp_(min=0.05)
+    closeness = [1 / max(problem.z_ratio, 0.5), 1, 1][-like.ndim :]
+    inputs = Inputs(
+        start=smooth_part(scene)[None],
+        step=_MaskedStep(problem, data),
+        passed=squared(blur.otf),
+        k2=power(blur.grid, closeness, like),
+        noise_power=like.new_full((), variance / statistics.detail**2),
+        detail=like.new_full((), statistics.detail),
+        guide=relative.mul_(noise**2).add_(misfit**2).div_(variance).sqrt_().view(*blur.grid[:-2], *level.shape[2:]),
+        conditions=like.new_tensor([general_conditions(statistics, problem.camera().core.norm)]),
+    )
+    del scene, data
+    return (x[0] for x in trained_network("general", like.device)(inputs))
+
+
+def edof_stages(problem: Problem, recipe: Recipe) -> Iterator[Tensor]:
+    """The network works on absorption. Beyond the frame, that is taken to be its mirror image."""
+    blur, like, light = problem.blur, problem.observed, problem.ceiling - problem.ground
+    y = blur.mirrored((like - problem.ground).div_(light))
+    bands = [sqrt(recipe.strength) * band / light for band in problem.statistics.bands]
+
+    def spectra() -> tuple[Tensor, ...]:
+        k2, conditions = power(blur.grid, (1, 1), like), edof_conditions(bands, blur.psf.cpu().numpy())
+        return squared(blur.otf), k2, edof_noise_power(bands, k2), like.new_tensor([conditions])
+
+    passed, k2, noise_power, conditions = blur.kept.get("EDOF spectra", bands, spectra)
+    data = blur.forward(y).mul_(blur.otf.conj())
+
+    def step(x: Tensor, damping: Tensor) -> Tensor:
+        pull = torch.addcmul(data, blur.forward(x), passed, value=-1)
+        torch.view_as_real(pull).div_(damping.add_(passed)[..., None])
+        return blur.inverse(pull)
+
+    guide, detail = F.avg_pool2d(y[None], 2), like.new_full((), OUTLINE_STEP)
+    inputs = Inputs(y.zero_()[None], step, passed, k2, noise_power, detail, guide, conditions)
+    stages = trained_network("edof", like.device)(inputs)
+    return (x[0].clamp(0, 1).mul_(light).add_(problem.ground) for x in stages)
+
+
+class _MaskedStep:
+    """The Landweber step when only part of the grid is observed.
+
+    With ``S = H G``, the step ``G r`` minimises the damped misfit if the residual ``r`` on the
+    unobserved pixels minimises ``r' (1 - S) r``. Conjugate gradients find it.
+    """
+
+    def __init__(self, problem: Problem, data: Tensor) -> None:
+        self._problem, self._unobserved = problem, problem.weights().neg_().add_(1)
+        self._first_guess: Tensor | None = data
+
+    def __call__(self, x: Tensor, damping: Tensor) -> Tensor:
+        problem, blur, free = self._problem, self._problem.blur, self._unobserved
+        blurred, guess, self._first_guess = blur(x[0]), self._first_guess, None
+        if problem.saturated is not None:
+            free = free.clone()
+            clipped = problem.explained_by_clipping(blurred[blur.window])
+            free[blur.window].masked_fill_(clipped if guess is None else problem.saturated, 1)
+        if guess is None:
+            residual = blur.padded(problem.excess(blurred[blur.window]).neg_())
+        else:
+            residual = guess.sub_(blurred)
+        inverse = squared(blur.otf).add_(damping[0]).reciprocal_()
+        rejected = (damping[0] * inverse).to(blur.otf.dtype)
+
+        pull = blur.filtered(residual, rejected).mul_(free).neg_()
+        direction, size = pull.clone(), _dot(pull, pull)
+        for _ in range(LATER_FILL_STEPS if guess is None else FIRST_FILL_STEPS):
+            response = blur.filtered(direction, rejected).mul_(free)
+            length = size / _dot(direction, response).clamp_(min=1e-30)
+            residual.addcmul_(direction, length)
+            pull.addcmul_(response, length, value=-1)
+            size, before = _dot(pull, pull), size
+            direction.mul_(size / before.clamp(min=1e-30)).add_(pull)
+        return blur.filtered(residual, blur.otf.conj() * inverse)[None]
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    return a.view(-1).dot(b.view(-1))
