@@ -23,7 +23,7 @@ from napari_delad.engines.start import continued, smooth_part
 from napari_delad.image import Array
 from napari_delad.settings.recipe import Recipe
 
-FIRST_FILL_STEPS, LATER_FILL_STEPS = 12, 4
+FIRST_FILL_STEPS, LATER_FILL_STEPS = 6, 2
 
 
 def is_halo(psf: Array) -> bool:
