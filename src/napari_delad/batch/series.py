@@ -92,7 +92,8 @@ class Series:
         chosen = sorted(ranked[:REFERENCE_FRAMES], key=self._places.__getitem__)
         scene, *others = (shelf.scene(each, self.neighbours(each), recipe)[0] for each in chosen)
         for number, channel in enumerate(scene.channels):
-            channel.measure_with([other.channels[number] for other in others])
+            alike = (other for other in others if len(other.channels) == len(scene.channels))
+            channel.measure_with([other.channels[number] for other in alike])
         found = yield from calibrate(scene, recipe)
         note = "The blur and the strength are those of the series."
         return replace(found, notes=(*found.notes, note))

@@ -3,19 +3,25 @@
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
 
-from napari_delad.engines.camera import photon_limited
 from napari_delad.engines.device import choose_device
+from napari_delad.errors import warning
 from napari_delad.events import Result, Step
 from napari_delad.image import Array
 from napari_delad.pipeline.channel import Channel
+from napari_delad.pipeline.choice import Choice, choose_method
 from napari_delad.pipeline.estimation import find_psf
 from napari_delad.pipeline.gauge import Measures
 from napari_delad.pipeline.known import known_psf
 from napari_delad.pipeline.scene import Scene
 from napari_delad.pipeline.validity import least_shoulder
-from napari_delad.settings.methods import DeladSettings
 from napari_delad.settings.psf import FITTED_SETTING
 from napari_delad.settings.recipe import Recipe
+
+TITLES = {"delad": "DELAD", "fast": "The fast solver", "rl": "Richardson-Lucy"}
+BRIGHTFIELD = (
+    "Channel {number} looks like transmitted light, which a fluorescence PSF does not describe, so "
+    "it is unchanged. To restore it all the same, give channel_modes."
+)
 
 
 @dataclass(frozen=True)
@@ -50,32 +56,37 @@ def calibrate(
     found = yield from find_psf(scene, recipe, choose_device(recipe.device), glimpse)
     recipe, notes = recipe.fitted(**found.settings), found.notes
 
-    if recipe.method == "auto":
-        method, why = _best_method(scene, recipe, found.psf)
-        recipe, notes = recipe.fitted(method=method), notes + why
+    measures, reasons = [], list[str]()
+    for number, channel in enumerate(scene.channels):
+        own, psf = recipe, scene.psf_of(channel, found.psf) if found.blurred else None
+        name = f" for channel {number + 1}" * (len(scene.channels) > 1)
+        if scene.passes_through(channel):
+            psf = None
+        elif recipe.method != "hs" and _is_unnamed_brightfield(scene, channel, recipe):
+            psf = None
+            reasons.append(warning(BRIGHTFIELD.format(number=number + 1)))
+        if recipe.method == "auto":
+            method, reason = Choice("fast") if psf is None or channel.blank else choose_method(channel, psf, recipe)
+            own = recipe.model_copy(update={"method": method})
+            reasons += [f"{TITLES[method]} was chosen{name}, as {reason}."] * bool(reason)
+        found_here = channel.gauge.measures(psf, own, found.doubt)
+        measures.append(replace(found_here, shoulder=channel.shoulder, method=own.method))
+    # Where channels differ, the method stays "auto", and a rerun chooses alike.
+    methods = {m.method for m, c in zip(measures, scene.channels, strict=True) if not (m.sharp or c.blank)}
+    if len(methods) <= 1:
+        recipe = recipe.fitted(method=methods.pop() if methods else measures[0].method)
+    return Calibration(recipe, found.psf, tuple(measures), (*notes, *reasons))
 
-    def measured(channel: Channel) -> Measures:
-        psf = scene.psf_of(channel, found.psf) if found.blurred else None
-        measures = channel.gauge.measures(psf, recipe, found.doubt)
-        return replace(measures, shoulder=channel.shoulder)
 
-    return Calibration(recipe, found.psf, tuple(map(measured, scene.channels)), notes)
+def _is_unnamed_brightfield(scene: Scene, channel: Channel, recipe: Recipe) -> bool:
+    """Whether a channel shows transmitted light beside fluorescence, though no mode says so."""
+    if recipe.psf.channel_modes or not recipe.psf.is_optical or len(scene.channels) == 1:
+        return False
+    lit = (other for other in scene.channels if not other.blank)
+    return channel.transmitted and not all(other.transmitted for other in lit)
 
 
 def _psf_before_any_search(scene: Scene, recipe: Recipe) -> Array | None:
     width = FITTED_SETTING.get(recipe.psf.psf_model)
     searched = recipe.method == "hs" or (width and getattr(recipe.psf, width) is None)
     return None if searched else known_psf(scene, recipe)
-
-
-def _best_method(scene: Scene, recipe: Recipe, psf: Array) -> tuple[str, tuple[str, ...]]:
-    channel, wants_delad = scene.liveliest, recipe.delad != DeladSettings()
-    fluorescence = scene.stack.volumes or recipe.psf.psf_model in ("gibson-lanni", "confocal")
-    plain = not (channel.dark or recipe.sparsity or wants_delad)
-    if fluorescence and plain:
-        camera = channel.gauge.camera(scene.psf_of(channel, psf), recipe.rl.camera_offset)
-        if photon_limited(camera):
-            return "rl", ("Richardson-Lucy was chosen, as the image shows photon noise.",)
-    if wants_delad or not scene.stack.volumes:
-        return "delad", ()
-    return "fast", ("The fast solver was chosen for this volume.",)

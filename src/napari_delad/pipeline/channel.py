@@ -5,10 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from napari_delad.background.trend import objects_are_dark
+from napari_delad.background.trend import objects_are_dark, polynomial_trend, robust_spread
 from napari_delad.image import filled
 from napari_delad.pipeline.frame import Frame, Lighting
-from napari_delad.pipeline.gauge import Gauge
+from napari_delad.pipeline.gauge import ALIKE, Gauge
 from napari_delad.pipeline.stack import Index, Stack
 from napari_delad.pipeline.survey import RawFrame
 from napari_delad.pipeline.validity import UNKNOWN_SHOULDER, Patch
@@ -64,6 +64,16 @@ class Channel:
         raw = self._lit[len(self._lit) // 2]
         return objects_are_dark(filled(raw.read(raw.survey.samples[0])))
 
+    @cached_property
+    def transmitted(self) -> bool:
+        """Whether this is brightfield or phase contrast: an even ground with darker parts in it."""
+        grey = self.liveliest.grey
+        plane = grey[len(grey) // 2] if grey.ndim == 3 else grey
+        plane = plane[(slice(None, None, 1 + min(plane.shape) // 512),) * 2]
+        residual = plane - polynomial_trend(plane, (2, 2))
+        darkest, brightest = np.percentile(residual, [0.3, 99.7])
+        return bool(-darkest > max(0.6 * brightest, 4.5 * robust_spread(residual)))
+
     @property
     def references(self) -> list[Frame]:
         if not self._references:
@@ -113,4 +123,8 @@ class Channel:
     def gauge(self) -> Gauge:
         if len(self.references) == 1:
             return self.references[0].gauge
-        return Gauge(self.samples, self.dark, self._sparse)
+        # One frame in which something flashes must not set the weights of all.
+        usual = sorted(frame.gauge.signal for frame in self.references)[len(self.references) // 2]
+        typical = [frame for frame in self.references if frame.gauge.signal <= ALIKE * usual]
+        patches = [patch for frame in typical for patch in frame.samples]
+        return Gauge(patches, self.dark, self._sparse)

@@ -62,8 +62,7 @@ class Measures:
     shoulder: float = UNKNOWN_SHOULDER
     """The limit by which spikes were told from real spots."""
     method: str | None = None
-    strength: float = 1
-    """The method, and a factor on the strength, where channels differ in them."""
+    """The channel's own, which the recipe lacks if channels differ in it."""
 
 
 class Gauge:
@@ -142,7 +141,7 @@ class Gauge:
     def measures(self, psf: Array | None, recipe: Recipe, doubt: float = 1) -> Measures:
         """All that the recipe's method needs. Without a `psf`, the frames are sharp."""
         camera = None
-        if psf is not None and recipe.method != "hs":
+        if psf is not None and recipe.method != "hs" and (recipe.method, recipe.fast.refinement) != ("fast", 0):
             camera = self.camera(psf, recipe.rl.camera_offset)
         statistics = self.statistics(psf, recipe.noise, doubt)
         return Measures(self.scale, statistics, camera, psf is None, doubt, self.signal, self.contrasts)
@@ -166,11 +165,12 @@ def adapted(usual: Measures, gauge: Gauge, psf: Array, recipe: Recipe) -> Measur
 def _holds_steady_objects(usual: Measures, gauge: Gauge) -> bool:
     """Whether only part of the frame has changed, as when a bright object blinks."""
     before, now = np.array(usual.contrasts), np.array(gauge.contrasts)
-    lit = before > LIT_DEVIATIONS * usual.statistics.noise * abs(usual.scale.span)
-    if before.shape != now.shape or not lit.any():
+    if before.shape != now.shape:
         return False
+    noise = min(usual.statistics.noise * abs(usual.scale.span), np.quantile(before, 0.25))
+    lit = before > LIT_DEVIATIONS * noise
     steady = (now < STEADY_CHANGE * before) & (before < STEADY_CHANGE * now)
-    return bool(steady[lit].mean() >= STEADY_SHARE)
+    return bool(lit.any() and steady[lit].mean() >= STEADY_SHARE)
 
 
 def _between(first: T, second: T, share: float) -> T:

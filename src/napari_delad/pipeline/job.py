@@ -6,6 +6,8 @@ from functools import partial
 from itertools import islice
 from math import prod
 
+import numpy as np
+
 from napari_delad.events import Result, Step
 from napari_delad.image import Array, Box, StoredArray, box_shape
 from napari_delad.pipeline.calibration import Calibration, calibrate
@@ -24,6 +26,7 @@ from napari_delad.settings.recipe import Recipe
 ESTIMATION_SHARE = 0.6  # of the progress bar, for one frame that is held whole
 ALMOST_DONE = 0.999  # only the last step of a run has a progress of 1
 GLIMPSE_ITERATIONS = 4
+NOTED_SCALE = 0.1
 Task = tuple[Restorer, Frame, Tile]
 
 
@@ -38,6 +41,8 @@ class Job:
         self._pixels = scene.stack.count * prod(scene.stack.frame_shape)
         self._done, self._start = 0, 0.0
         self._spikes: dict[Index, int] = {}
+        self._light = np.zeros(2)
+        """What the restored parts of volumes held before and after."""
         self._open_ended: Iterator[Piece] | None = None
 
     def steps(
@@ -125,8 +130,10 @@ class Job:
                 progress = self._progress(size * step.progress)
                 yield Step(step.phase, progress, step.loss, partial(self._unfinished, piece, place))
             else:
-                self.store.put(place, piece.pixels(), piece.stages)
+                self.store.put(place, pixels := piece.pixels(), piece.stages)
                 self._done += size
+                self._light += piece.light(pixels)
+                del pixels
                 # Whoever holds this step must not keep the engine's buffers beside the next tile's.
                 snapshot = partial(self._unfinished, None, place)
                 yield Step(step.phase, self._progress(), snapshot=snapshot, filled=True)
@@ -141,8 +148,9 @@ class Job:
 
         for finished in pool.as_finished(_finish, (prepared(*task) for task in tasks)):
             if finished is not None:
-                index, survey, parts = finished[1].result()
+                index, survey, parts, light = finished[1].result()
                 self._check(index, survey)
+                self._light += light
                 for place, size, pixels in parts:
                     self.store.put(place, pixels, list)
                     self._done += size
@@ -154,7 +162,8 @@ class Job:
 
     def _alone(self, piece: Piece, planned: bool) -> Result:
         """The iterate of a run that has one tile, with the recipe that ends on it."""
-        self.store.put((), piece.pixels(), piece.stages)
+        self.store.put((), pixels := piece.pixels(), piece.stages)
+        self._light = np.array(piece.light(pixels))
         # Any end but the planned one is the user's choice, and so holds for other images too.
         ending = self.recipe.fitted if planned else self.recipe.changed
         return self._result(ending(**piece.step.stop_here), finished=True)
@@ -173,6 +182,12 @@ class Job:
             notes += (
                 f"Pixels that are sharper than the optics allow, such as hot pixels or cosmic "
                 f"rays, were treated as unobserved: {count:,}.",
+            )
+        before, after = self._light
+        if before > 0 and abs(after / before - 1) > NOTED_SCALE:
+            notes += (
+                f"The result holds {after / before:.2f} times the input's light, since blur carries "
+                "light across the ends of a stack and restoring returns it to its source.",
             )
         return Result(image, self._psf, tuple(stages), recipe, notes, finished)
 
@@ -209,9 +224,10 @@ class Job:
 
 def _finish(
     restorer: Restorer, frame: Frame, tile: Tile
-) -> tuple[Index, Survey, list[tuple[Box, int, Array]]]:
+) -> tuple[Index, Survey, list[tuple[Box, int, Array]], Array]:
     """What a worker does."""
     parts = restorer.finished(frame, tile)
     place = partial(frame.stack.place, frame.index)
     placed = [(place(core), prod(box_shape(core)), pixels) for core, pixels in parts]
-    return frame.index, frame.survey, placed
+    light = np.sum([restorer.light(frame, *part) for part in parts], axis=0)
+    return frame.index, frame.survey, placed, light

@@ -13,12 +13,12 @@ def known_psf(scene: Scene, recipe: Recipe) -> Array | None:
     if recipe.psf.psf_model == "given":
         return scene.given_psf
     planes = scene.stack.frame_shape[0] if scene.stack.volumes else None
-    key = (recipe.psf, recipe.method == "hs", planes, len(scene.channels))
+    key = (recipe.psf, recipe.method == "hs", planes, scene.channel_count)
     return scene.kept.get("simulated PSF", key, lambda: _simulated(scene, recipe, planes))
 
 
 def _simulated(scene: Scene, recipe: Recipe, planes: int | None) -> Array:
-    settings, count = recipe.psf, len(scene.channels)
+    settings, count = recipe.psf, scene.channel_count
     if not settings.is_optical:
         return build_psf(settings, planes)
     for name, values in settings.channel_lists().items():
@@ -28,5 +28,5 @@ def _simulated(scene: Scene, recipe: Recipe, planes: int | None) -> Array:
                 f"{scene.stack.axes}, has {count} channels."
             )
     if recipe.method == "hs":
-        return build_psf(settings.of_channel(scene.channels.index(scene.liveliest)), planes)
+        return build_psf(settings.of_channel(scene.number_of(scene.liveliest)), planes)
     return simulated_by_channel(settings, planes)

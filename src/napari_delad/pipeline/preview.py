@@ -4,12 +4,15 @@ from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
+import numpy as np
+
 from napari_delad.image import Array, box_shape, check_size, whole_box
 from napari_delad.pipeline.known import known_psf
 from napari_delad.pipeline.restorer import Restorer
 from napari_delad.pipeline.scene import Scene
 from napari_delad.pipeline.stack import Index, Region
 from napari_delad.pipeline.tiles import widened
+from napari_delad.pipeline.validity import least_shoulder
 from napari_delad.settings.psf import FITTED_SETTING
 from napari_delad.settings.recipe import Recipe
 
@@ -32,13 +35,32 @@ def preview(
     The answers have the image's axes. The solver sees a margin of real data around `region`, and
     the noise, scaling and background of the whole channel.
     """
+    frames = [_preview_frame(scene, recipe, psf, each, region) for each in scene.stack.colours_of(index)]
+    if len(frames) == 1:
+        yield from frames[0]
+        return
+    colours = []
+    for answers in frames:
+        for answer in answers:
+            yield None
+        assert answer is not None
+        colours.append(answer.pixels)
+    yield Answer(np.concatenate(colours, scene.stack.axes.index("S")), exact=True)
+
+
+def _preview_frame(
+    scene: Scene, recipe: Recipe, psf: Array, index: Index, region: Region
+) -> Iterator[Answer | None]:
     stack, channel = scene.stack, scene.channel_of(index)
-    frame, psf = channel.frame(index), scene.psf_of(channel, psf)
+    psf = scene.psf_of(channel, psf)
+    channel.expect(least_shoulder(psf))
+    frame = channel.frame(index)
     margins = [0] * stack.volumes + [max(psf.shape[-2:]) // 2 + LEAST_MARGIN] * 2
     tile = widened((*whole_box(frame.shape)[:-2], *region), margins, frame.shape)
     check_size(box_shape(tile.outer), "region to preview", MOST_PIXELS)
     recipe = recipe.changed(method="fast", refinement=0)
-    restorer = Restorer(recipe, psf, channel.gauge.measures(psf, recipe), scene.kept)
+    measures = channel.gauge.measures(None if scene.passes_through(channel) else psf, recipe)
+    restorer = Restorer(recipe, psf, measures, scene.kept)
     rough = ROUGH_ITERATIONS if prod(box_shape(tile.outer)) > ONE_GO_PIXELS else 0
     for done, piece in enumerate(restorer.attempt(frame, tile), 1):
         exact = piece.step.progress == 1
@@ -59,4 +81,5 @@ def glance(plane: Array, recipe: Recipe, region: Region) -> Array | None:
     scene = Scene(plane[outer], recipe)
     psf = known_psf(scene, recipe)
     assert psf is not None
-    return next(answer for answer in preview(scene, recipe, psf, (), inner) if answer).pixels
+    answers = preview(scene, recipe, psf, scene.channels[0].frames[0], inner)
+    return next(answer for answer in answers if answer).pixels

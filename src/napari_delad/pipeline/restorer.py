@@ -50,6 +50,8 @@ class Piece(NamedTuple):
     step: Iterate
     pixels: Callable[[], Array]
     stages: Callable[[], list[Array]] = list
+    light: Callable[[Array], tuple[float, float]] = lambda pixels: (0, 0)
+    """`Restorer.light`, given the pixels."""
     last: bool = True
     """Whether no other core of the tile follows."""
 
@@ -57,8 +59,7 @@ class Piece(NamedTuple):
 class Restorer:
     def __init__(self, recipe: Recipe, psf: Array, measures: Measures, kept: Kept) -> None:
         if measures.method is not None:
-            own = {"method": measures.method, "strength": recipe.strength * measures.strength}
-            recipe = recipe.model_copy(update=own)
+            recipe = recipe.model_copy(update={"method": measures.method})
         self._recipe, self._psf, self._measures, self._kept = recipe, psf, measures, kept
         self.engine = ENGINES[recipe.method]
         self.tiler = Tiler(self.engine, psf, measures.statistics, kept)
@@ -127,8 +128,21 @@ class Restorer:
         def stages_of(step: Iterate) -> list[Array]:
             return [grey_levels(stage) for stage in step.stages()]
 
+        light = partial(self.light, frame, tile.core)
         for step in self.engine.restore(problem, self._recipe):
-            yield Piece(tile.core, step, partial(pixels_of, step), partial(stages_of, step))
+            yield Piece(tile.core, step, partial(pixels_of, step), partial(stages_of, step), light)
+
+    def light(self, frame: Frame, core: Box, pixels: Array) -> tuple[float, float]:
+        """The light above the camera's offset in part of a volume, before and after."""
+        if len(core) < 3 or frame.stack.colour or self._measures.sharp or frame.survey.blank:
+            return 0, 0
+        measures, before = self._levels_of(frame).measures, frame.read(core)
+        if measures.camera is None or measures.scale.dark:
+            return 0, 0
+        offset = measures.scale.origin + measures.scale.span * measures.camera.offset
+        after = before._replace(grey=frame.stack.arranged(pixels))
+        first, second = (float((each.values - offset).sum(dtype="f8")) for each in (before, after))
+        return first, second
 
     def prepare(self, frame: Frame) -> None:
         """Measure all that the frame's tiles share."""

@@ -13,7 +13,7 @@ from napari_delad.pipeline.channel import Channel
 from napari_delad.pipeline.flat import read_flat
 from napari_delad.pipeline.frame import Lighting
 from napari_delad.pipeline.given import by_channel, one_point, read_given
-from napari_delad.pipeline.stack import Index, Stack
+from napari_delad.pipeline.stack import Index, Stack, holds_dyes
 from napari_delad.settings.psf import MODEL_SETTINGS
 from napari_delad.settings.recipe import Recipe
 
@@ -46,20 +46,23 @@ class Scene:
         self.given_psf = psfs[0] if psfs else None
         self.stack = stack = self._arrange(recipe, self.given_psf)
         flat = self.kept.get("flat", recipe.ground, lambda: read_flat(recipe.ground))
-        others = [Stack(other, stack.axes, stack.volumes) for other in neighbours]
+        others = [Stack(other, stack.axes, stack.volumes, stack.dyes) for other in neighbours]
         lighting = Lighting(recipe.ground, flat, others)
         self.channels = [Channel(stack, own, recipe, lighting) for own in stack.channels()]
+        self._colours = len(stack.colours_of(self.channels[0].frames[0]))
+        self.channel_count = len(self.channels) // self._colours
+        """That of the image's C axes; colours that are dyes share their channel's optics."""
         modes = recipe.psf.channel_modes
-        if modes and len(modes) != len(self.channels):
+        if modes and len(modes) != self.channel_count:
             raise InputError(
                 f"channel_modes has {len(modes)} values, but the image, with axes {stack.axes}, "
-                f"has {len(self.channels)} channels."
+                f"has {self.channel_count} channels."
             )
         if len(psfs) > 1:
-            if len(psfs) != len(self.channels):
+            if len(psfs) != self.channel_count:
                 raise InputError(
                     f"The PSF's file has {len(psfs)} channels, but the image, with axes "
-                    f"{stack.axes}, has {len(self.channels)}."
+                    f"{stack.axes}, has {self.channel_count}."
                 )
             self.given_psf = by_channel(psfs)
 
@@ -72,16 +75,23 @@ class Scene:
 
     def psf_of(self, channel: Channel, psf: Array) -> Array:
         """A channel's own PSF, out of one that may be stacked by channel."""
-        number, ndim = self.channels.index(channel), len(self.stack.frame_shape)
-        if self._recipe.psf.passes_through(number):
+        ndim = len(self.stack.frame_shape)
+        if self.passes_through(channel):
             return one_point(ndim)
-        return np.asarray(psf[number]) if psf.ndim > ndim else psf
+        return np.asarray(psf[self.number_of(channel)]) if psf.ndim > ndim else psf
+
+    def number_of(self, channel: Channel) -> int:
+        return self.channels.index(channel) // self._colours
+
+    def passes_through(self, channel: Channel) -> bool:
+        """Whether a channel is left as it is, being alpha or named as transmitted light."""
+        alpha = self.channels.index(channel) % self._colours == 3
+        return alpha or self._recipe.psf.passes_through(self.number_of(channel))
 
     @property
     def liveliest(self) -> Channel:
         """The channel that stands out most from its noise, on which a PSF is estimated."""
-        passed = self._recipe.psf.passes_through
-        restored = [channel for number, channel in enumerate(self.channels) if not passed(number)]
+        restored = [channel for channel in self.channels if not self.passes_through(channel)]
         lit = [channel for channel in restored if not channel.blank]
         if len(lit) < 2:
             return (lit or restored)[0]
@@ -128,7 +138,11 @@ class Scene:
             axes = guess_axes(shape, 2 + volumes)
             if len(shape) > 2:
                 self.notes.append(f"The axes were taken to be {axes}.")
-        return Stack(self.image, axes, volumes)
+        stack = Stack(self.image, axes, volumes)
+        if recipe.objects == "dark" or not holds_dyes(stack):
+            return stack
+        self.notes.append("The colours look like separate dyes, so each was restored by itself.")
+        return Stack(self.image, axes, volumes, dyes=True)
 
 
 def _what_matters(recipe: Recipe) -> tuple[object, ...]:

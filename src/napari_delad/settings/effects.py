@@ -17,8 +17,9 @@ BACKGROUNDS = {
     "flat_pixels": ("flat-field",),
 }
 METHODS = {
-    **dict.fromkeys(SECTIONS["fast"].model_fields, ("fast", "delad", "hs")),
+    **dict.fromkeys(SECTIONS["fast"].model_fields, ("fast", "hs")),
     **dict.fromkeys(SECTIONS["delad"].model_fields, ("delad",)),
+    "hessian": ("delad", "fast"),
     **dict.fromkeys(SECTIONS["rl"].model_fields, ("rl",)),
 }
 

@@ -38,8 +38,8 @@ class Recipe(Settings):
     method: Literal["auto", "delad", "fast", "hs", "rl"] = Field(
         "auto",
         title="Method",
-        description="'auto' is Richardson-Lucy ('rl') for fluorescence with photon noise, DELAD "
-        "for other planes, the fast solver for other volumes, and blind HS when there is no PSF. "
+        description="'auto' chooses for each channel, from its spectrum, noise and sparsity, among "
+        "DELAD, Richardson-Lucy ('rl') and the fast solver. It is blind HS when there is no PSF. "
         "Without a PSF, the others use the one that HS finds; with a PSF, 'hs' refines it.",
     )
     strength: float = Field(
