@@ -132,7 +132,9 @@ def _looked_over(grey: Array, box: Box, shape: tuple[int, ...], shoulder: float)
     if low < high:
         at_top = int(np.count_nonzero(values == high))
     if at_top >= SATURATED_PILE:
-        near_top = int(np.count_nonzero(values > high - (high - low) / 128)) - at_top
+        # Counts of a few photons have wide steps, so the next level down always counts as near.
+        near = min(high - (high - low) / 128, values.max(where=values < high, initial=low))
+        near_top = int(np.count_nonzero(values >= near)) - at_top
     sample = _sample(grey, box, shape) if grey.shape != shape and values.size else box
     votes = None if runs is None else fill_votes(grey, runs)
     places = np.stack(spiked, axis=1) + [part.start for part in box]

@@ -32,6 +32,7 @@ DIMMEST_START = 0.002  # of the mean light
 START_DAMPING = 3  # times the transfer's root mean square
 START_SHARE = 0.1  # of the observed light, which the start keeps where its filter rings
 REWEIGHT_EVERY = 5
+MOST_GAIN = 2
 # Even haze could come from inside a stack or from beyond it, and fitting the noise draws it in.
 # A slight cost on the light inside, while the haze is being placed, holds it back.
 INSIDE_COST, COSTED_STEPS = 4e-4, 60
@@ -53,7 +54,8 @@ class Solver:
         self.curvature = Curvature(u, self.force, self.scratch, plan.axis_weights, plan.knee)
         self.light, self.scaling = (Coarse(x, plan.halvings) for x in (self.scratch, self.force))
         self.least_root = u.new_full((), LEAST_ROOT)
-        self.unexplained = u.new_zeros(())
+        self.unexplained, self.surplus, self.modelled = u.new_zeros(3)
+        """Over the frame: the squared excess of the blurred scene, that excess, and its light."""
         self.clipped = None
         if problem.saturated is not None:
             self.clipped = torch.zeros_like(u, dtype=torch.bool)
@@ -113,7 +115,8 @@ class Solver:
         for slab in blur.slabs:
             blur.put(slab, u[slab].square())
         blur.observe()
-        self.unexplained.zero_()
+        for total in (self.unexplained, self.surplus, self.modelled):
+            total.zero_()
         for slab in blur.seen_slabs:
             blur.put(slab, self._relative_residual(blur.get(slab), slab))
         blur.spread()
@@ -130,6 +133,8 @@ class Solver:
         blurred = light[(slice(None), *sideways)].clamp_(min=0)
         excess = self.problem.excess(blurred + self.ground[part], part)
         self.unexplained += _dot(excess, excess)
+        self.surplus += excess.sum()
+        self.modelled += blurred.sum()
         torch.div(excess, torch.sub(-self.pedestal, blurred, out=blurred), out=blurred)
         for axis, seen in enumerate(sideways, 1):
             rows = light.movedim(axis, 0)
@@ -140,7 +145,9 @@ class Solver:
         """The scene in the window, on a grid of zeros."""
         problem, u = self.problem, self.u[self.blur.window]
         scene = self.blur.scratch(problem.blur.grid).zero_()
-        frame = torch.addcmul(self.ground, u, u, out=scene[problem.blur.window])
+        # Single photons are sharper than any blurred scene, and the steps leave some of them out.
+        gain = (1 - self.surplus / self.modelled).nan_to_num_(1).clamp_(1, MOST_GAIN)
+        frame = torch.addcmul(self.ground, u, u * gain, out=scene[problem.blur.window])
         frame.clamp_(problem.floor, problem.ceiling)
         return scene
 
