@@ -49,10 +49,10 @@ def flat_fielding(flat: Array, shape: tuple[int, ...]) -> Correction:
     level = usual_level(flat)
     if not level > 0:
         raise InputError("The flat field is mostly zero or negative. Use the lit, empty field.")
-    return Correction(partial(_part, flat), level, divides=True)
+    return Correction(partial(part_of, flat), level, divides=True)
 
 
-def _part(array: Array, box: Box) -> Array:
+def part_of(array: Array, box: Box) -> Array:
     return array[box[-array.ndim :]]
 
 

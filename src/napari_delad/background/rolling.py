@@ -13,12 +13,17 @@ STRIP = 2**15  # pixels of each frame that are sorted together, within the proce
 KEPT_RANKS = (0.4, 0.85)
 
 
+def ground_level(frame: Array, dark: bool) -> float:
+    """A level that scales with the light, even if a dark object covers most of the frame."""
+    return float(np.quantile(thinned(frame), 0.9)) if dark else usual_level(frame)
+
+
 def flicker_gain(frame: Array, level: float, dark: bool) -> float | None:
-    """What brings a neighbour's light to `level`, or None if it is blank and of no use."""
+    """What brings a neighbour's `ground_level` to `level`, or None if it is blank."""
     sparse = filled(thinned(frame).astype(np.float32))
     if np.ptp(sparse) == 0:
         return None
-    own = usual_level(sparse)
+    own = ground_level(sparse, dark)
     return level / own if dark and own > 0 and level > 0 else 1.0
 
 

@@ -28,7 +28,7 @@ def wavelet_background(plane: Array, objects: Objects, settings: BackgroundSetti
 def binning(shape: tuple[int, ...], settings: BackgroundSettings) -> int:
     """The lowest band is so smooth that this much binning changes nothing but the time taken."""
     sides = shape[-2:]
-    usual = np.clip(np.log2(min(sides) / WORKING_SIDE), 0, max(_levels(sides, settings) - 3, 0))
+    usual = np.clip(np.log2(min(sides) / WORKING_SIDE), 0, max(wavelet_levels(sides, settings) - 3, 0))
     halvings = 0 if settings.background == "wavelet-paper" else int(usual)
     while prod(shape) >> 2 * halvings > MOST_BINS and min(sides) >> halvings >= 16:
         halvings += 1
@@ -39,7 +39,7 @@ def binned_background(
     coarse: Array, factor: int, dark: bool, settings: BackgroundSettings
 ) -> Array:
     """The ground under a plane that has been binned by `factor`, binned alike."""
-    levels = _levels((factor * max(coarse.shape),), settings) - factor.bit_length() + 1
+    levels = wavelet_levels((factor * max(coarse.shape),), settings) - factor.bit_length() + 1
     if settings.background == "wavelet-paper":
         low, high = coarse.min(), coarse.max()
         origin, span = (high, low - high) if dark else (min(low, 0), high - min(low, 0))
@@ -56,7 +56,7 @@ def binned_background(
     return ground.astype(np.float32)
 
 
-def _levels(sides: tuple[int, ...], settings: BackgroundSettings) -> int:
+def wavelet_levels(sides: tuple[int, ...], settings: BackgroundSettings) -> int:
     return max(1, min(settings.wavelet_levels, int(np.log2(max(sides))) - 2))
 
 

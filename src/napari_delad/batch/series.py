@@ -33,6 +33,7 @@ class Saved(BaseModel):
     psf: Stored
     measures: tuple[Measures, ...]
     notes: tuple[str, ...]
+    estimated: bool = False
 
 
 class Series:
@@ -58,7 +59,8 @@ class Series:
             with suppress(OSError, ValidationError):
                 saved = Saved.model_validate_json(path.read_bytes())
                 recipe = group.recipe.fitted(**saved.filled_in)
-                return Calibration(recipe, saved.psf.values.copy(), saved.measures, saved.notes)
+                psf = saved.psf.values.copy()
+                return Calibration(recipe, psf, saved.measures, saved.notes, saved.estimated)
         found = yield from self._measure()
         if found.measures[0].sharp:
             return None
@@ -69,6 +71,7 @@ class Series:
             psf=StoredArray(found.psf),
             measures=found.measures,
             notes=found.notes,
+            estimated=found.estimated,
         )
         with written_whole(path, overwrite=True) as scratch:
             scratch.write_text(saved.model_dump_json(), encoding="utf-8")

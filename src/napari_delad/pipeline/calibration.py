@@ -13,7 +13,6 @@ from napari_delad.pipeline.estimation import find_psf
 from napari_delad.pipeline.gauge import Measures
 from napari_delad.pipeline.known import known_psf
 from napari_delad.pipeline.scene import Scene
-from napari_delad.pipeline.validity import least_shoulder
 from napari_delad.settings.psf import FITTED_SETTING
 from napari_delad.settings.recipe import Recipe
 
@@ -32,12 +31,14 @@ class Calibration:
     measures: tuple[Measures, ...]
     """For each channel."""
     notes: tuple[str, ...] = ()
+    estimated: bool = False
+    """Whether the PSF was estimated blind, and so says nothing of what a camera can record."""
 
     def apply_to(self, scene: Scene) -> None:
         """Spare the scene its own measuring, and free what that held."""
         for channel, measures in zip(scene.channels, self.measures, strict=True):
             channel.dark = measures.scale.dark
-            channel.expect(measures.shoulder)
+            channel.expect(None if self.estimated else scene.psf_of(channel, self.psf))
             channel.forget()
 
 
@@ -50,15 +51,17 @@ def calibrate(
         recipe = recipe.fitted(method="hs")
     optics = _psf_before_any_search(scene, recipe)
     for channel in scene.channels:
-        channel.expect(least_shoulder(None if optics is None else scene.psf_of(channel, optics)))
+        channel.expect(None if optics is None else scene.psf_of(channel, optics))
         for _ in channel.look_over():
             yield Step("Looking over the image", 0)
     found = yield from find_psf(scene, recipe, choose_device(recipe.device), glimpse)
     recipe, notes = recipe.fitted(**found.settings), found.notes
 
+    estimated = not found.blurred or _psf_before_any_search(scene, recipe) is None
     measures, reasons = [], list[str]()
     for number, channel in enumerate(scene.channels):
         own, psf = recipe, scene.psf_of(channel, found.psf) if found.blurred else None
+        channel.expect(None if estimated else psf)
         name = f" for channel {number + 1}" * (len(scene.channels) > 1)
         if scene.passes_through(channel):
             psf = None
@@ -70,12 +73,12 @@ def calibrate(
             own = recipe.model_copy(update={"method": method})
             reasons += [f"{TITLES[method]} was chosen{name}, as {reason}."] * bool(reason)
         found_here = channel.gauge.measures(psf, own, found.doubt)
-        measures.append(replace(found_here, shoulder=channel.shoulder, method=own.method))
+        measures.append(replace(found_here, method=own.method))
     # Where channels differ, the method stays "auto", and a rerun chooses alike.
     methods = {m.method for m, c in zip(measures, scene.channels, strict=True) if not (m.sharp or c.blank)}
     if len(methods) <= 1:
         recipe = recipe.fitted(method=methods.pop() if methods else measures[0].method)
-    return Calibration(recipe, found.psf, tuple(measures), (*notes, *reasons))
+    return Calibration(recipe, found.psf, tuple(measures), (*notes, *reasons), estimated)
 
 
 def _is_unnamed_brightfield(scene: Scene, channel: Channel, recipe: Recipe) -> bool:

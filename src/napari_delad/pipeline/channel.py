@@ -1,17 +1,19 @@
 """One channel's frames, and the few that stand for them."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from napari_delad.background.trend import objects_are_dark, polynomial_trend, robust_spread
-from napari_delad.image import filled
+from napari_delad.image import Array, filled
 from napari_delad.pipeline.frame import Frame, Lighting
 from napari_delad.pipeline.gauge import ALIKE, Gauge
 from napari_delad.pipeline.stack import Index, Stack
 from napari_delad.pipeline.survey import RawFrame
-from napari_delad.pipeline.validity import UNKNOWN_SHOULDER, Patch
+from napari_delad.pipeline.validity import UNKNOWN_SHOULDER, Patch, least_shoulder
+from napari_delad.psf.geometric import is_halo
 from napari_delad.settings.recipe import Recipe
 
 REFERENCE_FRAMES = 4
@@ -40,11 +42,17 @@ class Channel:
         if len(self.frames) > 1:
             self._start_over([])
 
-    def expect(self, shoulder: float) -> None:
-        """Take pixels that are sharper than a spot with this `shoulder` for no measurement."""
-        if shoulder != self.shoulder:
+    def expect(self, psf: Array | None) -> None:
+        """Judge spikes, and the ground under shadows, by this PSF; None if it is not known."""
+        halo, shoulder = None, least_shoulder(psf)
+        if psf is not None and self._sparse and is_halo(psf) and self.dark:
+            halo, shoulder = psf, min(shoulder, UNKNOWN_SHOULDER)
+        if shoulder != self.shoulder or not np.array_equal(halo, self._lighting.halo):
+            first = self.first if shoulder == self.shoulder else None
             self.shoulder, self._latest = shoulder, None
-            self._start_over([frame.under(shoulder) for frame in self._references])
+            self._lighting = replace(self._lighting, halo=halo)
+            self._start_over([frame.under(shoulder, halo) for frame in self._references])
+            self.first = first or self.first
 
     def _start_over(self, references: list[Frame]) -> None:
         self._references = references

@@ -8,10 +8,10 @@ import numpy as np
 
 from napari_delad.engines.camera import Camera, photon_limited
 from napari_delad.engines.delad.landweber import WEIGHTS
-from napari_delad.engines.delad.trained import is_halo
 from napari_delad.engines.noise import Statistics
 from napari_delad.image import Array, binned
 from napari_delad.pipeline.channel import Channel
+from napari_delad.psf.geometric import is_halo
 from napari_delad.settings.methods import DeladSettings, FastSettings
 from napari_delad.settings.recipe import Recipe
 

@@ -16,7 +16,7 @@ from napari_delad.pipeline.fitting import fit_width
 from napari_delad.pipeline.known import known_psf
 from napari_delad.pipeline.scene import Scene
 from napari_delad.settings.psf import FITTED_SETTING
-from napari_delad.settings.recipe import FIELDS, Recipe
+from napari_delad.settings.recipe import Recipe
 
 NAME_THE_KIND = "If you know its kind, such as an EDOF halo, choose that as the PSF."
 ESTIMATED = "The PSF was estimated from the image. Look at it, and for rims in the result."
@@ -47,10 +47,10 @@ def find_psf(
     notes: tuple[str, ...] = ()
     name = FITTED_SETTING.get(recipe.psf.psf_model)
     if name is not None and getattr(recipe.psf, name) is None:
-        width = yield from fit_width(scene, recipe)
-        if width is None:
+        fit = yield from fit_width(scene, recipe)
+        if fit is None:
             return _no_blur(scene, f"To restore it all the same, give {name}.")
-        fitted, notes = {name: width}, (f"{FIELDS[name].title} fitted to the image: {width:g}.",)
+        fitted, notes = fit.settings, (fit.note,)
     psf = known_psf(scene, recipe.changed(**fitted) if fitted else recipe)
     if psf is not None and recipe.method != "hs":
         return FoundPsf(psf, settings=fitted, notes=notes)

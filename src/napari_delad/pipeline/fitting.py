@@ -1,61 +1,87 @@
 """Fit the one width of an EDOF, Gaussian or defocus PSF to the image alone."""
 
 from collections.abc import Generator
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from napari_delad.background.trend import objects_are_dark
+from napari_delad.engines.delad.radius import LINEAR_SWEEP, vote
 from napari_delad.errors import InputError
 from napari_delad.events import Step
-from napari_delad.image import Array, binned
+from napari_delad.image import Array
+from napari_delad.pipeline.channel import Channel
 from napari_delad.pipeline.relay import outcome, relayed
 from napari_delad.pipeline.scene import Scene
 from napari_delad.psf.build import build_psf
-from napari_delad.psf.fit import HaloScore, SpectrumScore, best_width
+from napari_delad.psf.fit import SpectrumScore, best_width
 from napari_delad.settings.psf import FITTED_SETTING
-from napari_delad.settings.recipe import Recipe
+from napari_delad.settings.recipe import FIELDS, Recipe
 
-WORKING_SIDE = 512
 SMALLEST_SIDE = 32
 # Sharp images are fitted with widths up to these.
-SHARP = {"edof": 5.0, "gaussian": 0.8, "defocus": 1.3}
+SHARP = {"edof": 4.0, "gaussian": 0.8, "defocus": 1.3}
+WIDEST_HALO = 300
+VAGUEST_VOTE, MOSTLY_SHARP = 0.3, 0.55
+T = TypeVar("T")
 
 
-def fit_width(scene: Scene, recipe: Recipe) -> Generator[Step, None, float | None]:
+class Fit(NamedTuple):
+    settings: dict[str, float]
+    note: str
+
+
+def fit_width(scene: Scene, recipe: Recipe) -> Generator[Step, None, Fit | None]:
     """Return the width to three figures, or None if the image shows no blur."""
     model, channel = recipe.psf.psf_model, scene.liveliest
+    name = FITTED_SETTING[model]
     if channel.blank:
         return None
-    plane = channel.liveliest.grey
-    if min(plane.shape) < SMALLEST_SIDE:
+    if min(scene.stack.frame_shape) < SMALLEST_SIDE:
         raise InputError(
-            f"A PSF cannot be fitted to an image under {SMALLEST_SIDE} px a side. "
-            f"Give {FITTED_SETTING[model]}."
+            f"A PSF cannot be fitted to an image under {SMALLEST_SIDE} px a side. Give {name}."
         )
-
-    def psf_of(width: float) -> Array:
-        return build_psf(recipe.psf.model_copy(update={FITTED_SETTING[model]: width}))
-
     if model == "edof":
-        black = channel.gauge.scale.of(0) if channel.dark else np.inf
-        factor = max(1, min(round(plane.size**0.5 / WORKING_SIDE), min(plane.shape) // 128))
-        coarse = channel.gauge.scale.scaled(binned(plane, factor))
-        widest = min(min(coarse.shape) / 4, 500 / factor)
-        search = best_width(HaloScore(coarse, psf_of, black), 2, widest, 1.35)
-        width = factor * (yield from _reported(search))
-        if factor > 1 and width < 7 * factor:
-            score = HaloScore(channel.gauge.scale.scaled(_busiest_part(plane)), psf_of, black)
-            width = yield from _reported(best_width(score, 2, 10 * factor, 1.35))
-    else:
-        periodogram = channel.gauge.periodogram
-        statistics = periodogram.statistics(None)
-        if statistics.detail <= 0.06 * statistics.noise and statistics.slope < 2:
+        return (yield from _fit_halo(channel, recipe))
+
+    def transfer(width: float) -> Array:
+        return periodogram.transfer(build_psf(recipe.psf.model_copy(update={name: width})))
+
+    periodogram = channel.gauge.periodogram
+    statistics = periodogram.statistics(None)
+    if statistics.detail <= 0.06 * statistics.noise and statistics.slope < 2:
+        return None
+    score = SpectrumScore(periodogram.power, periodogram.k2, transfer)
+    widest = min(periodogram.shape) / (24 if model == "gaussian" else 8)
+    width = _rounded((yield from _reported(best_width(score, SHARP[model] / 2, widest, 1.1))))
+    note = f"{FIELDS[name].title} fitted to the image: {width:g}."
+    return Fit({name: width}, note) if width > SHARP[model] else None
+
+
+def _fit_halo(channel: Channel, recipe: Recipe) -> Generator[Step, None, Fit | None]:
+    planes = [plane for frame in channel.references for plane in frame.uncorrected()]
+    dark = objects_are_dark(planes[0]) if recipe.objects == "auto" else recipe.objects == "dark"
+    if not dark or min(frame.survey.low for frame in channel.references) < 0:
+        # The vote is on shadows in a light.
+        low, high = min(map(np.min, planes)), max(map(np.max, planes))
+        planes = [(plane - low if dark else high - plane) + (high - low) for plane in planes]
+    found = yield from _reported(vote(planes))
+    radius = found.radius_px * (LINEAR_SWEEP if recipe.psf.sweep == "linear" else 1)
+    settings = {"radius_px": _rounded(radius)}
+    if found.sharp_share:
+        if found.sharp_share > MOSTLY_SHARP:
             return None
-        spectrum = SpectrumScore(
-            periodogram.power, periodogram.k2, lambda width: periodogram.transfer(psf_of(width))
-        )
-        widest = min(periodogram.shape) / (24 if model == "gaussian" else 8)
-        width = yield from _reported(best_width(spectrum, SHARP[model] / 2, widest, 1.1))
-    return float(f"{width:.3g}") if width > SHARP[model] else None
+        settings["radius_px"] = min(settings["radius_px"], WIDEST_HALO)
+        settings["sharp_share"] = recipe.psf.sharp_share or _rounded(found.sharp_share)
+    elif found.error > VAGUEST_VOTE or not SHARP["edof"] < radius < WIDEST_HALO:
+        return None
+    note = (
+        f"{FIELDS['radius_px'].title} fitted to the image: {settings['radius_px']:g}. Of the vote "
+        f"of {found.regions} regions, {found.agreeing:.0%} lies within a quarter of that."
+    )
+    if found.sharp_share:
+        note += f" {settings['sharp_share']:.0%} of the light stays sharp."
+    return Fit(settings, note)
 
 
 def missing_width(scene: Scene, recipe: Recipe) -> dict[str, float]:
@@ -63,18 +89,15 @@ def missing_width(scene: Scene, recipe: Recipe) -> dict[str, float]:
     name = FITTED_SETTING.get(recipe.psf.psf_model)
     if name is None or getattr(recipe.psf, name) is not None:
         return {}
-    width = outcome(fit_width(scene, recipe))
-    if width is None:
+    fit = outcome(fit_width(scene, recipe))
+    if fit is None:
         raise InputError("No blur of this kind was found in the image.")
-    return {name: width}
+    return fit.settings
 
 
-def _reported(search: Generator[float, None, float]) -> Generator[Step, None, float]:
+def _rounded(number: float) -> float:
+    return float(f"{number:.3g}")
+
+
+def _reported(search: Generator[float, None, T]) -> Generator[Step, None, T]:
     return relayed(search, lambda progress: Step("Fitting the PSF", progress))
-
-
-def _busiest_part(plane: Array) -> Array:
-    corners = np.ndindex(*(max(n // WORKING_SIDE, 1) for n in plane.shape))
-    parts = [plane[r * WORKING_SIDE :, c * WORKING_SIDE :] for r, c in corners]
-    parts = [part[:WORKING_SIDE, :WORKING_SIDE] for part in parts]
-    return max(parts, key=lambda part: float(np.abs(np.diff(binned(part, 4))).mean()))

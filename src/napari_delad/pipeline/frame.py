@@ -2,21 +2,22 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from napari_delad.background.correct import Correction, evening, flat_fielding, usual_level
-from napari_delad.background.rolling import flicker_gain, rolling_background
-from napari_delad.background.wavelet import binned_background, binning, enlarged
+from napari_delad.background.correct import Correction, evening, flat_fielding, part_of, usual_level
+from napari_delad.background.rolling import flicker_gain, ground_level, rolling_background
+from napari_delad.background.water import BIN, clear_water, without_animals
+from napari_delad.background.wavelet import binned_background, binning, enlarged, wavelet_levels
 from napari_delad.errors import InputError
-from napari_delad.image import Array, Box, binned, filled
+from napari_delad.image import Array, Box, binned, filled, whole_box
 from napari_delad.pipeline.gauge import Gauge
 from napari_delad.pipeline.stack import Index, Stack
 from napari_delad.pipeline.survey import RawFrame, Survey
-from napari_delad.pipeline.validity import Patch
+from napari_delad.pipeline.validity import FIELD_BIN, Patch, unlit_corners
 from napari_delad.settings.methods import BackgroundSettings
 
 FEWEST_NEIGHBOURS = 2
@@ -30,6 +31,8 @@ class Lighting:
     flat: Array | None
     neighbours: Sequence[Stack]
     """Other files of a series, for a rolling background."""
+    halo: Array | None = None
+    """The PSF, if it is that of a focus sweep over dark objects."""
 
 
 class Frame:
@@ -57,12 +60,24 @@ class Frame:
 
     @cached_property
     def ground(self) -> float:
+        if self._through_a_sweep and self._correction is not None and self._lighting.flat is None:
+            return self._correction.level
         return float(np.median([usual_level(patch.grey, patch.missing) for patch in self.samples]))
 
-    def under(self, shoulder: float) -> "Frame":
-        """The same frame, with its spikes judged by other optics."""
-        raw = RawFrame(self.stack, self.index, shoulder)
-        return Frame(raw, self._lighting, self._dark, self._sparse)
+    def under(self, shoulder: float, halo: Array | None) -> "Frame":
+        """The same frame, with its spikes and its ground judged by other optics."""
+        same = shoulder == self.raw.shoulder
+        raw = self.raw if same else RawFrame(self.stack, self.index, shoulder)
+        return Frame(raw, replace(self._lighting, halo=halo), self._dark, self._sparse)
+
+    def uncorrected(self) -> list[Array]:
+        """The samples as finite grey levels, with their background still in them."""
+        return [self._finite(self.raw.read(box), box) for box in self.survey.samples]
+
+    def unmeasured(self, box: Box) -> Array | None:
+        """True on fill and outside the lit field, which come back as they were."""
+        masks = [mask for mask in (self.raw.fill(box), self._outside(box)) if mask is not None]
+        return np.logical_or.reduce(masks) if masks else None
 
     def prepare(self) -> None:
         """Do the slow part of reading now."""
@@ -74,16 +89,42 @@ class Frame:
         grey, *masks = self.samples[0]
         return Patch(grey[box], *(None if mask is None else mask[box] for mask in masks))
 
-    def _finite(self, raw: Array) -> Array:
+    @property
+    def _through_a_sweep(self) -> bool:
+        return self._lighting.halo is not None and self.survey.low >= 0 and min(self.shape) >= 8 * BIN
+
+    @cached_property
+    def _field(self) -> tuple[Array, Array] | None:
+        """The bins outside a round field of view, and the light of the nearest ones inside."""
+        if not (self._dark and self._sparse and self.raw.held and len(self.shape) == 2):
+            return None
+        plane = self.raw.read(whole_box(self.shape))
+        if (outside := unlit_corners(plane)) is None:
+            return None
+        return outside, filled(np.where(outside, np.nan, binned(plane, FIELD_BIN)))
+
+    def _outside(self, box: Box) -> Array | None:
+        if self._field is None:
+            return None
+        outside = self._field[0]
+        for axis, part in enumerate(box):
+            bins = np.arange(part.start, part.stop) // FIELD_BIN
+            outside = outside.take(bins, axis, mode="clip")
+        return outside
+
+    def _finite(self, raw: Array, box: Box) -> Array:
+        if self._field is not None:
+            raw = np.where(self._outside(box), enlarged(self._field[1], FIELD_BIN, box), raw)
         if self.survey.complete:
             return raw
         finite = np.isfinite(raw).any() or self.survey.blank
         return filled(raw) if finite else np.full_like(raw, self.survey.low)
 
     def _corrected(self, box: Box) -> Patch:
-        raw = self.raw.read(box)
-        grey = self._finite(raw)
-        missing = None if grey is raw else ~np.isfinite(raw)
+        raw, missing = self.raw.read(box), self._outside(box)
+        grey = self._finite(raw, box)
+        if not self.survey.complete and not (finite := np.isfinite(raw)).all():
+            missing = ~finite if missing is None else missing | ~finite
         saturated = raw == np.float32(self.survey.high) if self.survey.saturated else None
         if self._correction is not None:
             grey = self._correction.applied(grey, box)
@@ -98,19 +139,50 @@ class Frame:
             return flat_fielding(lighting.flat, self.shape)
         if lighting.settings.background == "rolling":
             probe = self.survey.samples[-1]
-            level = usual_level(self._finite(self.raw.read(probe)))
-            return evening(self._rolling(probe, level), level, self._dark, low)
+            grey = self._finite(self.raw.read(probe), probe)
+            common = self._rolling(probe, ground_level(grey, self._dark))
+            if self._through_a_sweep and self.raw.held:
+                return self._dirt_and_water(grey, common(probe))
+            return evening(common, usual_level(grey), self._dark, low)
+        if self._through_a_sweep and lighting.settings.background == "wavelet":
+            factor = BIN if self.raw.held else max(BIN, binning(self.shape, lighting.settings))
+            water = self._clear_water(self._binned(factor), factor)
+            return evening(partial(enlarged, water, factor), usual_level(water), True, low)
         factor = binning(self.shape, lighting.settings)
         coarse = self._binned(factor)
         for plane in coarse.reshape(-1, *coarse.shape[-2:]):
             plane[:] = binned_background(plane, factor, self._dark, lighting.settings)
         return evening(partial(enlarged, coarse, factor), usual_level(coarse), self._dark, low)
 
+    def _clear_water(self, coarse: Array, factor: int) -> Array:
+        settings, halo, seen = self._lighting.settings, self._lighting.halo, None
+        assert halo is not None
+        if (outside := self._outside(whole_box(self.shape))) is not None:
+            seen = ~outside[::factor, ::factor][: len(coarse), : coarse.shape[1]]
+        return clear_water(coarse, halo, factor, self._levels(factor), settings.wavelet_rounds, seen)
+
+    def _levels(self, factor: int) -> int:
+        return max(wavelet_levels(self.shape, self._lighting.settings) - factor.bit_length() + 1, 1)
+
+    def _dirt_and_water(self, grey: Array, common: Array) -> Correction:
+        """Divide by the dirt that the neighbours have in `common`, and by the frame's own water."""
+        box, halo = whole_box(self.shape), self._lighting.halo
+        assert halo is not None
+        if (outside := self._outside(box)) is not None:
+            common = np.where(outside, grey, common)
+        water, share = without_animals(common, halo, self._levels(BIN), 1)
+        if share.any():
+            common += (enlarged(water, BIN, box) - common) * enlarged(share, BIN, box)
+        ratio = binned(grey, BIN) / np.maximum(binned(common, BIN), 0.02 * water.max())
+        own = self._clear_water(ratio, BIN)
+        common *= enlarged(own, BIN, box)
+        return evening(partial(part_of, common), usual_level(water * own), True, self.survey.low)
+
     def _binned(self, factor: int) -> Array:
         coarse = np.empty((*self.shape[:-2], *(n // factor for n in self.shape[-2:])), np.float32)
         for box in self.raw.blocks():
             bins = (slice(part.start // factor, part.stop // factor) for part in box[-2:])
-            coarse[(*box[:-2], *bins)] = binned(self._finite(self.raw.read(box)), factor)
+            coarse[(*box[:-2], *bins)] = binned(self._finite(self.raw.read(box), box), factor)
         return coarse
 
     def _rolling(self, probe: Box, level: float) -> "partial[Array]":

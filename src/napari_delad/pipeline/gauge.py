@@ -12,7 +12,7 @@ from napari_delad.engines.camera import Camera, measure_camera
 from napari_delad.engines.kept import Kept
 from napari_delad.engines.noise import BAND_K2, Periodogram, Statistics, noise_bands
 from napari_delad.image import Array, StoredArray
-from napari_delad.pipeline.validity import UNKNOWN_SHOULDER, Patch
+from napari_delad.pipeline.validity import Patch
 from napari_delad.settings.recipe import Recipe
 
 # Between these changes in its signal, a frame goes over from its channel's weights to its own. At a
@@ -59,8 +59,6 @@ class Measures:
     """`Gauge.signal` of the frames that were measured."""
     contrasts: tuple[float, ...] = ()
     """`Gauge.contrasts` of those frames."""
-    shoulder: float = UNKNOWN_SHOULDER
-    """The limit by which spikes were told from real spots."""
     method: str | None = None
     """The channel's own, which the recipe lacks if channels differ in it."""
 

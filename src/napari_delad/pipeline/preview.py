@@ -1,4 +1,4 @@
-"""Restore one region of one frame with the fast solver, as a full run would."""
+"""Restore one region of one frame: plankton as a run would, and all else by the fast solver."""
 
 from collections.abc import Iterator
 from math import prod
@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from napari_delad.engines.blur import ALIGNMENT
 from napari_delad.image import Array, box_shape, check_size, whole_box
 from napari_delad.pipeline.known import known_psf
 from napari_delad.pipeline.restorer import Restorer
 from napari_delad.pipeline.scene import Scene
 from napari_delad.pipeline.stack import Index, Region
 from napari_delad.pipeline.tiles import widened
-from napari_delad.pipeline.validity import least_shoulder
+from napari_delad.psf.geometric import is_halo
 from napari_delad.settings.psf import FITTED_SETTING
 from napari_delad.settings.recipe import Recipe
 
@@ -53,18 +54,26 @@ def _preview_frame(
 ) -> Iterator[Answer | None]:
     stack, channel = scene.stack, scene.channel_of(index)
     psf = scene.psf_of(channel, psf)
-    channel.expect(least_shoulder(psf))
+    channel.expect(psf)
     frame = channel.frame(index)
     margins = [0] * stack.volumes + [max(psf.shape[-2:]) // 2 + LEAST_MARGIN] * 2
     tile = widened((*whole_box(frame.shape)[:-2], *region), margins, frame.shape)
+    # DELAD's layers work on coarser grids, which must lie as they do on the whole frame.
+    outer = (slice(part.start // ALIGNMENT * ALIGNMENT, part.stop) for part in tile.outer)
+    tile = tile._replace(outer=tuple(outer))
     check_size(box_shape(tile.outer), "region to preview", MOST_PIXELS)
-    recipe = recipe.changed(method="fast", refinement=0)
+    if recipe.method in ("auto", "delad") and channel.dark and recipe.empty_ground and is_halo(psf):
+        recipe = recipe.changed(method="delad", schedule="default", steps=0)
+    else:
+        recipe = recipe.changed(method="fast", refinement=0)
     measures = channel.gauge.measures(None if scene.passes_through(channel) else psf, recipe)
     restorer = Restorer(recipe, psf, measures, scene.kept)
     rough = ROUGH_ITERATIONS if prod(box_shape(tile.outer)) > ONE_GO_PIXELS else 0
     for done, piece in enumerate(restorer.attempt(frame, tile), 1):
         exact = piece.step.progress == 1
         yield Answer(piece.pixels(), exact) if exact or done == rough else None
+        if exact:
+            return
 
 
 def glance(plane: Array, recipe: Recipe, region: Region) -> Array | None:

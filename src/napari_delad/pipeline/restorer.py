@@ -112,14 +112,14 @@ class Restorer:
             return
         scale, problem = self._levels_of(frame).measures.scale, self._problem(frame, tile.outer)
         window, lowest = problem.blur.window, problem.ground if self._recipe.empty_ground else -inf
-        fill = frame.raw.fill(tile.outer)
+        unmeasured = frame.unmeasured(tile.outer)
 
         def grey_levels(scene: torch.Tensor) -> Array:
             """On an evened, empty ground, what overshoots it is a rim and goes."""
             grey = scene[window][tile.inner].clamp(min=lowest).mul_(scale.span).add_(scale.origin)
             levels = grey.cpu().numpy()
-            if fill is not None:
-                levels[fill[tile.inner]] = 0
+            if unmeasured is not None:
+                np.copyto(levels, stack.tones(index, tile.core), where=unmeasured[tile.inner])
             return stack.unarranged(stack.coloured(levels, index, tile.core))
 
         def pixels_of(step: Iterate) -> Array:

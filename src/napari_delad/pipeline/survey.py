@@ -63,7 +63,7 @@ class RawFrame:
     def __init__(self, stack: Stack, index: Index, shoulder: float) -> None:
         """`shoulder` describes the sharpest spot that the optics can make; see `least_shoulder`."""
         self.stack, self.index, self.shape = stack, index, stack.frame_shape
-        self.held, self._shoulder = prod(self.shape) <= HELD_PIXELS, shoulder
+        self.held, self.shoulder = prod(self.shape) <= HELD_PIXELS, shoulder
         self._blocks: list[Block] = []
 
     def __getstate__(self) -> dict[str, Any]:
@@ -83,7 +83,7 @@ class RawFrame:
     def look_over(self) -> Iterator[None]:
         """Take the survey in steps, between which a run can be stopped."""
         for box in self.blocks()[len(self._blocks) :]:
-            self._blocks.append(_looked_over(self._grey(box), box, self.shape, self._shoulder))
+            self._blocks.append(_looked_over(self._grey(box), box, self.shape, self.shoulder))
             if not self.held:
                 yield
 

@@ -1,4 +1,4 @@
-"""Tell measurements from zero fill, hot or dead pixels, and cosmic rays.
+"""Tell measurements from zero fill, unlit corners, hot or dead pixels, and cosmic rays.
 
 Each rule asks whether a camera behind a lens could have recorded the value. None depends on the
 image's scale or type.
@@ -8,12 +8,15 @@ from math import ceil, log2
 from typing import NamedTuple
 
 import numpy as np
+from scipy import ndimage
 
-from napari_delad.image import Array
+from napari_delad.image import Array, binned
 
 SHORTEST_FILL = 8  # zeros in a row or column
 FILL_STEP = 2.5  # light that rises evenly from zero stays under 2
 MOST_CROSSINGS = 20_000
+
+FIELD_BIN, UNLIT, FIELD_MARGIN = 8, 0.2, 0.01  # pixels; of the light; of the frame's side
 
 SMALLEST_SIDE = 8
 SPIKE_DEVIATIONS = 8
@@ -89,6 +92,24 @@ def mixed_with_fill(grey: Array, fill: Array) -> Array:
             usual = np.median(np.abs(third - second))
             out[1:][at] |= second - first > 4 * np.maximum(np.abs(third - second), usual)
     return mixed
+
+
+def unlit_corners(plane: Array) -> Array | None:
+    """True on the bins of a shadowgraph that lie outside a round field of view, or on its rim.
+
+    One dark corner alone is taken for an opaque object.
+    """
+    corners = np.ix_([0, -1], [0, -1])
+    if min(plane.shape) < 8 * FIELD_BIN:
+        return None
+    light = np.quantile(np.nan_to_num(plane[:: len(plane) // 32, :: plane.shape[1] // 32]), 0.8)
+    if light <= 0 or np.count_nonzero(plane[corners] < UNLIT * light) < 2:
+        return None
+    labels = ndimage.label(binned(plane, FIELD_BIN) < light / 2)[0]
+    outside = np.isin(labels, labels[corners]) & (labels > 0)
+    margin = max(round(FIELD_MARGIN * min(labels.shape)), 1)
+    outside = ndimage.binary_dilation(outside, iterations=margin)
+    return np.asarray(outside) if outside.any() and not outside.all() else None
 
 
 def least_shoulder(psf: Array | None) -> float:

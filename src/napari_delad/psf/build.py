@@ -57,7 +57,9 @@ def build_psf(settings: PsfSettings, planes: int | None = None) -> Array:
         if width is None:
             raise InputError(f"This PSF needs {FITTED_SETTING[model]}, or an image to fit it to.")
         if model == "edof":
-            return _normalised(geometric.swept_disc(width, settings.sweep))
+            halo = _normalised(geometric.swept_disc(width, settings.sweep))
+            share = settings.sharp_share
+            return geometric.with_sharp_share(halo, share) if share else halo
         return _normalised((geometric.gaussian if model == "gaussian" else geometric.disc)(width))
 
     if settings.pixel_um is None:

@@ -16,12 +16,11 @@ _EDOF = {
     "background": "wavelet",
     "objects": "dark",
     "sparsity": 1,
-    "iterations": 10,
 }
 PRESETS = {
     "standard": Preset("Standard", {}),
     "edof": Preset("EDOF plankton", _EDOF),
-    "series": Preset("EDOF plankton series", _EDOF | {"background": "rolling", "method": "fast"}),
+    "series": Preset("EDOF plankton series", _EDOF | {"background": "rolling"}),
     "widefield": Preset("Widefield", {"psf_model": "gibson-lanni", "objects": "bright"}),
     "confocal": Preset("Confocal", {"psf_model": "confocal", "objects": "bright"}),
     "unknown": Preset("Unknown blur", {"method": "hs"}),

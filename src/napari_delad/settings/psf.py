@@ -65,7 +65,7 @@ _PINHOLE = ("pinhole_airy", "excitation_nm", "channel_pinholes_airy", "channel_e
 # The settings that each model reads, most important first.
 MODEL_SETTINGS: dict[PsfModel, tuple[str, ...]] = {
     "given": (),
-    "edof": ("radius_px", "sweep"),
+    "edof": ("radius_px", "sweep", "sharp_share"),
     "gaussian": ("sigma_px",),
     "defocus": ("radius_px",),
     "gibson-lanni": (*_OPTICS, "channel_modes"),
@@ -112,6 +112,14 @@ class PsfSettings(Settings):
         title="Blur radius (px)",
         description="How far the haze reaches beyond an object's edge. Too small a radius leaves "
         "haze; too large a one darkens and thickens objects. Left out, it is fitted to the image.",
+    )
+    sharp_share: float | None = Field(
+        None,
+        ge=0,
+        lt=1,
+        title="Sharp share",
+        description="The share of the light that an EDOF PSF leaves sharp, beside its halo. Left "
+        "out, it is fitted with the radius, and is 0 if that is given.",
     )
     sigma_px: float | None = Field(
         None,

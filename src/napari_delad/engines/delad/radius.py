@@ -23,6 +23,7 @@ WORKING_RADIUS, USUAL_SHARE = 8.0, 0.12
 FIRST_GUESS_PX, ROUNDS, SETTLED = 40.0, 5, 0.1
 REGION = 24  # places a side
 LEAST_SIDE, MOST_SIDE = 24, 512  # of a reduced frame
+LINEAR_SWEEP = 1.25  # a linear sweep looks like a sinusoidal one that is this much narrower
 AGREEING = log(1.25)
 
 

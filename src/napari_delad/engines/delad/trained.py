@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import inf, sqrt
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -20,22 +19,10 @@ from napari_delad.engines.delad.landweber import Inputs, trained_network
 from napari_delad.engines.differences import power
 from napari_delad.engines.problem import Problem
 from napari_delad.engines.start import continued, smooth_part
-from napari_delad.image import Array
+from napari_delad.psf.geometric import is_halo
 from napari_delad.settings.recipe import Recipe
 
 FIRST_FILL_STEPS, LATER_FILL_STEPS = 6, 2
-
-
-def is_halo(psf: Array) -> bool:
-    """Whether a PSF is a sharp core in a round halo, whose transfer falls slowly and never to 0."""
-    if psf.ndim != 2 or min(psf.shape) < 9:
-        return False
-    for profile in (psf.sum(0), psf.sum(1)):
-        phases = np.outer(np.arange(1, 17) * np.pi / 32, np.arange(len(profile)) - len(profile) // 2)
-        transfer = np.cos(phases) @ profile
-        if not (0 < transfer.min() and 0.05 * transfer[3] < transfer[-1] < 0.45):
-            return False
-    return True
 
 
 def suits_edof_network(problem: Problem, recipe: Recipe) -> bool:
