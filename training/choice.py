@@ -49,7 +49,9 @@ def case(rng: Generator) -> tuple[list[float], list[float]]:
     ]
     gauge = Scene(frame, Recipe()).channels[0].gauge
     measured = gauge.statistics(model, None), gauge.camera(model, None)
-    return evidence(gauge.scale.scaled(frame), *measured), list(10 * np.log10(errors[0] / errors[1:]))
+    return evidence(gauge.scale.scaled(frame), *measured), list(
+        10 * np.log10(errors[0] / errors[1:])
+    )
 
 
 def main() -> None:

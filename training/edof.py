@@ -41,14 +41,14 @@ def example(rng: Generator) -> Example:
     if rng.random() < 0.12:
         radius, share = log_uniform(rng, 25, 130), log_uniform(rng, 0.05, 0.3)
     seen = water(rng, SIDE, radius, share)
-    errors = np.exp(rng.normal(0, [0.3 if share else 0.13, 0.12]))
+    errors = np.exp(rng.normal(0, [0.35 if share else 0.16, 0.12]))
     sweep = seen.sweep if rng.random() < 0.3 else "sinusoidal"
     # Under the wrong model, a linear sweep looks like a narrower sinusoidal one.
     radius *= errors[0] * (1 if sweep == seen.sweep else 0.8)
     psf = with_sharp_share(swept_disc(radius, sweep), share * errors[1])
     crowding = 1 - seen.transmission.mean()
     slip = rng.normal(0, 0.003 + 0.1 * min(crowding, 0.15))
-    ground = 1 + slip + log_uniform(rng, 3e-4, 5e-3) * random_field(rng, SIDE, 4, 300)
+    ground = 1 + slip + log_uniform(rng, 5e-4, 1e-2) * random_field(rng, SIDE, 4, 300)
     y = (1 - seen.frame / ground).astype(np.float32)
     transfer = transfer_on(SIDE, psf)
     v = fft.irfft2(fft.rfft2(y) / transfer)

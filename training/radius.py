@@ -5,32 +5,45 @@ from collections import deque
 import numpy as np
 import torch
 from numpy.random import Generator
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.functional import cross_entropy
 
-from napari_delad.engines.delad.radius import USUAL_SHARE, WORKING_RADIUS, Voter, pooled, reduced
+from napari_delad.engines.delad.radius import (
+    LINEAR_SWEEP,
+    LOG_RADII,
+    REGION,
+    SHARP_SHARES,
+    Voter,
+    reduced,
+)
 from training.loop import optimise
 from training.scenes import log_uniform
 from training.waters import water
 
-STEPS, BATCH, CROP, STOCK, STEPS_PER_FRAME = 10_000, 12, 56, 2000, 2.5
-Example = tuple[torch.Tensor, list[float]]
+STEPS, BATCH, CROP, STOCK, STEPS_PER_FRAME = 12_000, 12, 2 * REGION, 2000, 3
+OPAQUE = 0.2  # so that the vote goes by a halo's shape, and not by how faint the objects are
+Example = tuple[torch.Tensor, np.ndarray]
+
+
+def _chances(value: float, classes: np.ndarray) -> np.ndarray:
+    """Share a value between the two classes around it."""
+    return np.array([np.interp(value, classes, row) for row in np.eye(len(classes))])
 
 
 def examples(rng: Generator) -> list[Example]:
-    """One periodic frame at a few scales, each with the right vote."""
-    radius, share = log_uniform(rng, 15, 90) if rng.random() < 0.7 else log_uniform(rng, 3, 150), 0
+    """One periodic frame at a few scales, each with the right vote. All radii are as likely."""
+    radius, share = log_uniform(rng, 14, 130) if rng.random() < 0.8 else log_uniform(rng, 3, 14), 0
     if rng.random() < 0.2:
         radius, share = log_uniform(rng, 25, 130), log_uniform(rng, 0.05, 0.3)
-        share = 1 if rng.random() < 0.25 else share
-    side = int(np.clip(radius * 8 // 64, 3, 10)) * 64
-    seen, found = water(rng, side, radius, share), []
-    # A linear sweep looks like a narrower sinusoidal one.
-    radius *= 0.8 if seen.sweep == "linear" and not share else 1
-    for spread in (0.2, 0.3, 1):
-        factor = np.clip(radius / WORKING_RADIUS * np.exp(rng.normal(0, spread)), 1, side / 24)
-        small = reduced(seen.frame, factor)[0, 0]
-        right = np.log(radius * len(small) / side / WORKING_RADIUS)
-        found.append((small, [right, share, np.log((share or USUAL_SHARE) / USUAL_SHARE)]))
+        share = 1 if rng.random() < 0.2 else share
+    side = int(np.clip(radius * 8 // 64, 3, 9)) * 64
+    seen, found = water(rng, side, radius, share, 0.8 if share else OPAQUE), []
+    radius /= LINEAR_SWEEP if seen.sweep == "linear" and not share else 1
+    for wanted in np.exp(rng.uniform(LOG_RADII[0], LOG_RADII[-1], 4)):
+        if 0.8 < radius / wanted < side / 16:
+            small = reduced(seen.frame, max(radius / wanted, 1))[0, 0]
+            # A sharp frame has no radius to get right.
+            radii = _chances(np.log(radius * len(small) / side), LOG_RADII) * (share < 1)
+            found.append((small, np.r_[radii, _chances(share, SHARP_SHARES)]))
     return found
 
 
@@ -52,16 +65,16 @@ def main() -> None:
     def losses() -> torch.Tensor:
         if rng.random() < 1 / STEPS_PER_FRAME:
             stock.extend(examples(rng))
-        frames, rights = zip(*(stock[at] for at in rng.integers(len(stock), size=BATCH)), strict=True)
-        radius, share, log_share = torch.tensor(rights, dtype=torch.float32).T
-        votes, error = pooled(*voter(torch.stack([crop(frame, rng) for frame in frames])[:, None]))
-        laplace = (votes[:, 0] - radius).abs() / error + error.log()
-        kind = binary_cross_entropy_with_logits(votes[:, 1], share.sign(), reduction="none")
-        level = (votes[:, 2] - log_share).abs() * share.sign()
-        # A sharp frame has no radius to get right.
-        return torch.stack([laplace * (share < 1), 2 * kind, 3 * level]).mean(1)
+        frames, rights = zip(
+            *(stock[at] for at in rng.integers(len(stock), size=BATCH)), strict=True
+        )
+        logits = voter(torch.stack([crop(frame, rng) for frame in frames])[:, None]).flatten(1)
+        right, counts = torch.tensor(np.array(rights)).float(), [len(LOG_RADII), len(SHARP_SHARES)]
+        return torch.stack(
+            list(map(cross_entropy, logits.split(counts, 1), right.split(counts, 1)))
+        )
 
-    optimise(voter, "radius", losses, torch.ones(3), STEPS)
+    optimise(voter, "radius", losses, torch.ones(2), STEPS)
 
 
 if __name__ == "__main__":

@@ -104,9 +104,9 @@ def _jelly(rng: Generator, side: int) -> np.ndarray:
     return ndimage.gaussian_filter(body * min(log_uniform(rng, 0.1, 1.3), 1), 0.6)
 
 
-def _layers(rng: Generator, side: int) -> np.ndarray:
+def _layers(rng: Generator, side: int, opaque: float) -> np.ndarray:
     layers, (animals, particles) = np.ones((LAYERS, side, side), np.float32), shadows()
-    opacity = 1 if rng.random() < 0.7 else rng.uniform(0.25, 1)
+    opacity = 1 if rng.random() < opaque else rng.uniform(0.25, 1)
     for stock, least, most, faintest in ((animals, 8, 130, 0.8), (particles, 10, 4000, 0.25)):
         count = rng.poisson(log_uniform(rng, least, most) * side**2 / 2**20) * (rng.random() < 0.93)
         for pick in rng.integers(len(stock), size=count):
@@ -135,13 +135,20 @@ def _recorded(rng: Generator, light: np.ndarray, dusty: bool) -> np.ndarray:
     level = rng.uniform(140, 240)
     grey = np.rint(level * (light + noise)).clip(0, 255).astype(np.uint8)
     if rng.random() < (0.6 if coloured else 0.2):
-        Image.fromarray(grey).save(stream := io.BytesIO(), "JPEG", quality=rng.integers(70, 98).item())
+        Image.fromarray(grey).save(
+            stream := io.BytesIO(), "JPEG", quality=rng.integers(70, 98).item()
+        )
         grey = np.asarray(Image.open(stream))
     return grey.astype(np.float32) / np.float32(level)
 
 
-def water(rng: Generator, side: int, radius: float, sharp_share: float) -> Water:
-    """With a `sharp_share`, the rest of the light lies in a haze that is the same at all depths."""
+def water(
+    rng: Generator, side: int, radius: float, sharp_share: float, opaque: float = 0.7
+) -> Water:
+    """With a `sharp_share`, the rest of the light lies in a haze that is the same at all depths.
+
+    `opaque` is the chance that the darkest objects absorb all light.
+    """
     k, sweep = frequencies(side), "linear" if rng.random() < 0.2 else "sinusoidal"
     if sharp_share:
         phase = k * radius + 1e-6
@@ -154,7 +161,9 @@ def water(rng: Generator, side: int, radius: float, sharp_share: float) -> Water
         depths = rng.integers(deepest, size=LAYERS) / 20
         transfers = [sweep_transfer(k, radius, depth, sweep, soft) for depth in depths]
     core = np.exp(-0.5 * (k * rng.triangular(0, 0.7, 2)) ** 2)
-    truth, light = shadowgraph(_layers(rng, side), [(t * core).astype("f4") for t in transfers])
+    truth, light = shadowgraph(
+        _layers(rng, side, opaque), [(t * core).astype("f4") for t in transfers]
+    )
     frame = _recorded(rng, light, rng.random() < 0.5 and not sharp_share)
     return Water(truth, frame, radius, sweep, sharp_share)
 

@@ -10,12 +10,12 @@ from skimage.metrics import structural_similarity
 
 from napari_delad.engines.blur import Blur
 from napari_delad.engines.delad import patches, stencil
-from napari_delad.engines.refinement.loss import Loss
 from napari_delad.engines.delad.network import Network
-from napari_delad.engines.refinement.penalties import Bounds, Hessian, Sparsity
-from napari_delad.engines.refinement.ssim import Dissimilarity
 from napari_delad.engines.differences import pairs
 from napari_delad.engines.noise import Statistics
+from napari_delad.engines.refinement.loss import Loss
+from napari_delad.engines.refinement.penalties import Bounds, Hessian, Sparsity
+from napari_delad.engines.refinement.ssim import Dissimilarity
 from napari_delad.settings.recipe import Recipe
 
 WANG = {"data_range": 1, "gaussian_weights": True, "use_sample_covariance": False, "full": True}

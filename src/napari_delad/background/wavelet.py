@@ -28,7 +28,9 @@ def wavelet_background(plane: Array, objects: Objects, settings: BackgroundSetti
 def binning(shape: tuple[int, ...], settings: BackgroundSettings) -> int:
     """The lowest band is so smooth that this much binning changes nothing but the time taken."""
     sides = shape[-2:]
-    usual = np.clip(np.log2(min(sides) / WORKING_SIDE), 0, max(wavelet_levels(sides, settings) - 3, 0))
+    usual = np.clip(
+        np.log2(min(sides) / WORKING_SIDE), 0, max(wavelet_levels(sides, settings) - 3, 0)
+    )
     halvings = 0 if settings.background == "wavelet-paper" else int(usual)
     while prod(shape) >> 2 * halvings > MOST_BINS and min(sides) >> halvings >= 16:
         halvings += 1

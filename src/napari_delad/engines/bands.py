@@ -30,7 +30,7 @@ class Bands:
         shape = (self._rows + 2 * self._halo, *x2.shape[1:])
 
         self._total, self._ground = x2.new_empty(shape), x2.new_full((), problem.ground)
-        self._differences = differences = Differences(self._total, len(prior.rho) > x2.ndim)
+        self._differences = differences = Differences(self._total)
         stacks = (len(self._starts), *differences.values.shape)
         self._w, self._reflection = x2.new_empty(stacks), x2.new_empty(stacks)
         self._w_bound = x2.new_empty(len(self._starts) * bounded, *shape)

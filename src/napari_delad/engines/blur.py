@@ -78,19 +78,19 @@ class Blur:
         x[self.window] = frame
         return x
 
-    def held(self, frame: Tensor, depth: int) -> Tensor:
-        """Put `frame` in the window, and hold the mean of `depth` pixels at each edge outwards."""
+    def held(self, frame: Tensor) -> Tensor:
+        """Put `frame` in the window, and hold each edge outwards."""
         x = frame.new_empty(self.grid)
         x[self.window] = frame
         for axis, part in enumerate(self.window):
             rows = x.movedim(axis, 0)
             seen = rows[part]
-            rows[: part.start], rows[part.stop :] = seen[:depth].mean(0), seen[-depth:].mean(0)
+            rows[: part.start], rows[part.stop :] = seen[0], seen[-1]
         return x
 
-    def faded(self, frame: Tensor, depth: int) -> Tensor:
+    def faded(self, frame: Tensor) -> Tensor:
         """Put `frame` in the window, and fade each edge to zero around it."""
-        x = self.held(frame, depth)
+        x = self.held(frame)
         for axis, (part, length) in enumerate(zip(self.window, self._fades, strict=True)):
             rows = x.movedim(axis, -1)
             for side, inwards in ((rows[..., : part.start], True), (rows[..., part.stop :], False)):

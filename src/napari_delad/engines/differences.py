@@ -16,9 +16,9 @@ def pairs(ndim: int) -> list[tuple[int, int]]:
 class Differences:
     """A stack of differences: one along each axis, then one for each pair of axes."""
 
-    def __init__(self, like: Tensor, seconds: bool = True) -> None:
+    def __init__(self, like: Tensor) -> None:
         self.ndim = ndim = like.ndim
-        self.pairs = pairs(ndim) if seconds else []
+        self.pairs = pairs(ndim)
         self.values = like.new_empty(ndim + len(self.pairs), *like.shape)
         self._planes = planes = self.values.unbind()
         # A pure second difference steps back again, so that it is centred on its pixel.
@@ -45,10 +45,6 @@ class Differences:
     def add_adjoint(self, out: Tensor, z: Tensor, scales: Sequence[float]) -> None:
         """Add the sum of ``scale * F' z`` to `out`. This spoils `values`, which may be `z`."""
         planes = z.unbind()
-        if not self.pairs:
-            for axis, (plane, scale) in enumerate(zip(planes, scales, strict=True)):
-                _add_transposed(out, plane, axis, True, scale)
-            return
         for axis in range(self.ndim):
             torch.mul(planes[axis], scales[axis], out=self._planes[axis])
         for index, (first, second) in enumerate(self.pairs, self.ndim):

@@ -1,8 +1,8 @@
 """The fast solver: ``min |M (H x - y)|^2 / 2 + prior(x)`` by reweighted ADMM.
 
 As in Almeida and Figueiredo (2013), H x and each F x get a variable of their own, so that the mask
-M of observed pixels costs nothing and an iteration takes two FFT pairs, or one while the data's
-split is left as it is. With full over-relaxation (Peaceman-Rachford) each split keeps one array w,
+M of observed pixels costs nothing and an iteration takes two FFT pairs. With full
+over-relaxation (Peaceman-Rachford) each split keeps one array w,
 and its update is a reflection:
 
     w <- reflect(2 A x - w)        x <- argmin sum_A rho_A |A x - w_A|^2
@@ -18,7 +18,7 @@ from napari_delad.engines.bands import Bands
 from napari_delad.engines.blur import squared
 from napari_delad.engines.differences import power
 from napari_delad.engines.empty import on_occupied_parts
-from napari_delad.engines.prior import prior_for
+from napari_delad.engines.prior import Prior
 from napari_delad.engines.problem import Iterate, Problem
 from napari_delad.engines.refinement.descent import STEPS, Descent
 from napari_delad.engines.start import continued, seam_forces
@@ -60,8 +60,8 @@ def _iterates(problem: Problem, recipe: Recipe) -> Iterator[Iterate]:
 class Solver:
     def __init__(self, problem: Problem, recipe: Recipe) -> None:
         self.problem, blur = problem, problem.blur
-        self.prior = prior = prior_for(problem, recipe)
-        scene, self.w_data = continued(problem, prior.edge_depth)
+        self.prior = prior = Prior(problem, recipe)
+        scene, self.w_data = continued(problem)
         self.bands = Bands(problem, prior, scene)
         weights = (prior.wiener, prior.rho, prior.data_rho, self.bands.bound_rho)
         self.start_gain, self.gain = blur.kept.get("gains", weights, self._gains)
@@ -81,9 +81,8 @@ class Solver:
 
     def step(self, done: int) -> None:
         prior, blur = self.prior, self.problem.blur
-        if (done + 1) % prior.data_every == 0:
-            self._reflect_data(first=done == 0)
-            self.data = blur.forward(self.w_data).mul_(blur.otf.conj())
+        self._reflect_data(first=done == 0)
+        self.data = blur.forward(self.w_data).mul_(blur.otf.conj())
         total = self.bands.step(self.x2, self.spare, done == 0, done % prior.reweight_every == 0)
         self._move_to(_scaled(blur.forward(total).add_(self.data, alpha=prior.data_rho), self.gain))
 
@@ -113,7 +112,7 @@ class Solver:
         return self.problem.blur.inverse(self.spectrum.mul_(self.problem.blur.otf))
 
     def estimate(self) -> Tensor:
-        return self.prior.trimmed(self.problem.bounded(self.x2 / 2), self.problem.ground)
+        return self.problem.bounded(self.x2 / 2)
 
     def loss(self) -> float:
         return self.problem.residual(self.blurred2[self.problem.blur.window], 0.5)

@@ -14,7 +14,7 @@ def local_gain(blur: Blur, excess: Tensor, light: Tensor) -> Tensor:
     It is a Richardson-Lucy step, on smoothed data so that the noise does not come back.
     """
     ratio = _smoothed(excess).div_(_smoothed(light).clamp_(min=1e-7)).clamp_(-LARGEST_GAIN, 1)
-    return blur.adjoint(blur.held(_smoothed(ratio), 1)).neg_().add_(1)
+    return blur.adjoint(blur.held(_smoothed(ratio))).neg_().add_(1)
 
 
 def _smoothed(x: Tensor) -> Tensor:

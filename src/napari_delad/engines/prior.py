@@ -7,8 +7,7 @@ edges and texture are smoothed less than flat areas. The constants were fitted o
 descent through the solver; docs/methods.md says on what.
 """
 
-from collections.abc import Callable
-from math import exp, hypot, inf, log
+from math import exp, log
 
 import torch
 from torch import Tensor
@@ -22,9 +21,6 @@ ROUNDING = 0.083  # |.|^p is rounded off below this share of the typical differe
 CALM_FLOOR, CALM_EXPONENT = 0.01, 0.86
 PIVOT = 0.2  # the difference at which every p gives the same weight
 SPARSITY_WEIGHT = 0.07
-OUTLINE_STEP = 0.065  # of the light
-USUAL_CLARITY = 200  # the light over the noise
-FRINGE = 0.2  # of the darkest neighbour's depth
 VOLUME_SHARE = 0.25  # a volume has more filters than a plane, and sparser objects
 
 
@@ -32,14 +28,13 @@ class Prior:
     """The weights of the quadratic that touches the prior at a given image."""
 
     # How the solver converges soonest with it.
-    data_rho, data_every, reweight_every = 0.11, 1, 3
-    edge_depth = 1
+    data_rho, reweight_every = 0.11, 3
 
     def __init__(self, problem: Problem, recipe: Recipe) -> None:
         statistics, ndim = problem.statistics, problem.observed.ndim
         self.exponent = recipe.fast.exponent
         steepness, softness = statistics.slope - USUAL_SLOPE, statistics.softness
-        self.detail = self._expected(statistics.detail * exp(steepness - 0.46 * softness), problem)
+        self.detail = statistics.detail * exp(steepness - 0.46 * softness)
         variance = statistics.noise**2 + statistics.misfit**2
         self.level = recipe.strength * variance / self.detail**2
         """The ratio of noise to detail, squared, which scales every weight."""
@@ -66,16 +61,10 @@ class Prior:
         self.wiener = per_filter(2.4 * self.level, 0, 0)[:ndim]
         """The weights of the linear filter that starts the solver."""
 
-    def _expected(self, measured_detail: float, problem: Problem) -> float:
-        return measured_detail
-
-    def trimmed(self, scene: Tensor, ground: float) -> Tensor:
-        return scene
-
     def _log_slack(self, differences: Tensor, out: Tensor) -> Tensor:
         """Set `out` to ``log(lambda_F / weight)`` at the image that has these `differences`."""
         torch.abs(differences, out=out)
-        busy = _neighbourhood(out.sum(0), torch.add)
+        busy = _neighbourhood(out.sum(0))
         busy.mul_(1 / (self.detail * len(out) * 3**busy.ndim)).add_(CALM_FLOOR).log_()
         busy.mul_(CALM_EXPONENT).add_((self.exponent - 2) * log(self.detail))
         out.add_(ROUNDING * self.detail).log_()
@@ -94,72 +83,14 @@ class Prior:
         return size.log_().mul_(self.exponent - 2 - CALM_EXPONENT).exp_().mul_(self.sparse)
 
 
-class SilhouettePrior(Prior):
-    """For dark objects on an empty ground: the size of the gradient, and no second differences.
-
-    Such a scene is flat between crisp outlines, and is flat around the frame too, so the solver
-    seldom needs to look at what lies beyond it.
-    """
-
-    data_rho, data_every, reweight_every = 1.0, 6, 2
-    edge_depth = 4  # one pixel's noise, carried outwards, would grow into a speck
-
-    def __init__(self, problem: Problem, recipe: Recipe) -> None:
-        super().__init__(problem, recipe)
-        self.lambdas = [0.126 * self.level * PIVOT ** (0.8 - self.exponent)] * 2
-        self.rho, self.wiener = [0.36 * self.level] * 2, [0.6 * self.level] * 2
-        self.bound_rho = 0.174 * self.level
-
-    def _expected(self, measured_detail: float, problem: Problem) -> float:
-        """The spectrum tells how crowded the water is, but an outline is as steep when alone.
-
-        Expecting steep outlines also lets noise grow into specks, the more so under a narrow PSF.
-        """
-        noise = hypot(problem.statistics.noise, problem.statistics.misfit)
-        light = problem.ceiling - problem.ground
-        if not 0 < light < inf:
-            light = measured_detail / OUTLINE_STEP
-        clarity = min(light / noise / USUAL_CLARITY, 2.5)
-        speckless = 0.51 * noise * float(problem.blur.psf.norm()) ** -0.85 * clarity**0.33
-        return float(min(max(measured_detail, OUTLINE_STEP * light), speckless))
-
-    def trimmed(self, scene: Tensor, ground: float) -> Tensor:
-        """Drop the faint fringe of a dark outline, which would add a pixel to every size."""
-        height = scene - ground
-        tallest = _neighbourhood(height, torch.maximum).mul_(FRINGE)
-        kept = torch.sub(height, tallest, out=tallest).mul_(2).clamp_(min=0)
-        return torch.minimum(kept, height, out=scene).add_(ground)
-
-    def reflect(self, doubled: Tensor, out: Tensor) -> None:
-        size, unit = out[0], 2 * self.detail
-        torch.mul(doubled[0], doubled[0], out=size).addcmul_(doubled[1], doubled[1]).sqrt_()
-        slack = _neighbourhood(size, torch.add).add_(9 * unit * CALM_FLOOR)
-        size.add_(ROUNDING * unit)
-        if self.exponent != 0.8:
-            size.div_(unit).pow_(1.8 - self.exponent).mul_(unit)
-        even = 9 * unit**2 * self.lambdas[0] / self.rho[0]  # the slack at which weight is rho
-        slack.mul_(size).add_(even).reciprocal_()
-        torch.add(slack.new_ones(()), slack, alpha=-2 * even, out=out[0])
-        out[1] = out[0]
-
-    def sparse_weights(self, height: Tensor) -> Tensor:
-        size = height.abs().add_(2 * ROUNDING * self.detail)
-        return size.square_().reciprocal_().mul_(2 * self.sparse * self.detail**2)
-
-
-def prior_for(problem: Problem, recipe: Recipe) -> Prior:
-    silhouettes = recipe.sparsity > 0 and problem.clipped_below and problem.observed.ndim == 2
-    return (SilhouettePrior if silhouettes else Prior)(problem, recipe)
-
-
-def _neighbourhood(x: Tensor, combine: Callable[..., Tensor]) -> Tensor:
-    """Combine each pixel with its neighbours on the periodic grid."""
+def _neighbourhood(x: Tensor) -> Tensor:
+    """Sum each pixel and its neighbours on the periodic grid."""
     for axis in range(x.ndim):
         total = torch.empty_like(x)
         rows, out = x.movedim(axis, 0), total.movedim(axis, 0)
-        combine(rows[:-1], rows[1:], out=out[:-1])
-        combine(rows[-1], rows[0], out=out[-1])
-        combine(out[1:], rows[:-1], out=out[1:])
-        combine(out[0], rows[-1], out=out[0])
+        torch.add(rows[:-1], rows[1:], out=out[:-1])
+        torch.add(rows[-1], rows[0], out=out[-1])
+        torch.add(out[1:], rows[:-1], out=out[1:])
+        torch.add(out[0], rows[-1], out=out[0])
         x = total
     return x

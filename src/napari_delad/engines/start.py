@@ -11,20 +11,20 @@ from napari_delad.engines.problem import Problem
 EDGE = 18  # pixels in which the slope at an edge is measured
 
 
-def continued(problem: Problem, depth: int) -> tuple[Tensor, Tensor]:
+def continued(problem: Problem) -> tuple[Tensor, Tensor]:
     """A scene that carries each edge on to the end of the grid, and data to go with it.
 
     No edge then depends on the opposite one, so a tile starts as its whole frame would.
     """
     blur = problem.blur
-    scene = blur.held(problem.observed, depth)
+    scene = blur.held(problem.observed)
     for axis, part in enumerate(blur.window):
         rows, frame = scene.movedim(axis, -1), problem.observed.movedim(axis, -1)
         steps = torch.arange(rows.shape[-1], device=scene.device)
         rows[..., : part.start] += _slope(frame[..., :EDGE]) * (steps[: part.start] - part.start)
         rows[..., part.stop :] += _slope(frame[..., -EDGE:]) * (steps[part.stop :] + 1 - part.stop)
     blurred = blur(scene)
-    return scene, blurred.add_(blur.faded(problem.observed - blurred[blur.window], depth))
+    return scene, blurred.add_(blur.faded(problem.observed - blurred[blur.window]))
 
 
 def _slope(edge: Tensor) -> Tensor:

@@ -69,13 +69,19 @@ def calibrate(
             psf = None
             reasons.append(warning(BRIGHTFIELD.format(number=number + 1)))
         if recipe.method == "auto":
-            method, reason = Choice("fast") if psf is None or channel.blank else choose_method(channel, psf, recipe)
+            method, reason = (
+                Choice("fast")
+                if psf is None or channel.blank
+                else choose_method(channel, psf, recipe)
+            )
             own = recipe.model_copy(update={"method": method})
             reasons += [f"{TITLES[method]} was chosen{name}, as {reason}."] * bool(reason)
         found_here = channel.gauge.measures(psf, own, found.doubt)
         measures.append(replace(found_here, method=own.method))
     # Where channels differ, the method stays "auto", and a rerun chooses alike.
-    methods = {m.method for m, c in zip(measures, scene.channels, strict=True) if not (m.sharp or c.blank)}
+    methods = {
+        m.method for m, c in zip(measures, scene.channels, strict=True) if not (m.sharp or c.blank)
+    }
     if len(methods) <= 1:
         recipe = recipe.fitted(method=methods.pop() if methods else measures[0].method)
     return Calibration(recipe, found.psf, tuple(measures), (*notes, *reasons), estimated)

@@ -41,7 +41,9 @@ def choose_method(channel: Channel, psf: Array, recipe: Recipe) -> Choice:
     statistics = channel.gauge.statistics(psf, recipe.noise)
     if statistics.misfit > statistics.noise and not photon_limited(camera):
         return Choice("fast", "what the PSF cannot explain outweighs the noise")
-    gains = expected_gains(evidence(channel.gauge.scale.scaled(channel.liveliest.grey), statistics, camera))
+    gains = expected_gains(
+        evidence(channel.gauge.scale.scaled(channel.liveliest.grey), statistics, camera)
+    )
     if gains.max() <= DELAD_MARGIN_DB:
         return Choice("delad")
     reason = "it does better than DELAD on scenes with this spectrum, noise and sparsity"

@@ -22,7 +22,7 @@ SMALLEST_SIDE = 32
 # Sharp images are fitted with widths up to these.
 SHARP = {"edof": 4.0, "gaussian": 0.8, "defocus": 1.3}
 WIDEST_HALO = 300
-VAGUEST_VOTE, MOSTLY_SHARP = 0.3, 0.55
+MOSTLY_SHARP = 0.55
 T = TypeVar("T")
 
 
@@ -73,11 +73,11 @@ def _fit_halo(channel: Channel, recipe: Recipe) -> Generator[Step, None, Fit | N
             return None
         settings["radius_px"] = min(settings["radius_px"], WIDEST_HALO)
         settings["sharp_share"] = recipe.psf.sharp_share or _rounded(found.sharp_share)
-    elif found.error > VAGUEST_VOTE or not SHARP["edof"] < radius < WIDEST_HALO:
+    elif not found.regions or not SHARP["edof"] < radius < WIDEST_HALO:
         return None
     note = (
-        f"{FIELDS['radius_px'].title} fitted to the image: {settings['radius_px']:g}. Of the vote "
-        f"of {found.regions} regions, {found.agreeing:.0%} lies within a quarter of that."
+        f"{FIELDS['radius_px'].title} fitted to the image: {settings['radius_px']:g}. Of the "
+        f"{found.regions} regions that voted, {found.agreeing:.0%} came within a quarter of that."
     )
     if found.sharp_share:
         note += f" {settings['sharp_share']:.0%} of the light stays sharp."

@@ -91,7 +91,9 @@ class Frame:
 
     @property
     def _through_a_sweep(self) -> bool:
-        return self._lighting.halo is not None and self.survey.low >= 0 and min(self.shape) >= 8 * BIN
+        return (
+            self._lighting.halo is not None and self.survey.low >= 0 and min(self.shape) >= 8 * BIN
+        )
 
     @cached_property
     def _field(self) -> tuple[Array, Array] | None:
@@ -159,7 +161,9 @@ class Frame:
         assert halo is not None
         if (outside := self._outside(whole_box(self.shape))) is not None:
             seen = ~outside[::factor, ::factor][: len(coarse), : coarse.shape[1]]
-        return clear_water(coarse, halo, factor, self._levels(factor), settings.wavelet_rounds, seen)
+        return clear_water(
+            coarse, halo, factor, self._levels(factor), settings.wavelet_rounds, seen
+        )
 
     def _levels(self, factor: int) -> int:
         return max(wavelet_levels(self.shape, self._lighting.settings) - factor.bit_length() + 1, 1)

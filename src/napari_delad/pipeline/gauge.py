@@ -139,10 +139,16 @@ class Gauge:
     def measures(self, psf: Array | None, recipe: Recipe, doubt: float = 1) -> Measures:
         """All that the recipe's method needs. Without a `psf`, the frames are sharp."""
         camera = None
-        if psf is not None and recipe.method != "hs" and (recipe.method, recipe.fast.refinement) != ("fast", 0):
+        if (
+            psf is not None
+            and recipe.method != "hs"
+            and (recipe.method, recipe.fast.refinement) != ("fast", 0)
+        ):
             camera = self.camera(psf, recipe.rl.camera_offset)
         statistics = self.statistics(psf, recipe.noise, doubt)
-        return Measures(self.scale, statistics, camera, psf is None, doubt, self.signal, self.contrasts)
+        return Measures(
+            self.scale, statistics, camera, psf is None, doubt, self.signal, self.contrasts
+        )
 
 
 def adapted(usual: Measures, gauge: Gauge, psf: Array, recipe: Recipe) -> Measures:

@@ -203,7 +203,9 @@ class Job:
             axes=self.scene.stack.axes,
         )
         measures = self.scene.channels[0].gauge.measures(kernel, recipe)
-        *_, last = Job(self.scene, recipe).steps(Calibration(recipe, kernel, (measures,), estimated=True))
+        *_, last = Job(self.scene, recipe).steps(
+            Calibration(recipe, kernel, (measures,), estimated=True)
+        )
         assert last.snapshot is not None
         return last.snapshot()
 

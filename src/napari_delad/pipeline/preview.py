@@ -36,7 +36,9 @@ def preview(
     The answers have the image's axes. The solver sees a margin of real data around `region`, and
     the noise, scaling and background of the whole channel.
     """
-    frames = [_preview_frame(scene, recipe, psf, each, region) for each in scene.stack.colours_of(index)]
+    frames = [
+        _preview_frame(scene, recipe, psf, each, region) for each in scene.stack.colours_of(index)
+    ]
     if len(frames) == 1:
         yield from frames[0]
         return

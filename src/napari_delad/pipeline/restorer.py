@@ -28,8 +28,8 @@ from napari_delad.pipeline.stack import Index
 from napari_delad.pipeline.tiles import Tile
 from napari_delad.settings.recipe import Recipe
 
-# A PSF is never exact at every depth. Barred outright from overshooting the ground, a restoration
-# pays for that by erasing faint things near strong ones, such as antennae.
+# A PSF is never exact at every depth. Barred outright from overshooting the ground, a solver pays
+# for that by erasing faint things near strong ones, such as antennae.
 GROUND_SLACK = 0.12
 
 

@@ -107,7 +107,9 @@ def holds_dyes(stack: Stack) -> bool:
     """
     if not stack.colour or min(stack.frame_shape[-2:]) < 16:
         return False
-    middle = [slice(max(n - SEEN_SIDE, 0) // 2, (n + SEEN_SIDE) // 2) for n in stack.frame_shape[-2:]]
+    middle = [
+        slice(max(n - SEEN_SIDE, 0) // 2, (n + SEEN_SIDE) // 2) for n in stack.frame_shape[-2:]
+    ]
     planes = [slice(n // 2, n // 2 + 1) for n in stack.frame_shape[:-2]]
     frames = next(stack.channels())
     pixels = stack.pixels(frames[len(frames) // 2], (*planes, *middle))

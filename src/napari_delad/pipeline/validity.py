@@ -118,7 +118,7 @@ def least_shoulder(psf: Array | None) -> float:
         return UNKNOWN_SHOULDER
     *plane, row, column = np.unravel_index(psf.argmax(), psf.shape)
     window = np.pad(psf[tuple(plane)], 3)[row : row + 7, column : column + 7]
-    near, far = (float(np.median(window[_RING == ring])) for ring in (1, 2))
+    near, far = (float(np.median(window[ring == _RING])) for ring in (1, 2))
     shoulder = WORST_OFFSET * (near - far) / max(float(psf.max()) - near, 1e-12)
     # Powers of two spare a preview a new survey at each small change of the optics.
     return 2.0 ** min(ceil(log2(shoulder) - 0.5), -1) if shoulder > 2**-8 else 0.0
@@ -149,7 +149,7 @@ def _spikes(planes: Array, shoulder: float) -> tuple[Array, ...]:
     windows = padded[
         plane[:, None, None], row[:, None, None] + 3 + _DOWN, column[:, None, None] + 3 + _ACROSS
     ]
-    near, far = (np.median(windows[:, _RING == ring], axis=1) for ring in (1, 2))
+    near, far = (np.median(windows[:, ring == _RING], axis=1) for ring in (1, 2))
     heights = np.abs(windows[:, 3, 3] - near)
     steps = np.abs(np.concatenate([np.diff(windows), np.diff(windows.swapaxes(1, 2))], 1))
     # For Gaussian noise, this rank of the differences between neighbours is its deviation.

@@ -7,7 +7,6 @@ import numpy as np
 from napari_delad.image import Array
 
 
-
 def best_width(
     score: Callable[[float], float], least: float, most: float, ratio: float
 ) -> Generator[float, None, float]:

@@ -49,9 +49,11 @@ def is_halo(psf: Array) -> bool:
     if psf.ndim != 2 or min(psf.shape) < 9:
         return False
     for profile in (psf.sum(0), psf.sum(1)):
-        phases = np.outer(np.arange(1, 17) * np.pi / 32, np.arange(len(profile)) - len(profile) // 2)
+        phases = np.outer(
+            np.arange(1, 17) * np.pi / 32, np.arange(len(profile)) - len(profile) // 2
+        )
         transfer = np.cos(phases) @ profile
-        if not (0 < transfer.min() and 0.05 * transfer[3] < transfer[-1] < 0.45):
+        if not (transfer.min() > 0 and 0.05 * transfer[3] < transfer[-1] < 0.45):
             return False
     return True
 

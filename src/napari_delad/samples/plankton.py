@@ -1,31 +1,33 @@
 """A simulated extended-depth-of-field shadowgraph of plankton."""
 
 import numpy as np
-from scipy.signal import fftconvolve
+from scipy import fft
 
 from napari_delad.image import Array
-from napari_delad.psf.geometric import swept_disc
 from napari_delad.samples import Sample
 from napari_delad.samples.organisms import KINDS, Sketch
+from napari_delad.samples.sweep import cast, dust_shadow, frequencies, shadowgraph, sweep_transfer
 from napari_delad.settings.presets import with_preset
 from napari_delad.settings.recipe import Recipe
 
 PIXEL_UM = 22.5
 LIGHT, VIGNETTING = 215, 0.25
-DEPTH_SPREAD = 0.25  # how far from the middle of the sweep an organism lies, of half its range
+DEPTHS = np.linspace(0.05, 0.9, 6)  # from the middle of the sweep, where 1 is either end
+CORE_PX = 0.6
+SPECKS_PER_MEGAPIXEL = 12
 
 
 def simulate_plankton(
     seed: int, side: int = 1024, radius_px: float = 30, noise: float = 1
 ) -> Sample:
-    """Return an 8-bit frame with vignetting and noise, and its evenly lit, sharp truth."""
-    rng = np.random.default_rng(seed)
-    reach = int(radius_px * (1 + DEPTH_SPREAD)) + 2
-    margin = reach + max(largest for _, _, (_, largest) in KINDS)
-    sharp, blurred = np.ones((2, side + 2 * margin, side + 2 * margin), np.float32)
+    """Return an 8-bit frame with vignetting, dust and noise, and its evenly lit, sharp truth."""
+    rng, megapixels = np.random.default_rng(seed), side**2 / 2**20
+    margin = int(radius_px) + max(largest for _, _, (_, largest) in KINDS) // 2
+    grid = fft.next_fast_len(side + 2 * margin, real=True)
+    layers = np.ones((len(DEPTHS), grid, grid), np.float32)
     placed: list[tuple[Array, int]] = []
     for draw, per_megapixel, sizes in KINDS:
-        for _ in range(max(1, round(per_megapixel * side**2 / 2**20))):
+        for _ in range(max(1, round(per_megapixel * megapixels))):
             size = int(rng.integers(*sizes))
             centre = max(
                 rng.uniform(0.06, 0.94, (6, 2)) * side,
@@ -34,14 +36,16 @@ def simulate_plankton(
             placed.append((centre, size))
             sketch = Sketch(size, rng.uniform(0, 2 * np.pi))
             draw(sketch, rng)
-            shadow = np.pad(sketch.absorption(), reach)
-            top, left = centre.astype(int) + margin - len(shadow) // 2
-            area = np.s_[top : top + len(shadow), left : left + len(shadow)]
-            sharp[area] *= 1 - shadow
-            psf = _psf_at(rng.uniform(0, DEPTH_SPREAD), radius_px)
-            blurred[area] *= 1 - fftconvolve(shadow, psf, "same")
+            cast(layers[rng.integers(len(DEPTHS))], sketch.absorption(), *centre.astype(int))
 
-    frame = np.s_[margin:-margin, margin:-margin]
+    k = frequencies(grid)
+    core = np.exp(-0.5 * (CORE_PX * k) ** 2)
+    transfers = [sweep_transfer(k, radius_px, depth) * core for depth in DEPTHS]
+    sharp, blurred = shadowgraph(list(layers), transfers)
+    for place in rng.integers(side, size=(round(SPECKS_PER_MEGAPIXEL * megapixels), 2)):
+        cast(blurred, dust_shadow(rng, rng.uniform(2.5, 4.5), rng.uniform(0.08, 0.25)), *place)
+
+    frame = np.s_[:side, :side]
     y, x = np.ogrid[-1 : 1 : side * 1j, -1 : 1 : side * 1j]
     light = 1 - VIGNETTING * ((x - 0.1) ** 2 + (y + 0.05) ** 2) / 2
     image = LIGHT * light * blurred[frame]
@@ -49,13 +53,6 @@ def simulate_plankton(
     truth = LIGHT * np.median(light) * sharp[frame]
     recipe = with_preset(Recipe(), "edof").changed(radius_px=radius_px, pixel_um=PIXEL_UM)
     return Sample(_eight_bit(image), _eight_bit(truth), recipe)
-
-
-def _psf_at(depth: float, radius_px: float) -> Array:
-    """Off the middle of the sweep, the focus runs further past on one side than on the other."""
-    far, near = (swept_disc(radius_px * (1 + sign * depth), "sinusoidal") for sign in (1, -1))
-    near = np.pad(near, (len(far) - len(near)) // 2)
-    return np.asarray((1 + depth) / 2 * far / far.sum() + (1 - depth) / 2 * near / near.sum())
 
 
 def _eight_bit(image: Array) -> Array:

@@ -76,7 +76,9 @@ class Layer(nn.Module):
         mixed = self.near(hidden)
         if self.wide:
             wide = self.wide[1](self.wide[0](F.avg_pool2d(hidden, 4, ceil_mode=True)).relu_())
-            mixed += F.interpolate(wide, scale_factor=4, mode="bilinear")[..., : maps.shape[2], : maps.shape[3]]
+            mixed += F.interpolate(wide, scale_factor=4, mode="bilinear")[
+                ..., : maps.shape[2], : maps.shape[3]
+            ]
         hidden = self.far(mixed.relu_()).add_(hidden)
         return self.exit(hidden.relu()), hidden
 

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from napari_delad.engines.refinement.loss import Loss, Penalty
 from napari_delad.engines.delad.network import Network
+from napari_delad.engines.problem import Problem
+from napari_delad.engines.refinement.loss import Loss, Penalty
 from napari_delad.engines.refinement.penalties import Hessian, Sparsity
 from napari_delad.engines.refinement.ssim import Dissimilarity
-from napari_delad.engines.problem import Problem
 from napari_delad.settings.recipe import Recipe
 
 # The scene levels that the last sigmoid spans. The paper is silent on this; keeping the data off

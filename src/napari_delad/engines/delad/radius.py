@@ -1,29 +1,32 @@
 """Let the regions of EDOF frames vote on the blur, through a small trained network.
 
 The network sees a frame reduced so that the halo is about `WORKING_RADIUS` pixels wide, and only
-its local contrasts, so it needs no background. Each place says how wide the halo is, what share of
-the light stays sharp, and how much its word counts. Clear water, dust and the inside of a large
-animal count for little.
+its local contrasts, so it needs no background. Each place gives a log-likelihood for the halo's
+radius and one for the share of the light that stays sharp. These add up over regions and frames.
 """
 
 from collections.abc import Generator, Sequence
 from functools import cache
-from math import log
+from math import exp, log
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy.special import softmax
 from torch import Tensor, nn
 
 from napari_delad.engines.delad.landweber import with_weights
 from napari_delad.image import Array, binned
 
-WORKING_RADIUS, USUAL_SHARE = 8.0, 0.12
-FIRST_GUESS_PX, ROUNDS, SETTLED = 40.0, 5, 0.1
-REGION = 24  # places a side
-LEAST_SIDE, MOST_SIDE = 24, 512  # of a reduced frame
+WORKING_RADIUS = 7.0
+LOG_RADII = np.linspace(log(2), log(24), 14)  # in the pixels of a reduced frame
+SHARP_SHARES = np.array([0, 0.05, 0.07, 0.1, 0.14, 0.2, 0.3, 1])
 LINEAR_SWEEP = 1.25  # a linear sweep looks like a sinusoidal one that is this much narrower
+FIRST_GUESS_PX, ROUNDS, SETTLED = 40.0, 5, 0.15
+REGION = 28  # places a side, as in training
+LEAST_SIDE, MOST_SIDE = 24, 512  # of a reduced frame
+DOUBT = 0.01  # the chance that a region shows something else altogether
 AGREEING = log(1.25)
 
 
@@ -34,14 +37,10 @@ class Voter(nn.Module):
         self.layers = nn.ModuleList(
             nn.Conv2d(24, 24, 3, 1, n, n, padding_mode="replicate") for n in (1, 2, 4, 1)
         )
-        self.exit = nn.Conv2d(24, 4, 1)
+        self.exit = nn.Conv2d(24, len(LOG_RADII) + len(SHARP_SHARES), 1)
 
-    def forward(self, frames: Tensor) -> tuple[Tensor, Tensor]:
-        """For grey levels as (frame, 1, *sides), return each place's weight and three votes.
-
-        They are the logarithm of the radius over `WORKING_RADIUS`, the logit that a share of the
-        light stays sharp, and the logarithm of that share over `USUAL_SHARE`.
-        """
+    def forward(self, frames: Tensor) -> Tensor:
+        """For grey levels as (frame, 1, *sides), return the log-likelihoods of each region."""
         fine, around = (
             F.avg_pool2d(frames, side, 1, side // 2, count_include_pad=False) for side in (3, 9)
         )
@@ -51,24 +50,17 @@ class Voter(nn.Module):
         hidden = self.entry(maps.contiguous(memory_format=torch.channels_last))
         for layer in self.layers:
             hidden = hidden + layer(hidden.relu())
-        output = self.exit(hidden.relu())
-        return F.softplus(output[:, :1]), output[:, 1:]
-
-
-def pooled(weights: Tensor, votes: Tensor) -> tuple[Tensor, Tensor]:
-    """The weighted mean vote of each frame, and the error to expect of its first number."""
-    total = weights.sum((2, 3)) + 1e-6
-    return (weights * votes).sum((2, 3)) / total, 0.03 + (total[:, 0] / 4).rsqrt()
+        places = self.exit(hidden.relu())
+        return F.avg_pool2d(places, REGION, ceil_mode=True, divisor_override=2 * REGION)
 
 
 class Vote(NamedTuple):
     radius_px: float
     sharp_share: float
-    error: float
-    """Of the radius's logarithm, as the network expects it."""
     regions: int
+    """How many tell one radius from another."""
     agreeing: float
-    """The share of the vote that lies within a quarter of the radius."""
+    """The share of those that, by themselves, come within a quarter of the radius."""
 
 
 def vote(planes: Sequence[Array]) -> Generator[float, None, Vote]:
@@ -76,23 +68,27 @@ def vote(planes: Sequence[Array]) -> Generator[float, None, Vote]:
     radius, smallest = FIRST_GUESS_PX, min(min(plane.shape) for plane in planes)
     for done in range(1, ROUNDS + 1):
         factor = max(min(radius / WORKING_RADIUS, smallest / LEAST_SIDE), 1)
-        weights, votes = torch.cat([_regions(plane, factor) for plane in planes], 1).split([1, 3])
-        weights = weights[0]
-        order = votes[0].argsort()
-        middle = votes[0, order[torch.searchsorted(weights[order].cumsum(0), weights.sum() / 2)]]
-        near = weights * ((votes[0] - middle).abs() < 2 * AGREEING)
-        step, sharp, share = (votes @ near / near.sum()).tolist()
-        radius, before = factor * WORKING_RADIUS * float(np.exp(step)), radius
+        logits = torch.cat([_regions(plane, factor) for plane in planes])
+        by_radius, by_share = (
+            part.softmax(1).numpy() for part in logits.split([len(LOG_RADII), len(SHARP_SHARES)], 1)
+        )
+        own = by_radius @ LOG_RADII
+        telling = by_radius @ LOG_RADII**2 - own**2 < LOG_RADII.var() / 2
+        found = float(_joint(by_radius[telling] if telling.any() else by_radius) @ LOG_RADII)
+        radius, before = factor * exp(found), radius
         yield done / ROUNDS
         if abs(log(radius / before)) < SETTLED:
             break
-    return Vote(
-        radius,
-        min(USUAL_SHARE * float(np.exp(share)), 1) * (sharp > 0),
-        0.03 + float(near.sum() / 4) ** -0.5,
-        int((weights > 0.1 * weights.max()).sum()),
-        float(weights @ ((votes[0] - step).abs() < AGREEING).float() / weights.sum()),
-    )
+    shares = _joint(by_share[telling] if telling.any() else by_share)
+    share = 0 if shares[0] > 0.05 else exp(np.average(np.log(SHARP_SHARES[1:]), 0, shares[1:]))
+    agreeing = np.abs(own[telling] - found) < AGREEING
+    return Vote(radius, share, len(agreeing), float(agreeing.sum() / max(len(agreeing), 1)))
+
+
+def _joint(chances: Array) -> Array:
+    """Multiply the regions' chances, as if there were at most a few, so that a width is left."""
+    total = np.log(chances + DOUBT / chances.shape[1]).mean(0) * min(len(chances), 4)
+    return np.asarray(softmax(total))
 
 
 def reduced(plane: Array, factor: float) -> Tensor:
@@ -104,13 +100,10 @@ def reduced(plane: Array, factor: float) -> Tensor:
 
 
 def _regions(plane: Array, factor: float) -> Tensor:
-    """A column for each region: its weight, and its three votes."""
+    """A row of log-likelihoods for each region in the middle of a plane."""
     starts = [max(n - round(MOST_SIDE * factor), 0) // 2 for n in plane.shape]
     middle = plane[tuple(slice(at, n - at) for at, n in zip(starts, plane.shape, strict=True))]
-    weights, votes = _voter()(reduced(middle, factor))
-    both = torch.cat([weights + 1e-9, weights * votes], 1)
-    sums = F.avg_pool2d(both, REGION, ceil_mode=True, divisor_override=1)[0].flatten(1)
-    return torch.cat([sums[:1], sums[1:] / sums[:1]])
+    return _voter()(reduced(middle, factor))[0].flatten(1).T
 
 
 @cache

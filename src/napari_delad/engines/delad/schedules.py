@@ -25,7 +25,9 @@ def restore(problem: Problem, recipe: Recipe) -> Iterator[Iterate]:
     if recipe.delad.schedule == "paper":
         return _as_published(problem, recipe)
     edof = suits_edof_network(problem, recipe)
-    return on_occupied_parts(partial(_from_trained_weights, recipe=recipe, edof=edof), problem, edof)
+    return on_occupied_parts(
+        partial(_from_trained_weights, recipe=recipe, edof=edof), problem, edof
+    )
 
 
 def _from_trained_weights(problem: Problem, recipe: Recipe, edof: bool) -> Iterator[Iterate]:
@@ -34,7 +36,9 @@ def _from_trained_weights(problem: Problem, recipe: Recipe, edof: bool) -> Itera
     steps = settings.steps
     if steps is None:
         # The layers were trained on planes, and know nothing of the settings of the priors.
-        helps = problem.observed.ndim == 3 or settings.hessian != 1 or (recipe.sparsity and not edof)
+        helps = (
+            problem.observed.ndim == 3 or settings.hessian != 1 or (recipe.sparsity and not edof)
+        )
         steps = STEPS if helps else 0
     total, stages = settings.landweber_stages + steps / 2, list[Tensor]()
 

@@ -34,8 +34,11 @@ def suits_edof_network(problem: Problem, recipe: Recipe) -> bool:
 def general_stages(problem: Problem, recipe: Recipe) -> Iterator[Tensor]:
     blur, like, scale = problem.blur, problem.observed, sqrt(recipe.strength)
     noise, misfit = problem.statistics.noise * scale, problem.statistics.misfit * scale
-    statistics, variance = replace(problem.statistics, noise=noise, misfit=misfit), noise**2 + misfit**2
-    scene, data = continued(problem, 1)
+    statistics, variance = (
+        replace(problem.statistics, noise=noise, misfit=misfit),
+        noise**2 + misfit**2,
+    )
+    scene, data = continued(problem)
     level = F.avg_pool2d(data.view(-1, 1, *blur.grid[-2:]), 2)
     level = F.avg_pool2d(level, 3, 1, 1, count_include_pad=False)
     relative = problem.camera().relative_variance(level).clamp_(min=0.05)
@@ -47,7 +50,11 @@ def general_stages(problem: Problem, recipe: Recipe) -> Iterator[Tensor]:
         k2=power(blur.grid, closeness, like),
         noise_power=like.new_full((), variance / statistics.detail**2),
         detail=like.new_full((), statistics.detail),
-        guide=relative.mul_(noise**2).add_(misfit**2).div_(variance).sqrt_().view(*blur.grid[:-2], *level.shape[2:]),
+        guide=relative.mul_(noise**2)
+        .add_(misfit**2)
+        .div_(variance)
+        .sqrt_()
+        .view(*blur.grid[:-2], *level.shape[2:]),
         conditions=like.new_tensor([general_conditions(statistics, problem.camera().core.norm)]),
     )
     del scene, data
@@ -61,7 +68,10 @@ def edof_stages(problem: Problem, recipe: Recipe) -> Iterator[Tensor]:
     bands = [sqrt(recipe.strength) * band / light for band in problem.statistics.bands]
 
     def spectra() -> tuple[Tensor, ...]:
-        k2, conditions = power(blur.grid, (1, 1), like), edof_conditions(bands, blur.psf.cpu().numpy())
+        k2, conditions = (
+            power(blur.grid, (1, 1), like),
+            edof_conditions(bands, blur.psf.cpu().numpy()),
+        )
         return squared(blur.otf), k2, edof_noise_power(bands, k2), like.new_tensor([conditions])
 
     passed, k2, noise_power, conditions = blur.kept.get("EDOF spectra", bands, spectra)

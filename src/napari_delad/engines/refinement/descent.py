@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from napari_delad.engines.blur import squared
-from napari_delad.engines.prior import ROUNDING, prior_for
+from napari_delad.engines.prior import ROUNDING, Prior
 from napari_delad.engines.problem import Problem
 from napari_delad.engines.refinement.loss import Loss, Penalty
 from napari_delad.engines.refinement.patches import Patches
@@ -59,7 +59,7 @@ class Descent:
             curvature += firmness
         if recipe.sparsity:
             # Weighted so that it pulls on the start exactly as it did in the fast solver.
-            prior, height = prior_for(problem, recipe), start - problem.ground
+            prior, height = Prior(problem, recipe), start - problem.ground
             rounding = 3 * ROUNDING * prior.detail
             sparse = prior.sparse_weights(height).mul_(height.abs_().clamp_(min=rounding))
             penalties.append(Sparsity(sparse, problem.ground, rounding))
