@@ -5,7 +5,19 @@ from importlib import import_module
 
 from benchmarks.report import Row
 
-USUAL = ["nonblind", "noise", "blind", "fitting", "volumes", "cruise", "tiling", "docks", "board"]
+USUAL = [
+    "specimens",
+    "edof",
+    "nonblind",
+    "noise",
+    "blind",
+    "fitting",
+    "volumes",
+    "cruise",
+    "tiling",
+    "docks",
+    "board",
+]
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or USUAL:

@@ -65,7 +65,7 @@ def _series(name: str, simulate: Callable[[int], Pair], folder: Path) -> Iterato
             sizes.extend(diameters(truth, bridged))
     runs = {"series": ("--preset", "series")}
     if name == "organisms":
-        runs["wavelet background"] = ("--preset", "edof", "--method", "fast")
+        runs["wavelet background"] = ("--preset", "edof")
         runs["series, 2 workers"] = (*runs["series"], "--workers", "2")
     for how, flags in runs.items():
         pair = fft_pair_seconds((SIDE, SIDE))
@@ -73,7 +73,9 @@ def _series(name: str, simulate: Callable[[int], Pair], folder: Path) -> Iterato
         each = (run.finished[-1] - run.finished[3]) / (FRAMES - 4)
         whole = f"{run.seconds / FRAMES / pair:.0f} with the start and the fit"
         speed = f"{each:.2f} s, {each / pair:.0f} FFT pairs of {1000 * pair:.0f} ms; {whole}"
-        yield Row(f"{name}, {how}: a frame", speed, "45 pairs")
+        yield Row(
+            f"{name}, {how}: a frame", speed, "15 pairs" if name == "clear water" else "55 pairs"
+        )
     results = [read_image(path).pixels for path in (folder / "series").glob("*.png")]
     for bridged, sizes in true.items():
         found = np.concatenate([diameters(result, bridged) for result in results])

@@ -28,12 +28,15 @@ def large_frame(method: str) -> Cost:
 def _measure(method: str) -> Cost:
     sample = load_sample("plankton").image
     psf = None if method == "hs" else simulate_psf("edof", radius_px=30)
-    deconvolve(sample[:256, :256], psf, method=method)
+    settings = {"psf": psf, "method": method}
+    if method == "edof":
+        settings = {"preset": "edof", "radius_px": 30}
+    deconvolve(sample[:256, :256], **settings)
     frame = np.pad(sample, (SIDE - len(sample)) // 2, "reflect")
     # Sampled, because the operating system's own peak starts at that of the parent process.
     process, peak = psutil.Process(), 0
     with ThreadPoolExecutor(1) as thread:
-        run = thread.submit(seconds, lambda: deconvolve(frame, psf, method=method))
+        run = thread.submit(seconds, lambda: deconvolve(frame, **settings))
         while wait([run], 0.01).not_done:
             peak = max(peak, process.memory_info().rss)
     return Cost(run.result(), peak / 1e9)

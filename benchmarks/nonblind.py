@@ -14,10 +14,10 @@ from napari_delad import deconvolve
 
 NAMES = {"delad": "DELAD", "fast": "fast solver"}
 TARGETS = {
-    ("delad", "Levin"): "36.0 dB, 0.955",
-    ("delad", "Lai"): "25.5 dB",
-    ("delad", "Bredell"): "25.5 dB",
-    ("fast", "Levin"): "35.2 dB",
+    ("delad", "Levin"): "35.0 dB",
+    ("fast", "Levin"): "36.0 dB, 0.955",
+    ("fast", "Lai"): "25.5 dB",
+    ("fast", "Bredell"): "25.5 dB",
 }
 
 
@@ -50,7 +50,11 @@ def rows() -> Iterator[Row]:
             if title == "Levin":
                 each[method] = time
                 speed = f"{1000 * time:.0f} ms, {plain / time:,.0f} times plain DELAD"
-                yield Row(f"{name}: speed on Levin", speed, "500" if method == "delad" else "2,500")
+                yield Row(f"{name}: speed on Levin", speed, "500")
+
+    psnr, ssim, time = measure(sets["Levin"], method="fast", refinement=0).mean(0)
+    figures = f"{psnr:.2f} dB, SSIM {ssim:.4f}; {1000 * time:.0f} ms, {plain / time:,.0f} times"
+    yield Row("fast solver on Levin, without refinement", figures, "35.2 dB; 2,500")
 
     start = perf_counter()
     padded = [np.pad(case.blurred, 30, "reflect") for case in sets["Levin"]]

@@ -13,7 +13,7 @@ from napari_delad import Recipe, deconvolve
 from napari_delad.engines.delad.landweber import WEIGHTS
 from napari_delad.pipeline.choice import CLEAREST_DB, DELAD_MARGIN_DB, RIVALS, evidence, terms
 from napari_delad.pipeline.scene import Scene
-from training.general import lens, noisy
+from training.general import lens, noisy, shake
 from training.scenes import SIDE, filaments, general_scene, log_uniform, spots
 
 CASES, CHECKED, RIDGE = 900, 150, 10
@@ -34,9 +34,10 @@ def sparse_scene(rng: Generator) -> np.ndarray:
 
 def case(rng: Generator) -> tuple[list[float], list[float]]:
     """The evidence of one plane, and each rival's gain on it."""
-    glowing = rng.random() < 0.85
+    glowing = rng.random() < 0.78
     scene = sparse_scene(rng) if glowing and rng.random() < 0.4 else general_scene(rng, glowing)
-    true, model = (kernel / kernel.sum() for kernel in lens(rng))
+    blur = shake if rng.random() < (0.05 if glowing else 0.6) else lens
+    true, model = (kernel / kernel.sum() for kernel in blur(rng))
     light = fftconvolve(np.pad(scene, len(true) // 2, "reflect"), true, "valid")
     peak = np.percentile(light, 99.9)
     gain = peak / log_uniform(rng, 10, 10_000) * (glowing and rng.random() < 0.85)
@@ -49,7 +50,7 @@ def case(rng: Generator) -> tuple[list[float], list[float]]:
     ]
     gauge = Scene(frame, Recipe()).channels[0].gauge
     measured = gauge.statistics(model, None), gauge.camera(model, None)
-    return evidence(gauge.scale.scaled(frame), *measured), list(
+    return evidence(gauge.scale.scaled(frame), model, *measured), list(
         10 * np.log10(errors[0] / errors[1:])
     )
 

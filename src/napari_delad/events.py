@@ -45,3 +45,5 @@ class Step:
     """The PSF so far, while it is being estimated."""
     filled: bool = False
     """Whether a tile, or one of several frames, has just been finished and stored."""
+    stage: bool = False
+    """Whether the snapshot is one of the few Landweber stages of the whole image."""

@@ -108,7 +108,7 @@ def _blocks(frame: Array, unobserved: Array | None) -> tuple[Array, Array, Array
             level = sliding_window_view(level, 4, axis) @ THIRD_DIFFERENCE**2
     observed = np.ones(len(level), bool)
     if unobserved is not None and not unobserved.all():
-        observed, frame = ~_squares(unobserved).any((1, 2)), frame[~unobserved]
+        observed[:], frame = ~_squares(unobserved).any((1, 2)), frame[~unobserved]
     mean = np.array([frame.mean(dtype=np.float64)])
     return level.mean((1, 2)), np.square(fine).mean((1, 2)), observed, mean
 

@@ -37,6 +37,20 @@ def measure_core(psf: Array, shape: Sequence[int]) -> Core:
     return Core(widths, halvings, contrast, float(np.linalg.norm(psf)))
 
 
+def is_halo(psf: Array) -> bool:
+    """Whether a PSF is a sharp core in a round halo, whose transfer falls slowly and never to 0."""
+    if psf.ndim != 2 or min(psf.shape) < 9:
+        return False
+    for profile in (psf.sum(0), psf.sum(1)):
+        phases = np.outer(
+            np.arange(1, 17) * np.pi / 32, np.arange(len(profile)) - len(profile) // 2
+        )
+        transfer = np.cos(phases) @ profile
+        if not (transfer.min() > 0 and 0.05 * transfer[3] < transfer[-1] < 0.45):
+            return False
+    return True
+
+
 def _contrast(psf: Array, axis: int, distance: int) -> float:
     """The Fisher information on two points' difference in brightness, over that on their sum."""
     rows = np.moveaxis(psf, axis, 0)

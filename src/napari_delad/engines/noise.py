@@ -229,4 +229,5 @@ def _fit(power: Array, transfer: Array, k2: Array, counts: Array, may_misfit: bo
     detail = max(np.sqrt(scene_at(theta, cutoff) * cutoff), 0.05 * noise)
     slope = min(plain[1], STEEPEST_SLOPE)
     softness = np.clip(theta[1] + theta[2] * cutoff - slope, 0, MOST_SOFTNESS)
-    return Statistics(*map(float, (noise, MISFIT_WEIGHT * misfit, detail, slope, cutoff, softness)))
+    numbers = np.array([noise, MISFIT_WEIGHT * misfit, detail, slope, cutoff, softness]).tolist()
+    return Statistics(*numbers)

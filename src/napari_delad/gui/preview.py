@@ -13,6 +13,7 @@ from napari_delad.gui.bench import Order
 from napari_delad.gui.controls import timer
 from napari_delad.gui.dock import Dock
 from napari_delad.gui.parts import Part, Region, is_large, part_on_show, region_on_show, spans
+from napari_delad.gui.run_panel import METHOD_NAMES
 from napari_delad.gui.slot import Slot
 from napari_delad.gui.workers import Lane
 from napari_delad.image import Array
@@ -26,6 +27,7 @@ class Patch(NamedTuple):
     offset: tuple[int, ...]
     fitted: dict[str, float]
     exact: bool
+    method: str = "fast"
 
 
 class _Measured(NamedTuple):
@@ -41,8 +43,8 @@ class Preview:
         self.lane: Lane[Patch] = Lane(self._show, dock.message.complain)
         self.switch = CheckBox(
             text="Preview",
-            tooltip="Restore what is on screen, or a rectangle drawn in a Shapes layer, with the "
-            "fast solver as you change the settings.",
+            tooltip="Restore what is on screen, or a rectangle drawn in a Shapes layer, as you "
+            "change the settings: EDOF plankton as Run would, and all else with the fast solver.",
         )
         self.switch.changed.connect(self._switched)
         self._measured: _Measured | None = None
@@ -135,7 +137,7 @@ class Preview:
         assert psf is not None
         offset = (*part.frame_start(at, stack.axes, stack.volumes)[:-2], *corner)
         for answer in preview(scene, recipe, psf, stack.index_of(at), (rows, columns)):
-            yield None if answer is None else Patch(answer.pixels, offset, fitted, answer.exact)
+            yield answer and Patch(answer.pixels, offset, fitted, answer.exact, answer.method)
 
     def _show(self, patch: Patch) -> None:
         source = self._source
@@ -146,7 +148,7 @@ class Preview:
         layer = self.slot.show(patch.pixels, f"{source.name} preview", **arguments)
         if not np.array_equal(layer.affine.affine_matrix, placement["affine"]):
             layer.affine = placement["affine"]
-        text = "Preview of the fast solver."
+        text = f"Preview of {METHOD_NAMES[patch.method]}."
         if is_large(layers.full_data(source)):
             text += " This large image was measured only around the part on show."
         self._dock.message.say(text if patch.exact else "Refining…")

@@ -74,7 +74,7 @@ class PsfChooser:
     def fit(self) -> None:
         with self._dock.reporting():
             self._fitting = self._image_id()
-            unset = {FITTED_SETTING[self._bench.values["psf_model"]]: None}
+            unset = {FITTED_SETTING[self._bench.values["psf_model"]]: None, "sharp_share": None}
             self._bench.set(**unset)
             order = self._bench.order()
 

@@ -236,7 +236,9 @@ class RunPanel:
             self._blind = False
         bench, name = self._bench, FITTED_SETTING.get(result.recipe.psf.psf_model)
         if name and bench.values[name] is None and bench.image is self.results.source:
-            bench.set("fitted", **{name: getattr(result.recipe.psf, name)})
+            found, origins = result.recipe.flat(), result.recipe.origins
+            names = (n for n in (name, "sharp_share") if n == name or origins.get(n) == "fitted")
+            bench.set("fitted", **{each: found[each] for each in names})
 
     def _layer_removed(self, event: Any) -> None:
         """Without its source or its result a run has no point, and its memory is handed back."""

@@ -114,7 +114,7 @@ class Run:
                 phase, plotted_at = step.phase, step.progress
             self._filled |= step.filled  # each tile has a loss of its own; the first stands for all
             if self.destination is None:
-                wanted = held or self._snapshots.due
+                wanted = held or step.stage or self._snapshots.due
             else:
                 wanted = step.filled or step.progress == 1
             if step.snapshot is not None and wanted:
@@ -123,7 +123,7 @@ class Run:
                 self.newest = Entry(self._steps_done, unseen)
                 if self.destination is None:
                     self.history.add(self.newest)
-            picture = unseen if held or self._pictures.due else None
+            picture = unseen if held or step.stage or self._pictures.due else None
             if held or (self._undrawn is None and (picture is not None or self._progress.due)):
                 kernel = None if step.kernel is None else step.kernel()
                 report = Report(

@@ -7,13 +7,13 @@ from functools import cached_property
 import numpy as np
 
 from napari_delad.background.trend import objects_are_dark, polynomial_trend, robust_spread
-from napari_delad.image import Array, filled
+from napari_delad.engines.core import is_halo
+from napari_delad.image import Array, StoredArray, filled
 from napari_delad.pipeline.frame import Frame, Lighting
 from napari_delad.pipeline.gauge import ALIKE, Gauge
 from napari_delad.pipeline.stack import Index, Stack
 from napari_delad.pipeline.survey import RawFrame
 from napari_delad.pipeline.validity import UNKNOWN_SHOULDER, Patch, least_shoulder
-from napari_delad.psf.geometric import is_halo
 from napari_delad.settings.recipe import Recipe
 
 REFERENCE_FRAMES = 4
@@ -47,7 +47,10 @@ class Channel:
         halo, shoulder = None, least_shoulder(psf)
         if psf is not None and self._sparse and is_halo(psf) and self.dark:
             halo, shoulder = psf, min(shoulder, UNKNOWN_SHOULDER)
-        if shoulder != self.shoulder or not np.array_equal(halo, self._lighting.halo):
+        old, new = (
+            each if each is None else StoredArray(each) for each in (self._lighting.halo, halo)
+        )
+        if shoulder != self.shoulder or old != new:
             first = self.first if shoulder == self.shoulder else None
             self.shoulder, self._latest = shoulder, None
             self._lighting = replace(self._lighting, halo=halo)

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from napari_delad.engines.camera import Camera, photon_limited
+from napari_delad.engines.core import is_halo
 from napari_delad.engines.delad.landweber import WEIGHTS
 from napari_delad.engines.noise import Statistics
 from napari_delad.image import Array, binned
 from napari_delad.pipeline.channel import Channel
-from napari_delad.psf.geometric import is_halo
 from napari_delad.settings.methods import DeladSettings, FastSettings
 from napari_delad.settings.recipe import Recipe
 
@@ -42,7 +42,7 @@ def choose_method(channel: Channel, psf: Array, recipe: Recipe) -> Choice:
     if statistics.misfit > statistics.noise and not photon_limited(camera):
         return Choice("fast", "what the PSF cannot explain outweighs the noise")
     gains = expected_gains(
-        evidence(channel.gauge.scale.scaled(channel.liveliest.grey), statistics, camera)
+        evidence(channel.gauge.scale.scaled(channel.liveliest.grey), psf, statistics, camera)
     )
     if gains.max() <= DELAD_MARGIN_DB:
         return Choice("delad")
@@ -50,7 +50,7 @@ def choose_method(channel: Channel, psf: Array, recipe: Recipe) -> Choice:
     return Choice(RIVALS[int(gains.argmax())], reason)
 
 
-def evidence(plane: Array, statistics: Statistics, camera: Camera) -> list[float]:
+def evidence(plane: Array, psf: Array, statistics: Statistics, camera: Camera) -> list[float]:
     """Numbers that describe a scaled plane's spectrum, noise, PSF and sparsity."""
     thin = plane[(slice(None, None, 1 + min(plane.shape) // 512),) * 2]
     light = np.sort(binned(thin, min(4, *thin.shape)), axis=None)
@@ -63,10 +63,18 @@ def evidence(plane: Array, statistics: Statistics, camera: Camera) -> list[float
         log(camera.peak / camera.noise),
         log(statistics.detail / camera.peak),
         log(camera.core.norm),
+        _lopsidedness(psf),
         log(max((middle - ground) / camera.peak, 1e-3)),
         log(max((bright - ground) / camera.peak, 1e-3)),
         float(photon_limited(camera)),
     ]
+
+
+def _lopsidedness(psf: Array) -> float:
+    """0 for a round PSF, and 1 for a long shake, which makes the border hard to restore."""
+    side = max(psf.shape) | 1
+    square = np.pad(psf, [(side // 2 - n // 2, side // 2 - (n - 1) // 2) for n in psf.shape])
+    return float(np.abs(square - np.rot90(square)).sum() / (2 * square.sum()))
 
 
 def terms(standard: Array) -> Array:

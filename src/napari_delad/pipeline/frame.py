@@ -115,8 +115,8 @@ class Frame:
         return outside
 
     def _finite(self, raw: Array, box: Box) -> Array:
-        if self._field is not None:
-            raw = np.where(self._outside(box), enlarged(self._field[1], FIELD_BIN, box), raw)
+        if self._field is not None and (outside := self._outside(box)) is not None:
+            raw = np.where(outside, enlarged(self._field[1], FIELD_BIN, box), raw)
         if self.survey.complete:
             return raw
         finite = np.isfinite(raw).any() or self.survey.blank

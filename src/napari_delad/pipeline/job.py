@@ -8,6 +8,7 @@ from math import prod
 
 import numpy as np
 
+from napari_delad.engines.delad.schedules import STAGE_PHASE
 from napari_delad.events import Result, Step
 from napari_delad.image import Array, Box, StoredArray, box_shape
 from napari_delad.pipeline.calibration import Calibration, calibrate
@@ -123,8 +124,9 @@ class Job:
                 if restored and restorer.engine.open_ended:
                     self._open_ended = pieces
                 progress = 1 - (1 - self._start) * (1 - step.progress)
+                snapshot = partial(self._alone, piece, progress == 1)
                 yield Step(
-                    step.phase, progress, step.loss, partial(self._alone, piece, progress == 1)
+                    step.phase, progress, step.loss, snapshot, stage=step.phase == STAGE_PHASE
                 )
             elif step.progress < 1:
                 progress = self._progress(size * step.progress)
@@ -186,8 +188,8 @@ class Job:
         before, after = self._light
         if before > 0 and abs(after / before - 1) > NOTED_SCALE:
             notes += (
-                f"The result holds {after / before:.2f} times the input's light, since blur carries "
-                "light across the ends of a stack and restoring returns it to its source.",
+                f"The result holds {after / before:.2f} times the input's light, since blur "
+                "carries light across the ends of a stack and restoring returns it to its source.",
             )
         return Result(image, self._psf, tuple(stages), recipe, notes, finished)
 

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from napari_delad.engines.blur import ALIGNMENT
+from napari_delad.engines.core import is_halo
 from napari_delad.image import Array, box_shape, check_size, whole_box
 from napari_delad.pipeline.known import known_psf
 from napari_delad.pipeline.restorer import Restorer
 from napari_delad.pipeline.scene import Scene
 from napari_delad.pipeline.stack import Index, Region
 from napari_delad.pipeline.tiles import widened
-from napari_delad.psf.geometric import is_halo
 from napari_delad.settings.psf import FITTED_SETTING
 from napari_delad.settings.recipe import Recipe
 
@@ -26,6 +26,7 @@ ONE_GO_PIXELS = 400**2  # smaller regions are so quick that a rough answer would
 class Answer(NamedTuple):
     pixels: Array
     exact: bool
+    method: str = "fast"
 
 
 def preview(
@@ -45,9 +46,8 @@ def preview(
     colours = []
     for answers in frames:
         for answer in answers:
+            colours += [answer.pixels] if answer and answer.exact else []
             yield None
-        assert answer is not None
-        colours.append(answer.pixels)
     yield Answer(np.concatenate(colours, scene.stack.axes.index("S")), exact=True)
 
 
@@ -73,7 +73,7 @@ def _preview_frame(
     rough = ROUGH_ITERATIONS if prod(box_shape(tile.outer)) > ONE_GO_PIXELS else 0
     for done, piece in enumerate(restorer.attempt(frame, tile), 1):
         exact = piece.step.progress == 1
-        yield Answer(piece.pixels(), exact) if exact or done == rough else None
+        yield Answer(piece.pixels(), exact, recipe.method) if exact or done == rough else None
         if exact:
             return
 

@@ -44,20 +44,6 @@ def with_sharp_share(psf: Array, share: float) -> Array:
     return np.asarray(mixed)
 
 
-def is_halo(psf: Array) -> bool:
-    """Whether a PSF is a sharp core in a round halo, whose transfer falls slowly and never to 0."""
-    if psf.ndim != 2 or min(psf.shape) < 9:
-        return False
-    for profile in (psf.sum(0), psf.sum(1)):
-        phases = np.outer(
-            np.arange(1, 17) * np.pi / 32, np.arange(len(profile)) - len(profile) // 2
-        )
-        transfer = np.cos(phases) @ profile
-        if not (transfer.min() > 0 and 0.05 * transfer[3] < transfer[-1] < 0.45):
-            return False
-    return True
-
-
 def _round(radius_px: float, profile: Callable[[Array, float], Array]) -> Array:
     """The pixels of a `profile`, a function of the distance and the radius at which it ends."""
     radius = max(radius_px, 0.25)

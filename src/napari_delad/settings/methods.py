@@ -56,7 +56,8 @@ class DeladSettings(Settings):
         ge=0,
         le=100_000,
         title="DELAD steps",
-        description="How many self-supervised steps to take on the image itself. Left out, the schedule decides.",
+        description="How many self-supervised steps to take on the image itself. Left out, the "
+        "schedule decides.",
     )
     hessian: float = Field(
         1,

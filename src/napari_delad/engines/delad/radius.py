@@ -70,7 +70,7 @@ def vote(planes: Sequence[Array]) -> Generator[float, None, Vote]:
         factor = max(min(radius / WORKING_RADIUS, smallest / LEAST_SIDE), 1)
         logits = torch.cat([_regions(plane, factor) for plane in planes])
         by_radius, by_share = (
-            part.softmax(1).numpy() for part in logits.split([len(LOG_RADII), len(SHARP_SHARES)], 1)
+            part.softmax(1).numpy() for part in logits.tensor_split([len(LOG_RADII)], 1)
         )
         own = by_radius @ LOG_RADII
         telling = by_radius @ LOG_RADII**2 - own**2 < LOG_RADII.var() / 2
@@ -103,7 +103,8 @@ def _regions(plane: Array, factor: float) -> Tensor:
     """A row of log-likelihoods for each region in the middle of a plane."""
     starts = [max(n - round(MOST_SIDE * factor), 0) // 2 for n in plane.shape]
     middle = plane[tuple(slice(at, n - at) for at, n in zip(starts, plane.shape, strict=True))]
-    return _voter()(reduced(middle, factor))[0].flatten(1).T
+    logits: Tensor = _voter()(reduced(middle, factor))
+    return logits[0].flatten(1).T
 
 
 @cache

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from napari_delad.engines.blur import squared
+from napari_delad.engines.core import is_halo
 from napari_delad.engines.delad.conditions import (
     OUTLINE_STEP,
     edof_conditions,
@@ -19,7 +20,6 @@ from napari_delad.engines.delad.landweber import Inputs, trained_network
 from napari_delad.engines.differences import power
 from napari_delad.engines.problem import Problem
 from napari_delad.engines.start import continued, smooth_part
-from napari_delad.psf.geometric import is_halo
 from napari_delad.settings.recipe import Recipe
 
 FIRST_FILL_STEPS, LATER_FILL_STEPS = 6, 2
