@@ -8,7 +8,6 @@ from numpy.random import Generator
 from torch.nn.functional import cross_entropy
 
 from napari_delad.engines.delad.radius import (
-    LINEAR_SWEEP,
     LOG_RADII,
     REGION,
     SHARP_SHARES,
@@ -20,6 +19,7 @@ from training.scenes import log_uniform
 from training.waters import water
 
 STEPS, BATCH, CROP, STOCK, STEPS_PER_FRAME = 12_000, 12, 2 * REGION, 2000, 3
+LINEAR_SWEEP = 1.25  # a linear sweep looks like a sinusoidal one that is this much narrower
 OPAQUE = 0.2  # so that the vote goes by a halo's shape, and not by how faint the objects are
 Example = tuple[torch.Tensor, np.ndarray]
 

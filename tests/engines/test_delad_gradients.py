@@ -9,10 +9,11 @@ from scipy import fft, ndimage
 from skimage.metrics import structural_similarity
 
 from napari_delad.engines.blur import Blur
-from napari_delad.engines.delad import patches, stencil
+from napari_delad.engines.delad import stencil
 from napari_delad.engines.delad.network import Network
 from napari_delad.engines.differences import pairs
 from napari_delad.engines.noise import Statistics
+from napari_delad.engines.refinement import patches
 from napari_delad.engines.refinement.loss import Loss
 from napari_delad.engines.refinement.penalties import Bounds, Hessian, Sparsity
 from napari_delad.engines.refinement.ssim import Dissimilarity
@@ -72,14 +73,6 @@ def test_network_matches_autograd(shape, monkeypatch):
     network.backward(upstream)
     np.testing.assert_allclose(network.gradients[0], images.grad, atol=1e-12)
     np.testing.assert_allclose(network.gradients[1], layers.grad, atol=1e-10)
-
-
-def test_a_pass_through_start_gives_the_start_back():
-    blur = blur_for((9, 12))
-    first, last = (0.1 + 0.8 * random(*blur.grid, seed=seed) for seed in (1, 2))
-    network = Network(blur, first)
-    network.start_at(first, last)
-    np.testing.assert_allclose(network.forward(), last, atol=1e-10)
 
 
 def test_ssim_matches_scikit_image():

@@ -37,7 +37,7 @@ def test_admm_reaches_the_least_squares_solution(floor, monkeypatch):
         None,
         None,
     )
-    *_, last = fast.restore(problem, Recipe().changed(exponent=2, iterations=1500))
+    *_, last = fast.restore(problem, Recipe().changed(exponent=2, iterations=1500, refinement=0))
 
     weights = prior.Prior(problem, Recipe().changed(exponent=2))
     basis = np.eye(np.prod(blur.grid)).reshape(-1, *blur.grid)
@@ -73,7 +73,7 @@ def test_small_particles_keep_their_size_and_noise_adds_none(count, radius):
     discs = ndimage.distance_transform_edt(scene == 0) <= 4.5
     blurred = fftconvolve(150.0 * discs, simulate_psf("edof", radius_px=radius), "same")
     image = np.random.default_rng(0).normal(200 - blurred)
-    result = deconvolve(image, preset="edof", method="fast", radius_px=radius).image
+    result = deconvolve(image, preset="edof", radius_px=radius).image
     areas = np.bincount(ndimage.label(result < 190)[0].ravel())[1:]
     assert np.count_nonzero(areas > 12) == count and len(areas) <= count + 2
     assert np.sqrt((result < 190).sum() / discs.sum()) == pytest.approx(1, abs=0.1)
@@ -84,16 +84,16 @@ def test_skipping_empty_water_changes_nothing_visible(monkeypatch):
     scene[:30, 100:160], scene[500:504, 600:604], scene[700:760, 300] = 150, 100, 60
     psf = simulate_psf("edof", radius_px=12)
     image = np.random.default_rng(0).normal(200 - fftconvolve(scene, psf, "same"))
-    found = []
+    found, occupied_parts = [], empty.occupied_parts
 
     def watched(problem):
-        found.extend(boxes := empty.occupied_parts(problem))
+        found.extend(boxes := occupied_parts(problem))
         return boxes
 
-    monkeypatch.setattr(fast, "occupied_parts", watched)
-    skipping = deconvolve(image, preset="edof", method="fast", radius_px=12).image
-    monkeypatch.setattr(fast, "occupied_parts", lambda problem: None)
-    whole = deconvolve(image, preset="edof", method="fast", radius_px=12).image
+    monkeypatch.setattr(empty, "occupied_parts", watched)
+    skipping = deconvolve(image, preset="edof", radius_px=12).image
+    monkeypatch.setattr(empty, "occupied_parts", lambda problem: None)
+    whole = deconvolve(image, preset="edof", radius_px=12).image
     assert sum(scene[box].sum() for box in found) == scene.sum()
     assert sum(scene[box].size for box in found) < 0.15 * scene.size
     assert max(np.abs(skipping - whole)[box].max() for box in found) < 3

@@ -9,8 +9,7 @@ from simulated import bell, blocks, blurred, rms
 
 from napari_delad import deconvolve, iterate
 from napari_delad.engines.blur import Blur
-from napari_delad.engines.delad import trained
-from napari_delad.engines.delad.landweber import WEIGHTS
+from napari_delad.engines.delad import landweber, trained
 from napari_delad.engines.differences import power
 from napari_delad.engines.noise import noise_bands
 from napari_delad.engines.problem import Problem
@@ -38,6 +37,20 @@ def test_a_masked_step_minimises_the_damped_misfit(monkeypatch):
     normal = seen.T @ seen + 0.05 * slopes @ slopes.T + 1e-3 * np.eye(len(basis))
     expected = np.linalg.solve(normal, seen.T @ (y[~missing] - seen @ x.numpy().ravel()))
     np.testing.assert_allclose(change.ravel(), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("edof", [False, True])
+def test_a_layer_gives_the_same_in_bands_as_on_the_whole(monkeypatch, edof):
+    torch.manual_seed(0)
+    layer, maps, conditions = landweber.Layer(8, edof), torch.randn(2, 9, 51, 22), torch.randn(2, 6)
+
+    def twice():
+        features = []
+        return [layer(maps, features, conditions) for _ in range(2)][1].detach()
+
+    whole = twice()
+    monkeypatch.setattr(landweber, "BAND_PIXELS", 1)
+    np.testing.assert_allclose(twice(), whole, atol=1e-5)
 
 
 def test_each_stage_is_shown_when_it_is_computed_and_never_changes():
@@ -72,4 +85,4 @@ def test_the_noise_bands_of_white_noise_are_its_deviation():
 
 
 def test_the_shipped_weights_are_small():
-    assert 0 < sum(path.stat().st_size for path in WEIGHTS.iterdir()) < 2e6
+    assert 0 < sum(path.stat().st_size for path in landweber.WEIGHTS.iterdir()) < 2e6

@@ -8,6 +8,8 @@ import numpy as np
 
 from napari_delad.image import Array
 
+SHAKEN = 0.4  # the `lopsidedness` above which a PSF is a path; a 2:1 ellipse has about this
+
 
 @dataclass(frozen=True)
 class Core:
@@ -49,6 +51,13 @@ def is_halo(psf: Array) -> bool:
         if not (transfer.min() > 0 and 0.05 * transfer[3] < transfer[-1] < 0.45):
             return False
     return True
+
+
+def lopsidedness(psf: Array) -> float:
+    """0 for a round plane PSF, and 1 for a long shake, which makes the border hard to restore."""
+    side = max(psf.shape) | 1
+    square = np.pad(psf, [(side // 2 - n // 2, side // 2 - (n - 1) // 2) for n in psf.shape])
+    return float(np.abs(square - np.rot90(square)).sum() / (2 * square.sum()))
 
 
 def _contrast(psf: Array, axis: int, distance: int) -> float:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from napari_delad.engines.camera import Camera, photon_limited
-from napari_delad.engines.core import is_halo
+from napari_delad.engines.core import SHAKEN, is_halo, lopsidedness
 from napari_delad.engines.delad.landweber import WEIGHTS
 from napari_delad.engines.noise import Statistics
 from napari_delad.image import Array, binned
@@ -39,8 +39,11 @@ def choose_method(channel: Channel, psf: Array, recipe: Recipe) -> Choice:
     if recipe.fast != FastSettings():
         return Choice("fast", "its settings were given")
     statistics = channel.gauge.statistics(psf, recipe.noise)
-    if statistics.misfit > statistics.noise and not photon_limited(camera):
-        return Choice("fast", "what the PSF cannot explain outweighs the noise")
+    if not photon_limited(camera):
+        if lopsidedness(psf) > SHAKEN:
+            return Choice("fast", "the blur is a shake")
+        if statistics.misfit > statistics.noise:
+            return Choice("fast", "what the PSF cannot explain outweighs the noise")
     gains = expected_gains(
         evidence(channel.gauge.scale.scaled(channel.liveliest.grey), psf, statistics, camera)
     )
@@ -63,18 +66,11 @@ def evidence(plane: Array, psf: Array, statistics: Statistics, camera: Camera) -
         log(camera.peak / camera.noise),
         log(statistics.detail / camera.peak),
         log(camera.core.norm),
-        _lopsidedness(psf),
+        lopsidedness(psf),
         log(max((middle - ground) / camera.peak, 1e-3)),
         log(max((bright - ground) / camera.peak, 1e-3)),
         float(photon_limited(camera)),
     ]
-
-
-def _lopsidedness(psf: Array) -> float:
-    """0 for a round PSF, and 1 for a long shake, which makes the border hard to restore."""
-    side = max(psf.shape) | 1
-    square = np.pad(psf, [(side // 2 - n // 2, side // 2 - (n - 1) // 2) for n in psf.shape])
-    return float(np.abs(square - np.rot90(square)).sum() / (2 * square.sum()))
 
 
 def terms(standard: Array) -> Array:

@@ -6,11 +6,12 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from napari_delad.background.trend import objects_are_dark
-from napari_delad.engines.delad.radius import LINEAR_SWEEP, vote
+from napari_delad.engines.delad.radius import first_guess
 from napari_delad.errors import InputError
 from napari_delad.events import Step
 from napari_delad.image import Array
 from napari_delad.pipeline.channel import Channel
+from napari_delad.pipeline.halo import voted_radius
 from napari_delad.pipeline.relay import outcome, relayed
 from napari_delad.pipeline.scene import Scene
 from napari_delad.psf.build import build_psf
@@ -21,7 +22,6 @@ from napari_delad.settings.recipe import FIELDS, Recipe
 SMALLEST_SIDE = 32
 # Sharp images are fitted with widths up to these.
 SHARP = {"edof": 4.0, "gaussian": 0.8, "defocus": 1.3}
-WIDEST_HALO = 300
 MOSTLY_SHARP = 0.55
 T = TypeVar("T")
 
@@ -62,26 +62,24 @@ def _fit_halo(channel: Channel, recipe: Recipe) -> Generator[Step, None, Fit | N
     planes = [plane for frame in channel.references for plane in frame.uncorrected()]
     dark = objects_are_dark(planes[0]) if recipe.objects == "auto" else recipe.objects == "dark"
     if not dark or min(frame.survey.low for frame in channel.references) < 0:
-        # The vote is on shadows in a light.
+        # The networks know only shadows in a light.
         low, high = min(map(np.min, planes)), max(map(np.max, planes))
         planes = [(plane - low if dark else high - plane) + (high - low) for plane in planes]
-    found = yield from _reported(vote(planes))
-    radius = found.radius_px * (LINEAR_SWEEP if recipe.psf.sweep == "linear" else 1)
-    settings = {"radius_px": _rounded(radius)}
-    if found.sharp_share:
-        if found.sharp_share > MOSTLY_SHARP:
-            return None
-        settings["radius_px"] = min(settings["radius_px"], WIDEST_HALO)
-        settings["sharp_share"] = recipe.psf.sharp_share or _rounded(found.sharp_share)
-    elif not found.regions or not SHARP["edof"] < radius < WIDEST_HALO:
+    guess, title = first_guess(planes), FIELDS["radius_px"].title
+    if guess is None or guess.sharp_share > MOSTLY_SHARP:
+        return None
+    if guess.sharp_share:
+        radius, share = _rounded(guess.radius_px), recipe.psf.sharp_share or guess.sharp_share
+        note = f"{title} fitted to the image: {radius:g}, and {share:.0%} of the light stays sharp."
+        return Fit({"radius_px": radius, "sharp_share": _rounded(share)}, note)
+    vote = yield from _reported(voted_radius(planes, guess.radius_px, recipe))
+    if vote is None or vote.radius_px <= SHARP["edof"]:
         return None
     note = (
-        f"{FIELDS['radius_px'].title} fitted to the image: {settings['radius_px']:g}. Of the "
-        f"{found.regions} regions that voted, {found.agreeing:.0%} came within a quarter of that."
+        f"{title} fitted to the image: {_rounded(vote.radius_px):g}. Of the {vote.regions} regions "
+        f"that voted, {vote.agreeing:.0%} came within a quarter of that."
     )
-    if found.sharp_share:
-        note += f" {settings['sharp_share']:.0%} of the light stays sharp."
-    return Fit(settings, note)
+    return Fit({"radius_px": _rounded(vote.radius_px)}, note)
 
 
 def missing_width(scene: Scene, recipe: Recipe) -> dict[str, float]:

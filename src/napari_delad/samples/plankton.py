@@ -4,9 +4,10 @@ import numpy as np
 from scipy import fft
 
 from napari_delad.image import Array
+from napari_delad.psf.sweep import sweep_transfer
 from napari_delad.samples import Sample
 from napari_delad.samples.organisms import KINDS, Sketch
-from napari_delad.samples.sweep import cast, dust_shadow, frequencies, shadowgraph, sweep_transfer
+from napari_delad.samples.sweep import cast, dust_shadow, frequencies, shadowgraph
 from napari_delad.settings.presets import with_preset
 from napari_delad.settings.recipe import Recipe
 

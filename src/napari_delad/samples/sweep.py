@@ -1,40 +1,17 @@
-"""How a focus sweep images shadows at different depths, and dust near the sensor."""
+"""Simulate how a focus sweep images shadows at different depths, and dust near the sensor."""
 
 from collections.abc import Sequence
-from functools import cache
 
 import numpy as np
 from numpy.random import Generator
 from scipy import fft
-from scipy.special import j1
 
 from napari_delad.image import Array
-
-_PHASES = np.expm1(np.linspace(0, 7, 700))
-
-
-@cache
-def _transfer_table(depth: float, sweep: str, soft: bool) -> Array:
-    """The mean over a sweep of the transfer of a defocus disc, or of a Gaussian as wide."""
-    time = (np.arange(1500) + 0.5) / 750 - 1
-    focus = np.sin(time * np.pi / 2) if sweep == "sinusoidal" else time
-    phase = _PHASES[:, None] * np.abs(focus - depth) + 1e-9
-    return np.asarray((np.exp(-(phase**2) / 8) if soft else 2 * j1(phase) / phase).mean(1))
 
 
 def frequencies(side: int) -> Array:
     """The size of each frequency of a square's real FFT, in radians a pixel."""
     return np.asarray(2 * np.pi * np.hypot(fft.fftfreq(side)[:, None], fft.rfftfreq(side)), "f4")
-
-
-def sweep_transfer(
-    k: Array, radius_px: float, depth: float, sweep: str = "sinusoidal", soft: bool = False
-) -> Array:
-    """`depth` is 0 in the middle of the sweep and 1 at its ends, which doubles the halo."""
-    table = _transfer_table(depth, sweep, soft).astype(np.float32)
-    place = np.minimum(np.log1p(k * np.float32(radius_px)) * np.float32(699 / 7), 698)
-    below = place.astype(int)
-    return np.asarray(table[below] + np.diff(table)[below] * (place - np.floor(place)))
 
 
 def shadowgraph(layers: Sequence[Array], transfers: Sequence[Array]) -> tuple[Array, Array]:

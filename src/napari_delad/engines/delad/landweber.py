@@ -22,6 +22,8 @@ from torch import Tensor, nn
 
 STAGES, CONDITIONS = 4, 6
 WIDTHS = {"general": 32, "edof": 24}
+POOL = 4  # it is also how far the last three convolutions reach
+BAND_PIXELS = 80_000
 WEIGHTS = Path(__file__).with_name("weights")
 Kind = Literal["general", "edof"]
 Module = TypeVar("Module", bound=nn.Module)
@@ -67,20 +69,38 @@ class Layer(nn.Module):
             for n in (1, 2) * edof
         )
 
-    def forward(
-        self, maps: Tensor, features: Tensor | None, conditions: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Return the change to the scene, at half size, and the features for the next layer."""
-        hidden = self.entry(maps) * (1 + self.gains(conditions))[..., None, None]
-        hidden = (hidden if features is None else hidden.add_(features)).relu_()
-        mixed = self.near(hidden)
+    def forward(self, maps: Tensor, features: list[Tensor], conditions: Tensor) -> Tensor:
+        """Return the change to the scene, at half size, and renew the `features`.
+
+        These are kept in bands of rows, so that a CPU works on a large plane within its cache.
+        """
+        depth, width = maps.shape[2:]
+        rows = max(BAND_PIXELS // width // POOL, 4) * POOL if maps.is_cpu else depth
+        tops, gains = range(0, depth, rows), (1 + self.gains(conditions))[..., None, None]
+        hidden = []
+        for top in tops:
+            first = max(top - 1, 0)
+            band = self.entry(maps[:, :, first : top + rows + 1])[:, :, top - first :][:, :, :rows]
+            band = torch.addcmul(features.pop(0), band, gains) if features else band * gains
+            hidden.append(band.relu_())
         if self.wide:
-            wide = self.wide[1](self.wide[0](F.avg_pool2d(hidden, 4, ceil_mode=True)).relu_())
-            mixed += F.interpolate(wide, scale_factor=4, mode="bilinear")[
-                ..., : maps.shape[2], : maps.shape[3]
-            ]
-        hidden = self.far(mixed.relu_()).add_(hidden)
-        return self.exit(hidden.relu()), hidden
+            wide = torch.cat([F.avg_pool2d(band, POOL, ceil_mode=True) for band in hidden], 2)
+            wide = self.wide[1](self.wide[0](wide).relu_())
+
+        changes, above = [], hidden[0][:, :, :0]
+        for top in tops:
+            own, skip = hidden.pop(0), above.shape[2]
+            band = torch.cat([above, own, *(below[:, :, :POOL] for below in hidden[:1])], 2)
+            mixed, above = self.near(band), own[:, :, -POOL:]
+            if self.wide:
+                first = max((top - skip) // POOL - 1, 0)
+                context = wide[:, :, first : (top + rows) // POOL + 2]
+                context = F.interpolate(context, scale_factor=POOL, mode="bilinear")
+                mixed += context[:, :, top - skip - POOL * first :][:, :, : band.shape[2], :width]
+            band = self.far(mixed.relu_()).add_(band)
+            features.append(band[:, :, skip : skip + rows])
+            changes.append(self.exit(band.relu())[:, :, skip : skip + rows])
+        return torch.cat(changes, 2)
 
 
 class LandweberNetwork(nn.Module):
@@ -96,33 +116,36 @@ class LandweberNetwork(nn.Module):
 
     def forward(self, inputs: Inputs) -> Iterator[Tensor]:
         """Yield x(1) to x(4). For EDOF, what lies beyond 0..1 is then to be cut off."""
-        x, features, k2 = inputs.start, None, inputs.k2
+        x, features, k2 = inputs.start, list[Tensor](), inputs.k2
         dims, each = tuple(range(1, x.ndim)), (-1, *[1] * (x.ndim - 1))
-        for k, layer in enumerate(self.layers):
+        k = k2.sqrt()
+        for number, layer in enumerate(self.layers):
             assert isinstance(layer, Layer)
             a, b, c = (part.view(each) for part in layer.damping(inputs.conditions).exp().T)
-            damping = inputs.noise_power * (a * k2.sqrt() + (b + c * k2) * k2) + 1e-9
+            damping = (torch.addcmul(b, c, k2) * k2).addcmul_(a, k) * inputs.noise_power + 1e-9
             x = x.clamp(0, 1) if self.absolute else x
             change, guide = inputs.step(x, damping), inputs.guide
             z = x + change
             if not self.absolute:
                 through = inputs.noise_power * inputs.passed / (inputs.passed + damping).square()
                 guide = through.mean(dims, keepdim=True).sqrt() * inputs.detail * guide
-            maps = self._maps(z, change if k else torch.zeros_like(z), guide)
+            maps = self._maps(z, change if number else torch.zeros_like(z), guide)
             conditions = inputs.conditions.repeat_interleave(len(maps) // len(x), 0)
-            cleaning, features = layer(maps, features, conditions)
-            yield (x := z + F.pixel_shuffle(cleaning, 2).view(z.shape))
+            cleaning = layer(maps, features, conditions).movedim(1, -1).unflatten(-1, (2, 2))
+            yield (x := z + cleaning.transpose(2, 3).reshape(z.shape))
 
     def _maps(self, z: Tensor, change: Tensor, guide: Tensor) -> Tensor:
         """The layer's nine inputs at half size. A volume's planes become a batch."""
-        planes = torch.stack([z, change], -3).flatten(0, -4)
-        maps = F.pixel_unshuffle(planes, 2)
+        height, width = (n // 2 for n in z.shape[-2:])
+        maps = z.new_empty(z.shape[:-2].numel(), height, width, 9)
+        for start, source in ((0, z), (4, change)):
+            squares = source.reshape(-1, height, 2, width, 2).transpose(2, 3)
+            maps[..., start : start + 4].unflatten(-1, (2, 2)).copy_(squares)
+        maps[..., 8] = guide.expand(*z.shape[:-2], height, width).reshape(-1, height, width)
         if not self.absolute:
-            level = F.avg_pool2d(planes[:, :1], 2)
-            level = F.avg_pool2d(level, 3, 1, 1, count_include_pad=False)
-            maps = torch.cat([maps[:, :4] - level, maps[:, 4:]], 1)
-        guide = guide.expand(*z.shape[:-2], *maps.shape[-2:]).reshape(-1, 1, *maps.shape[-2:])
-        return torch.cat([maps, guide], 1).contiguous(memory_format=torch.channels_last)
+            level = F.avg_pool2d(z.reshape(-1, 1, *z.shape[-2:]), 2)
+            maps[..., :4] -= F.avg_pool2d(level, 3, 1, 1, count_include_pad=False).movedim(1, -1)
+        return maps.movedim(-1, 1)
 
 
 @cache

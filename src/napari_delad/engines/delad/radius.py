@@ -1,11 +1,11 @@
-"""Let the regions of EDOF frames vote on the blur, through a small trained network.
+"""Guess an EDOF frame's blur with a small trained network.
 
 The network sees a frame reduced so that the halo is about `WORKING_RADIUS` pixels wide, and only
 its local contrasts, so it needs no background. Each place gives a log-likelihood for the halo's
 radius and one for the share of the light that stays sharp. These add up over regions and frames.
 """
 
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from functools import cache
 from math import exp, log
 from typing import NamedTuple
@@ -22,12 +22,11 @@ from napari_delad.image import Array, binned
 WORKING_RADIUS = 7.0
 LOG_RADII = np.linspace(log(2), log(24), 14)  # in the pixels of a reduced frame
 SHARP_SHARES = np.array([0, 0.05, 0.07, 0.1, 0.14, 0.2, 0.3, 1])
-LINEAR_SWEEP = 1.25  # a linear sweep looks like a sinusoidal one that is this much narrower
-FIRST_GUESS_PX, ROUNDS, SETTLED = 40.0, 5, 0.15
+FIRST_GUESS_PX, WIDEST_GUESS_PX, ROUNDS, SETTLED = 40.0, 130.0, 3, 0.2
 REGION = 28  # places a side, as in training
 LEAST_SIDE, MOST_SIDE = 24, 512  # of a reduced frame
 DOUBT = 0.01  # the chance that a region shows something else altogether
-AGREEING = log(1.25)
+SURE = 0.01  # a sharp share is believed if the chance of none is below this
 
 
 class Voter(nn.Module):
@@ -54,35 +53,33 @@ class Voter(nn.Module):
         return F.avg_pool2d(places, REGION, ceil_mode=True, divisor_override=2 * REGION)
 
 
-class Vote(NamedTuple):
+class Guess(NamedTuple):
     radius_px: float
     sharp_share: float
-    regions: int
-    """How many tell one radius from another."""
-    agreeing: float
-    """The share of those that, by themselves, come within a quarter of the radius."""
 
 
-def vote(planes: Sequence[Array]) -> Generator[float, None, Vote]:
-    """Vote at the scale that the last round has found, until that settles. Yields its progress."""
+def first_guess(planes: Sequence[Array]) -> Guess | None:
+    """Vote at the scale that the last round has found. Return None if no region shows an object."""
     radius, smallest = FIRST_GUESS_PX, min(min(plane.shape) for plane in planes)
-    for done in range(1, ROUNDS + 1):
+    guess = None
+    for _ in range(ROUNDS):
         factor = max(min(radius / WORKING_RADIUS, smallest / LEAST_SIDE), 1)
         logits = torch.cat([_regions(plane, factor) for plane in planes])
         by_radius, by_share = (
             part.softmax(1).numpy() for part in logits.tensor_split([len(LOG_RADII)], 1)
         )
-        own = by_radius @ LOG_RADII
-        telling = by_radius @ LOG_RADII**2 - own**2 < LOG_RADII.var() / 2
-        found = float(_joint(by_radius[telling] if telling.any() else by_radius) @ LOG_RADII)
-        radius, before = factor * exp(found), radius
-        yield done / ROUNDS
+        telling = by_radius @ LOG_RADII**2 - (by_radius @ LOG_RADII) ** 2 < LOG_RADII.var() / 2
+        telling |= by_share[:, 0] < 0.1
+        if not telling.any():
+            radius /= 2  # small objects may show at a finer scale
+            continue
+        before, shares = radius, _joint(by_share[telling])
+        radius = min(factor * exp(_joint(by_radius[telling]) @ LOG_RADII), WIDEST_GUESS_PX)
+        share = exp(np.average(np.log(SHARP_SHARES[1:]), 0, shares[1:])) * (shares[0] < SURE)
+        guess = Guess(radius, float(share))
         if abs(log(radius / before)) < SETTLED:
             break
-    shares = _joint(by_share[telling] if telling.any() else by_share)
-    share = 0 if shares[0] > 0.05 else exp(np.average(np.log(SHARP_SHARES[1:]), 0, shares[1:]))
-    agreeing = np.abs(own[telling] - found) < AGREEING
-    return Vote(radius, share, len(agreeing), float(agreeing.sum() / max(len(agreeing), 1)))
+    return guess
 
 
 def _joint(chances: Array) -> Array:

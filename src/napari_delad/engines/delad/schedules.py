@@ -6,6 +6,7 @@ from itertools import count, islice
 
 from torch import Tensor
 
+from napari_delad.engines.core import SHAKEN, lopsidedness
 from napari_delad.engines.delad.paper import PaperSchedule
 from napari_delad.engines.delad.trained import edof_stages, general_stages, suits_edof_network
 from napari_delad.engines.empty import on_occupied_parts
@@ -15,9 +16,8 @@ from napari_delad.settings.recipe import Recipe
 
 STAGE_PHASE, PHASE = "Landweber stages", "DELAD"
 SHOWN_STAGES = 3  # the last is the result itself
-# How firmly the self-supervised steps are held to the trained start, over the loss's curvature. One
-# PSF describes no depth of a sweep well, so there the data term must not undo what the layers did.
-TETHER, EDOF_TETHER = 0.1, 4.0
+# One PSF describes no depth of a sweep well, so the data term must not undo what the layers did.
+EDOF_TETHER = 4.0
 
 
 def restore(problem: Problem, recipe: Recipe) -> Iterator[Iterate]:
@@ -33,13 +33,7 @@ def restore(problem: Problem, recipe: Recipe) -> Iterator[Iterate]:
 def _from_trained_weights(problem: Problem, recipe: Recipe, edof: bool) -> Iterator[Iterate]:
     """The stages, and then steps that fit the last stage's correction ``m`` to the image."""
     settings, blur = recipe.delad, problem.blur
-    steps = settings.steps
-    if steps is None:
-        # The layers were trained on planes, and know nothing of the settings of the priors.
-        helps = (
-            problem.observed.ndim == 3 or settings.hessian != 1 or (recipe.sparsity and not edof)
-        )
-        steps = STEPS if helps else 0
+    steps = _helpful_steps(problem, recipe, edof) if settings.steps is None else settings.steps
     total, stages = settings.landweber_stages + steps / 2, list[Tensor]()
 
     def shown() -> list[Tensor]:
@@ -57,11 +51,19 @@ def _from_trained_weights(problem: Problem, recipe: Recipe, edof: bool) -> Itera
         stop_here = {"landweber_stages": done, "steps": 0} if done < total else {"steps": 0}
         yield Iterate(STAGE_PHASE, done / total, residual, latest, shown, stop_here)
     del network
-    descent = Descent(problem, recipe, stages[-1], EDOF_TETHER if edof else TETHER)
+    descent = Descent(problem, recipe, stages[-1], EDOF_TETHER * edof)
     for step in count(1):
         descent.step()
         progress = min((len(stages) + step / 2) / total, 1)
         yield Iterate(PHASE, progress, descent.loss, descent.estimate, shown, {"steps": step})
+
+
+def _helpful_steps(problem: Problem, recipe: Recipe, edof: bool) -> int:
+    """The layers were trained on periodic planes, and know nothing of the priors' settings."""
+    if problem.observed.ndim == 2 and lopsidedness(problem.blur.psf.cpu().numpy()) > SHAKEN:
+        return 2 * STEPS
+    other_priors = recipe.delad.hessian != 1 or (recipe.sparsity > 0 and not edof)
+    return STEPS * (problem.observed.ndim == 3 or other_priors)
 
 
 def _as_published(problem: Problem, recipe: Recipe) -> Iterator[Iterate]:

@@ -1,6 +1,6 @@
 """Give a problem to the trained network that suits it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import inf, sqrt
 
@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from napari_delad.engines.blur import squared
+from napari_delad.engines.blur import Blur, squared
 from napari_delad.engines.core import is_halo
 from napari_delad.engines.delad.conditions import (
     OUTLINE_STEP,
@@ -62,10 +62,16 @@ def general_stages(problem: Problem, recipe: Recipe) -> Iterator[Tensor]:
 
 
 def edof_stages(problem: Problem, recipe: Recipe) -> Iterator[Tensor]:
-    """The network works on absorption. Beyond the frame, that is taken to be its mirror image."""
-    blur, like, light = problem.blur, problem.observed, problem.ceiling - problem.ground
-    y = blur.mirrored((like - problem.ground).div_(light))
+    light = problem.ceiling - problem.ground
     bands = [sqrt(recipe.strength) * band / light for band in problem.statistics.bands]
+    stages = absorption_stages((problem.observed - problem.ground).div_(light), problem.blur, bands)
+    return (x.mul_(light).add_(problem.ground) for x in stages)
+
+
+def absorption_stages(absorbed: Tensor, blur: Blur, bands: Sequence[float]) -> Iterator[Tensor]:
+    """Restore the share of the light that is `absorbed`, taking it to be mirrored at the edges."""
+    y = blur.mirrored(absorbed)
+    like = y.new_empty(())
 
     def spectra() -> tuple[Tensor, ...]:
         k2, conditions = (
@@ -85,7 +91,7 @@ def edof_stages(problem: Problem, recipe: Recipe) -> Iterator[Tensor]:
     guide, detail = F.avg_pool2d(y[None], 2), like.new_full((), OUTLINE_STEP)
     inputs = Inputs(y.zero_()[None], step, passed, k2, noise_power, detail, guide, conditions)
     stages = trained_network("edof", like.device)(inputs)
-    return (x[0].clamp(0, 1).mul_(light).add_(problem.ground) for x in stages)
+    return (x[0].clamp(0, 1) for x in stages)
 
 
 class _MaskedStep:
