@@ -12,7 +12,8 @@ HOST = torch.device("cpu", 0)  # what `device` says of the others, to tell them 
 
 
 def on_device(tensor):
-    return getattr(tensor, "on_device", False)
+    """A network's parameters move with it."""
+    return getattr(tensor, "on_device", False) or isinstance(tensor, torch.nn.Parameter)
 
 
 class DeviceWatch(TorchFunctionMode):

@@ -70,13 +70,13 @@ def test_bands_change_nothing(monkeypatch, shape, settings):
 def test_small_particles_keep_their_size_and_noise_adds_none(count, radius):
     scene = np.zeros((500, 500))
     scene[50::100, 50::100].flat[:count] = 1
-    discs = ndimage.distance_transform_edt(scene == 0) <= 4.5
+    discs = np.clip(5 - ndimage.distance_transform_edt(scene == 0), 0, 1)  # as pixels sample them
     blurred = fftconvolve(150.0 * discs, simulate_psf("edof", radius_px=radius), "same")
     image = np.random.default_rng(0).normal(200 - blurred)
     result = deconvolve(image, preset="edof", radius_px=radius).image
     areas = np.bincount(ndimage.label(result < 190)[0].ravel())[1:]
     assert np.count_nonzero(areas > 12) == count and len(areas) <= count + 2
-    assert np.sqrt((result < 190).sum() / discs.sum()) == pytest.approx(1, abs=0.1)
+    assert np.sqrt((result < 190).sum() / (150 * discs > 10).sum()) == pytest.approx(1, abs=0.1)
 
 
 def test_skipping_empty_water_changes_nothing_visible(monkeypatch):

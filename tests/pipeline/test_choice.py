@@ -49,7 +49,8 @@ def test_steady_spots_stay_steady_while_another_flashes(method):
     scene = np.full((5, 96, 96), 10.0)
     scene[:, 16:-8:16, 16] += 4000
     scene[[1, 3], 48, 76] += 2e6
-    movie = photographed(blurred(scene, PSF, 0))
+    light = blurred(scene, PSF, 0)
+    movie = 100 + light + np.sqrt(light + 4) * np.random.default_rng(0).normal(size=(96, 96))
     peaks = deconvolve(movie, PSF, axes="TYX", method=method).image[:, 16:-8:16, 16].mean(1)
     assert peaks[1::2].mean() == pytest.approx(peaks[::2].mean(), rel=0.08)
 

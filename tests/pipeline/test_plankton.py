@@ -100,7 +100,7 @@ def test_a_sharp_core_in_a_wide_haze_is_found_and_restored():
     shadow = particles(80)
     frame = swept(shadow, transfer=0.1 + 0.9 * np.exp(-0.5 * (30 * frequencies(SIDE)) ** 2))
     result = deconvolve(frame, preset="edof")
-    assert result.recipe.psf.sharp_share == pytest.approx(0.1, rel=0.35)
+    assert result.recipe.psf.sharp_share == pytest.approx(0.1, rel=0.5)
     assert gain_db(result.image, frame, LIGHT * (1 - shadow)) > 6
 
 

@@ -79,7 +79,7 @@ def test_blind_deconvolution_tiles_with_one_psf():
 def test_a_frame_too_large_to_hold_is_only_read_in_parts(monkeypatch, tmp_path, background):
     image = crossed((300, 330)) * np.linspace(0.7, 1, 330)
     image[5, 7] = np.nan
-    settings = {"method": "fast", "background": background, "objects": "bright"}
+    settings = {"method": "fast", "refinement": 0, "background": background, "objects": "bright"}
     held = deconvolve(image, PSF, **settings).image
     monkeypatch.setattr(survey, "HELD_PIXELS", 2**16)
     whole = deconvolve(image, PSF, **settings).image

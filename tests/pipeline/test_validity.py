@@ -60,7 +60,8 @@ def test_a_frame_too_large_to_hold_gets_the_same_mask(monkeypatch):
     np.testing.assert_array_equal(
         raw_frame(volume).read(np.s_[0:8, 16:72, 40:80]), whole[:, 16:, 40:]
     )
-    assert np.isnan(whole[4:]).all() and np.isnan(whole[:4]).sum() == 4
+    assert np.isnan(whole[4:]).all() and np.isnan(whole[:4, 30, 70]).all()
+    assert np.isnan(whole[:4]).mean() < 0.001
 
 
 def test_missing_regions_do_not_lower_the_measured_noise():

@@ -33,10 +33,11 @@ def test_the_edof_preset_needs_no_number():
 
 
 @needs_data
-def test_the_real_frame_is_fitted_with_a_radius_that_restores_it():
-    recipe = with_preset(Recipe(), "edof")
-    scene = Scene(read_image(DATA / "plankton/edof_frame.jpg").pixels, recipe)
-    assert 45 <= missing_width(scene, recipe)["radius_px"] <= 75
+def test_the_real_frame_and_its_crops_agree_on_the_radius():
+    recipe, frame = with_preset(Recipe(), "edof"), read_image(DATA / "plankton/edof_frame.jpg")
+    parts = [frame.pixels, frame.pixels[1024:, :1024], frame.pixels[1024:, 1400:]]
+    whole, *crops = (missing_width(Scene(part, recipe), recipe)["radius_px"] for part in parts)
+    assert 70 <= whole <= 100 and crops == pytest.approx([whole] * 2, rel=0.25)
 
 
 @pytest.mark.parametrize(("model", "name"), [("gaussian", "sigma_px"), ("defocus", "radius_px")])
@@ -53,7 +54,7 @@ def test_a_width_is_fitted_and_a_sharp_image_left_alone(model, name):
 @pytest.mark.parametrize("region", [np.s_[100:260, 120:300], np.s_[0:90, 300:384]])
 def test_a_preview_matches_that_part_of_a_full_run(region):
     sample = simulate_plankton(seed=5, side=384, radius_px=18)
-    full = deconvolve(sample.image, recipe=sample.recipe, method="fast")
+    full = deconvolve(sample.image, recipe=sample.recipe)
     *_, last = preview(Scene(sample.image, sample.recipe), sample.recipe, full.psf, (), region)
     assert last.exact
     assert np.abs(last.pixels - full.image[region]).max() < 0.02 * np.ptp(full.image)

@@ -12,6 +12,7 @@ SLACK = 4  # pixels in which the two ends of the periodic grid can meet unobserv
 TAIL_LIGHT = 0.002
 LEAST_HALO_MARGIN = 24
 COMPACT = 32  # the side up to which a PSF has no halo
+LAYER_MARGIN = 36  # keeps the ends of the grid, where trained layers see zeros, off the frame
 ALIGNMENT = 8  # of tiles and tight windows, so that coarser grids fall alike on all of them
 
 
@@ -31,12 +32,12 @@ class Blur:
         aligned: bool = False,
     ) -> None:
         """`spare` adds pixels to the axes of the grid. An `aligned` window starts as tiles do."""
-        sizes = zip_longest(shape, padding(psf, tight), spare, fillvalue=0)
-        self.grid = tuple(_fast_length(sum(parts) + ALIGNMENT * aligned) for parts in sizes)
-        self.aligned = aligned
+        margins, self.aligned = padding(psf, tight, aligned), aligned
+        sizes = zip_longest(shape, margins, spare, fillvalue=0)
+        self.grid = tuple(_fast_length(sum(parts)) for parts in sizes)
         starts = [(g - n) // 2 for g, n in zip(self.grid, shape, strict=True)]
-        if tight or aligned:
-            starts = [(start + ALIGNMENT // 2 - 1) // ALIGNMENT * ALIGNMENT for start in starts]
+        for axis in range(len(shape)) if tight else (-2, -1) * aligned:
+            starts[axis] = (starts[axis] + ALIGNMENT // 2 - 1) // ALIGNMENT * ALIGNMENT
         self.window = tuple(slice(at, at + n) for at, n in zip(starts, shape, strict=True))
         self._fades = [2 + k // 4 for k in psf.shape]
         self.dims = tuple(range(-len(shape), 0))
@@ -127,13 +128,16 @@ def squared(spectrum: Tensor) -> Tensor:
     return spectrum.real.square().addcmul_(spectrum.imag, spectrum.imag)
 
 
-def padding(psf: Tensor, tight: bool) -> list[int]:
+def padding(psf: Tensor, tight: bool, aligned: bool = False) -> list[int]:
     """The least by which the grid exceeds the frame on each axis."""
     if psf.ndim == 3 and tight:
         return _tight_margins(psf)
     full = [k - 1 + SLACK for k in psf.shape]
     if psf.ndim == 3:  # sideways, what wraps of a wide halo is too faint to matter
         full[1:] = [min(margin, max(margin // 2, COMPACT + SLACK)) for margin in full[1:]]
+    if aligned:
+        full = [margin + ALIGNMENT for margin in full]
+        full[-2:] = [max(margin, LAYER_MARGIN) for margin in full[-2:]]
     return full
 
 

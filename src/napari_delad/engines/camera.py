@@ -23,6 +23,7 @@ FEWEST_BLOCKS = 24
 THIRD_DIFFERENCE = np.array([1, -3, 3, -1]) / 20**0.5
 LUCK = 0.4  # how far the lowest blocks of an even ground lie under it, in a pixel's deviations
 GROUND_QUANTILE = 0.25
+HAZE_DEPTH = {2: 2, 3: 12}  # a stack's haze is far more even than a plane's
 LEAST_PEDESTAL = 0.02  # of the mean light; keeps ratios finite on exact zeros
 LARGEST_PEDESTAL = 0.25  # of the brightest level; a larger one would only slow Richardson-Lucy down
 
@@ -81,7 +82,7 @@ def measure_camera(
         darkest, ground = map(float, np.quantile(levels, [0.002, GROUND_QUANTILE]))
         darkest = min(darkest + LUCK * variance_at(darkest) ** 0.5, ground)
         # Under haze or a textured scene, the dark level lies further down than any block.
-        offset = darkest - 2 * (ground - darkest)
+        offset = darkest - HAZE_DEPTH[psf.ndim] * (ground - darkest)
         for bound in (zero, -intercept / gain if gain else -np.inf):
             if bound <= ground:
                 offset = max(offset, min(bound, darkest))

@@ -21,7 +21,7 @@ class Engine(NamedTuple):
 
 
 ENGINES = {
-    "delad": Engine(delad.restore, (96, 120), open_ended=True, aligned=True),
+    "delad": Engine(delad.restore, (64, 72), open_ended=True, aligned=True),
     "fast": Engine(fast.restore, (64, 56)),
     "hs": Engine(fast.restore, (44, 56)),
     "rl": Engine(rl.restore, (18, 14), open_ended=True, tight=True),

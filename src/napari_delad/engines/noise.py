@@ -142,9 +142,8 @@ def _fade(missing: Array) -> Array:
 
 def _ground_noise(frame: Array, missing: Array | None) -> list[float]:
     """The white noise that would make the frame's calmer parts as rough, at 2, 4 and 8 pixels."""
-    frame = frame if missing is None else np.where(missing, np.nan, frame)
     deviations = []
-    for diagonal in _haar_diagonals(frame.reshape(-1, frame.shape[-1]), GROUND_SCALES):
+    for diagonal in _haar_diagonals(frame, missing, GROUND_SCALES):
         runs = diagonal[: diagonal.size // 32 * 32].reshape(-1, 32).mean(1)
         deviations.append(float(np.sqrt(np.quantile(runs, 0.35))) if len(runs) > 7 else 0.0)
     return deviations
@@ -152,8 +151,8 @@ def _ground_noise(frame: Array, missing: Array | None) -> list[float]:
 
 def noise_bands(plane: Array, missing: Array | None = None) -> tuple[float, ...]:
     """The white noise that would make empty parts of a plane as rough, at 2, 4, 8 and 16 pixels."""
-    plane, deviations = plane if missing is None else np.where(missing, np.nan, plane), []
-    for diagonal in _haar_diagonals(plane, len(BAND_K2)):
+    deviations = []
+    for diagonal in _haar_diagonals(plane, missing, len(BAND_K2)):
         squares = np.sort(diagonal[:: 1 + len(diagonal) // 2**16])
         # The smaller 70% of a Gaussian's squares have a mean of 0.31 of its variance.
         calm = squares[: int(0.7 * len(squares))]
@@ -167,11 +166,19 @@ def noise_bands(plane: Array, missing: Array | None = None) -> tuple[float, ...]
     return tuple(deviations)
 
 
-def _haar_diagonals(plane: Array, scales: int) -> Iterator[Array]:
-    """Yield the finite squared diagonal details at each scale, of some rows of a large plane."""
-    if len(plane) > 1024:
-        bands = plane[: len(plane) // 64 * 64].reshape(-1, 64, plane.shape[1])
-        plane = bands[:: len(bands) // 8].reshape(-1, plane.shape[1])
+def _haar_diagonals(frame: Array, missing: Array | None, scales: int) -> Iterator[Array]:
+    """Yield the squared diagonal details at each scale, of some rows of a large frame."""
+
+    def some_rows(array: Array) -> Array:
+        rows = array.reshape(-1, array.shape[-1])
+        if len(rows) <= 1024:
+            return rows
+        bands = rows[: len(rows) // 64 * 64].reshape(-1, 64, rows.shape[1])
+        return bands[:: len(bands) // 8].reshape(-1, rows.shape[1])
+
+    plane = some_rows(frame)
+    if missing is not None:
+        plane = np.where(some_rows(missing), np.nan, plane)
     for _ in range(scales):
         even = plane[: len(plane) // 2 * 2, : plane.shape[1] // 2 * 2]
         a, b, c, d = even[::2, ::2], even[::2, 1::2], even[1::2, ::2], even[1::2, 1::2]

@@ -14,6 +14,7 @@ from napari_delad.image import Box
 
 ALL = slice(None)
 WATCHED_PIXELS = 2**18  # from which a loss is taken
+PART_SPARE = 48  # pixels; trained layers look further than a small halo reaches
 LEAST_LIGHT = 0.01  # of the noise
 
 
@@ -46,7 +47,8 @@ class Problem:
         """The same problem on a part of the frame."""
         missing, saturated = (m if m is None else m[box] for m in (self.missing, self.saturated))
         observed = self.observed[box]
-        blur = Blur(self.blur.psf, observed.shape, aligned=self.blur.aligned)
+        spare = [PART_SPARE * self.blur.aligned] * len(box)
+        blur = Blur(self.blur.psf, observed.shape, spare=spare, aligned=self.blur.aligned)
         return replace(self, observed=observed, missing=missing, saturated=saturated, blur=blur)
 
     def bounded(self, scene: Tensor) -> Tensor:

@@ -25,7 +25,8 @@ CROWDED_PIXELS = 2**16  # up to this, spare room on the grid costs more time tha
 class Tiler:
     def __init__(self, engine: Engine, psf: Array, statistics: Statistics, kept: Kept) -> None:
         self._engine, self._psf, self._statistics, self._kept = engine, psf, statistics, kept
-        self._padding, self._least = padding(torch.from_numpy(psf), engine.tight), least_reach(psf)
+        self._padding = padding(torch.from_numpy(psf), engine.tight, engine.aligned)
+        self._least = least_reach(psf)
         self.cramped = False
         """Whether margins had to be narrower than the PSF calls for."""
 

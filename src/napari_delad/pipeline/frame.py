@@ -21,6 +21,7 @@ from napari_delad.pipeline.validity import FIELD_BIN, Patch, unlit_corners
 from napari_delad.settings.methods import BackgroundSettings
 
 FEWEST_NEIGHBOURS = 2
+CROWDED = 0.975  # of the light, which a frame usually lets through
 
 
 @dataclass(frozen=True)
@@ -148,7 +149,10 @@ class Frame:
             return evening(common, usual_level(grey), self._dark, low)
         if self._through_a_sweep and lighting.settings.background == "wavelet":
             factor = BIN if self.raw.held else max(BIN, binning(self.shape, lighting.settings))
-            water = self._clear_water(self._binned(factor), factor)
+            water = self._clear_water(coarse := self._binned(factor), factor)
+            if self.raw.held and usual_level(coarse / water.clip(1e-12)) < CROWDED:
+                factor //= 2  # the gaps between the objects of a bloom are small
+                water = self._clear_water(self._binned(factor), factor)
             return evening(partial(enlarged, water, factor), usual_level(water), True, low)
         factor = binning(self.shape, lighting.settings)
         coarse = self._binned(factor)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from napari_delad.background.rolling import ground_level
 from napari_delad.engines.camera import Camera, measure_camera
 from napari_delad.engines.kept import Kept
 from napari_delad.engines.noise import BAND_K2, Periodogram, Statistics, noise_bands
@@ -109,8 +110,13 @@ class Gauge:
 
     @cached_property
     def _bands(self) -> tuple[float, ...]:
-        bands = np.median([noise_bands(each.grey, each.unobserved) for each in self._patches], 0)
-        return tuple(float(band) / abs(self.scale.span) for band in bands)
+        """Deep shadows have less noise than the water, and are left out."""
+        found = []
+        for patch in self._patches:
+            shaded = patch.grey < ground_level(patch.grey, dark=True) / 2
+            unobserved = patch.unobserved
+            found.append(noise_bands(patch.grey, shaded if unobserved is None else shaded | unobserved))
+        return tuple(float(band) / abs(self.scale.span) for band in np.median(found, 0))
 
     def statistics(self, psf: Array | None, noise: float | None, doubt: float = 1) -> Statistics:
         """Measure the frames for this PSF.

@@ -4,7 +4,7 @@ Each rule asks whether a camera behind a lens could have recorded the value. Non
 image's scale or type.
 """
 
-from math import ceil, log2
+from math import floor, log2
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ SMALLEST_SIDE = 8
 SPIKE_DEVIATIONS = 8
 MOST_SPIKES = 0.002  # of the pixels; more of them are the signal, as a photomultiplier's pulses are
 UNKNOWN_SHOULDER = 2**-5  # that of a Gaussian PSF of 0.5 px, which few microscopes undercut
-WORST_OFFSET = 0.4  # how much of its shoulder a spot keeps when it lies between pixels
+WORST_OFFSET = 0.4  # how much of its shoulder a spot keeps when it lies off centre
 _DOWN, _ACROSS = np.mgrid[-3:4, -3:4]
 _RING = np.maximum(abs(_DOWN), abs(_ACROSS))
 
@@ -90,7 +90,8 @@ def mixed_with_fill(grey: Array, fill: Array) -> Array:
         if len(at[0]):
             first, second, third = (values[n:][at] for n in (1, 2, 3))
             usual = np.median(np.abs(third - second))
-            out[1:][at] |= second - first > 4 * np.maximum(np.abs(third - second), usual)
+            least = np.maximum(4 * np.abs(third - second), 6 * usual)
+            out[1:][at] |= second - first > least
     return mixed
 
 
@@ -105,7 +106,7 @@ def unlit_corners(plane: Array) -> Array | None:
     light = np.quantile(np.nan_to_num(plane[:: len(plane) // 32, :: plane.shape[1] // 32]), 0.8)
     if light <= 0 or np.count_nonzero(plane[corners] < UNLIT * light) < 2:
         return None
-    labels = ndimage.label(binned(plane, FIELD_BIN) < light / 2)[0]
+    labels = ndimage.label(binned(plane < light / 2, FIELD_BIN) > 0)[0]
     outside = np.isin(labels, labels[corners]) & (labels > 0)
     margin = max(round(FIELD_MARGIN * min(labels.shape)), 1)
     outside = ndimage.binary_dilation(outside, iterations=margin)
@@ -121,7 +122,7 @@ def least_shoulder(psf: Array | None) -> float:
     near, far = (float(np.median(window[ring == _RING])) for ring in (1, 2))
     shoulder = WORST_OFFSET * (near - far) / max(float(psf.max()) - near, 1e-12)
     # Powers of two spare a preview a new survey at each small change of the optics.
-    return 2.0 ** min(ceil(log2(shoulder) - 0.5), -1) if shoulder > 2**-8 else 0.0
+    return 2.0 ** min(floor(log2(shoulder)), -1) if shoulder > 2**-8 else 0.0
 
 
 def spikes(grey: Array, shoulder: float) -> tuple[Array, ...]:
@@ -152,11 +153,14 @@ def _spikes(planes: Array, shoulder: float) -> tuple[Array, ...]:
     near, far = (np.median(windows[:, ring == _RING], axis=1) for ring in (1, 2))
     heights = np.abs(windows[:, 3, 3] - near)
     steps = np.abs(np.concatenate([np.diff(windows), np.diff(windows.swapaxes(1, 2))], 1))
-    # For Gaussian noise, this rank of the differences between neighbours is its deviation.
-    local = np.sort(steps.reshape(len(steps), 84), axis=1)[:, 43]
+    # For Gaussian noise, this rank of the differences between neighbours is 1.5 deviations.
+    local = np.sort(steps.reshape(len(steps), 84), axis=1)[:, 60] / 1.5
     noisy = np.count_nonzero(steps, axis=(1, 2)) > 20  # single photons on zeros are the signal
     deviation = np.maximum(local, noise)
-    sharp = np.abs(near - far) + deviation < shoulder * heights
+    # A spot that lies between pixels looks like a cluster, and has far less of a shoulder.
+    beside = np.abs(windows[:, _RING == 1] - near[:, None]).max(1, initial=0)
+    least = np.where(beside > heights / 4, 1.4 * shoulder**1.5, shoulder)
+    sharp = np.abs(near - far) + 1.5 * deviation < least * heights
     chosen = noisy & sharp & (heights > SPIKE_DEVIATIONS * deviation)
     return plane[chosen], row[chosen], column[chosen], heights[chosen]
 

@@ -26,7 +26,7 @@ FIRST_GUESS_PX, WIDEST_GUESS_PX, ROUNDS, SETTLED = 40.0, 130.0, 3, 0.2
 REGION = 28  # places a side, as in training
 LEAST_SIDE, MOST_SIDE = 24, 512  # of a reduced frame
 DOUBT = 0.01  # the chance that a region shows something else altogether
-SURE = 0.01  # a sharp share is believed if the chance of none is below this
+LEAST_ODDS = 6  # in a typical region, for a sharp share to be believed
 
 
 class Voter(nn.Module):
@@ -74,8 +74,11 @@ def first_guess(planes: Sequence[Array]) -> Guess | None:
             radius /= 2  # small objects may show at a finer scale
             continue
         before, shares = radius, _joint(by_share[telling])
+        if guess is None:  # edges, which tell the kind of blur, show best at the first, finer scale
+            none = by_share[telling, 0].clip(1e-6, 1 - 1e-6)
+            hazy = np.log((1 - none) / none).mean() > log(LEAST_ODDS)
         radius = min(factor * exp(_joint(by_radius[telling]) @ LOG_RADII), WIDEST_GUESS_PX)
-        share = exp(np.average(np.log(SHARP_SHARES[1:]), 0, shares[1:])) * (shares[0] < SURE)
+        share = exp(np.average(np.log(SHARP_SHARES[1:]), 0, shares[1:])) * hazy
         guess = Guess(radius, float(share))
         if abs(log(radius / before)) < SETTLED:
             break

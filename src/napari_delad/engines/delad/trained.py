@@ -22,7 +22,8 @@ from napari_delad.engines.problem import Problem
 from napari_delad.engines.start import continued, smooth_part
 from napari_delad.settings.recipe import Recipe
 
-FIRST_FILL_STEPS, LATER_FILL_STEPS = 6, 2
+FIRST_FILL_STEPS, LATER_FILL_STEPS = 5, 1
+FILL_RATE, FILL_MOMENTUM = 1.3, 0.5
 
 
 def suits_edof_network(problem: Problem, recipe: Recipe) -> bool:
@@ -98,7 +99,8 @@ class _MaskedStep:
     """The Landweber step when only part of the grid is observed.
 
     With ``S = H G``, the step ``G r`` minimises the damped misfit if the residual ``r`` on the
-    unobserved pixels minimises ``r' (1 - S) r``. Conjugate gradients find it.
+    unobserved pixels minimises ``r' (1 - S) r``. A few steps with momentum approach it. Unlike
+    conjugate gradients, they act alike on a tile and on its whole frame.
     """
 
     def __init__(self, problem: Problem, data: Tensor) -> None:
@@ -119,17 +121,8 @@ class _MaskedStep:
         inverse = squared(blur.otf).add_(damping[0]).reciprocal_()
         rejected = (damping[0] * inverse).to(blur.otf.dtype)
 
-        pull = blur.filtered(residual, rejected).mul_(free).neg_()
-        direction, size = pull.clone(), _dot(pull, pull)
+        velocity = torch.zeros_like(residual)
         for _ in range(LATER_FILL_STEPS if guess is None else FIRST_FILL_STEPS):
-            response = blur.filtered(direction, rejected).mul_(free)
-            length = size / _dot(direction, response).clamp_(min=1e-30)
-            residual.addcmul_(direction, length)
-            pull.addcmul_(response, length, value=-1)
-            size, before = _dot(pull, pull), size
-            direction.mul_(size / before.clamp(min=1e-30)).add_(pull)
+            slope = blur.filtered(residual, rejected)
+            residual += velocity.mul_(FILL_MOMENTUM).addcmul_(slope, free, value=-FILL_RATE)
         return blur.filtered(residual, blur.otf.conj() * inverse)[None]
-
-
-def _dot(a: Tensor, b: Tensor) -> Tensor:
-    return a.view(-1).dot(b.view(-1))

@@ -55,7 +55,10 @@ class Descent:
         if problem.floor > -inf or problem.ceiling < inf:
             # Clamping would scatter the long steps of fine detail into the stiff low frequencies.
             firmness = BOUND_SHARE * float(stiffness.mean())
-            penalties.append(Bounds(firmness, problem.floor, problem.ceiling))
+            # Around the frame, the start may lie beyond the bounds, as it must to continue a ramp.
+            floor, ceiling = start.clamp(max=problem.floor), start.clamp(min=problem.ceiling)
+            floor[blur.window], ceiling[blur.window] = problem.floor, problem.ceiling
+            penalties.append(Bounds(firmness, floor, ceiling))
             curvature += firmness
         if recipe.sparsity:
             # Weighted so that it pulls on the start exactly as it did in the fast solver.

@@ -45,8 +45,8 @@ class Bounds:
     """Half of `firmness` times the squared distance beyond `floor` and `ceiling`."""
 
     firmness: float
-    floor: float
-    ceiling: float
+    floor: Tensor
+    ceiling: Tensor
 
     def add_gradient(self, gradient: Tensor, x: Tensor) -> None:
         gradient.sub_(x.clamp(self.floor, self.ceiling).sub_(x), alpha=self.firmness)
