@@ -12,6 +12,7 @@ frames, ``s_k`` gives way to ``y`` itself, and each ``x(k)`` is kept within 0..1
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -76,13 +77,13 @@ class Layer(nn.Module):
         """
         depth, width = maps.shape[2:]
         rows = max(BAND_PIXELS // width // POOL, 4) * POOL if maps.is_cpu else depth
-        tops, gains = range(0, depth, rows), (1 + self.gains(conditions))[..., None, None]
+        tops, gains = range(0, depth, rows), 1 + self.gains(conditions)
         hidden = []
         for top in tops:
             first = max(top - 1, 0)
-            band = self.entry(maps[:, :, first : top + rows + 1])[:, :, top - first :][:, :, :rows]
-            band = torch.addcmul(features.pop(0), band, gains) if features else band * gains
-            hidden.append(band.relu_())
+            band = maps[:, :, first : top + rows + 1].contiguous(memory_format=torch.channels_last)
+            band = self._entered(band, gains)[:, :, top - first :][:, :, :rows]
+            hidden.append((band + features.pop(0) if features else band).relu_())
         if self.wide:
             wide = torch.cat([F.avg_pool2d(band, POOL, ceil_mode=True) for band in hidden], 2)
             wide = self.wide[1](self.wide[0](wide).relu_())
@@ -101,6 +102,14 @@ class Layer(nn.Module):
             features.append(band[:, :, skip : skip + rows])
             changes.append(self.exit(band.relu())[:, :, skip : skip + rows])
         return torch.cat(changes, 2)
+
+    def _entered(self, maps: Tensor, gains: Tensor) -> Tensor:
+        """The gains of a single frame go into the kernel, which saves a pass over the features."""
+        if len(gains) > 1:
+            scaled: Tensor = self.entry(maps) * gains[..., None, None]
+            return scaled
+        bias = None if self.entry.bias is None else self.entry.bias * gains[0]
+        return F.conv2d(maps, self.entry.weight * gains.view(-1, 1, 1, 1), bias, padding=1)
 
 
 class LandweberNetwork(nn.Module):
@@ -130,22 +139,20 @@ class LandweberNetwork(nn.Module):
                 through = inputs.noise_power * inputs.passed / (inputs.passed + damping).square()
                 guide = through.mean(dims, keepdim=True).sqrt() * inputs.detail * guide
             maps = self._maps(z, change if number else torch.zeros_like(z), guide)
-            conditions = inputs.conditions.repeat_interleave(len(maps) // len(x), 0)
-            cleaning = layer(maps, features, conditions).movedim(1, -1).unflatten(-1, (2, 2))
+            cleaning = layer(maps, features, inputs.conditions).movedim(1, -1).unflatten(-1, (2, 2))
             yield (x := z + cleaning.transpose(2, 3).reshape(z.shape))
 
     def _maps(self, z: Tensor, change: Tensor, guide: Tensor) -> Tensor:
         """The layer's nine inputs at half size. A volume's planes become a batch."""
         height, width = (n // 2 for n in z.shape[-2:])
-        maps = z.new_empty(z.shape[:-2].numel(), height, width, 9)
-        for start, source in ((0, z), (4, change)):
-            squares = source.reshape(-1, height, 2, width, 2).transpose(2, 3)
-            maps[..., start : start + 4].unflatten(-1, (2, 2)).copy_(squares)
-        maps[..., 8] = guide.expand(*z.shape[:-2], height, width).reshape(-1, height, width)
+        maps = z.new_empty(z.shape[:-2].numel(), 9, height, width)
+        for number, (source, down, across) in enumerate(product((z, change), (0, 1), (0, 1))):
+            maps[:, number] = source[..., down::2, across::2].flatten(0, -3)
+        maps[:, 8] = guide.expand(*z.shape[:-2], height, width).flatten(0, -3)
         if not self.absolute:
-            level = F.avg_pool2d(z.reshape(-1, 1, *z.shape[-2:]), 2)
-            maps[..., :4] -= F.avg_pool2d(level, 3, 1, 1, count_include_pad=False).movedim(1, -1)
-        return maps.movedim(-1, 1)
+            level = maps[:, :4].mean(1, keepdim=True)
+            maps[:, :4] -= F.avg_pool2d(level, 3, 1, 1, count_include_pad=False)
+        return maps
 
 
 @cache
