@@ -117,7 +117,11 @@ def test_loss_matches_autograd(shape):
     expected += 1.5 * (F.relu(0.2 - x) ** 2 + F.relu(x - 0.9) ** 2).sum()
     expected.backward()
 
-    penalties = [Hessian(y, 0.2, 0.1), Sparsity(sparse, 0.4, 0.1), Bounds(3, 0 * y + 0.2, 0 * y + 0.9)]
+    penalties = [
+        Hessian(y, 0.2, 0.1),
+        Sparsity(sparse, 0.4, 0.1),
+        Bounds(3, 0 * y + 0.2, 0 * y + 0.9),
+    ]
     loss = Loss(blur, Dissimilarity(blur, y, weights, 1e-4, 9e-4), penalties, 0.7, 0.5)
     np.testing.assert_allclose(loss.gradient(x.detach()), x.grad, atol=1e-8)
     assert float(loss.value(x.detach())) == pytest.approx(float(expected.detach()))

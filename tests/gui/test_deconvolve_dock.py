@@ -9,7 +9,7 @@ from qtpy.QtWidgets import QAbstractButton, QApplication, QComboBox, QFileDialog
 from simulated import bell, blocks, blurred, gain_db
 
 from napari_delad import Recipe, deconvolve
-from napari_delad.engines import fast
+from napari_delad.engines.delad import landweber
 from napari_delad.gui.forms import Form
 from napari_delad.io.recipes import recipe_from_toml
 from napari_delad.settings.recipe import FIELDS
@@ -156,7 +156,7 @@ def test_faults_show_in_the_dock_and_run_works_again(user, monkeypatch):
         raise RuntimeError("CUDA out of memory")
 
     with monkeypatch.context() as patch:
-        patch.setattr(fast.Solver, "step", exhausted)
+        patch.setattr(landweber.Layer, "forward", exhausted)
         assert user.run(dock) is None
     assert "memory ran out" in dock.message.value
     np.testing.assert_array_equal(user.run(dock).data, deconvolve(IMAGE, PSF, strength=1.5).image)
@@ -203,7 +203,7 @@ def test_the_preview_follows_the_settings_and_a_rectangle(user):
         user.type(dock, "strength", str(strength))
     user.finish(dock.preview.lane)
     layer = dock.preview.slot.layer
-    expected = deconvolve(IMAGE, PSF, method="fast", strength=8).image[20:60, 30:80]
+    expected = deconvolve(IMAGE, PSF, method="fast", refinement=0, strength=8).image[20:60, 30:80]
     np.testing.assert_allclose(layer.data, expected, atol=1)
     np.testing.assert_allclose(layer.data_to_world((0, 0)), source.data_to_world((20, 30)))
 

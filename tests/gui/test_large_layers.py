@@ -16,7 +16,7 @@ from napari_delad.pipeline.stores import DiskStore
 PSF = bell((5, 5), 1)
 IMAGE = blurred(blocks((300, 340)), PSF).astype("f4")
 PLACED = {"scale": (0.5, 0.5), "translate": (30, -7), "units": "um"}
-SETTINGS = {"method": "fast", "iterations": 4, "memory_gb": 0.01}
+SETTINGS = {"method": "fast", "iterations": 4, "refinement": 0, "memory_gb": 0.01}
 
 
 @pytest.fixture(autouse=True)

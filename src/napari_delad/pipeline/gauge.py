@@ -115,7 +115,9 @@ class Gauge:
         for patch in self._patches:
             shaded = patch.grey < ground_level(patch.grey, dark=True) / 2
             unobserved = patch.unobserved
-            found.append(noise_bands(patch.grey, shaded if unobserved is None else shaded | unobserved))
+            found.append(
+                noise_bands(patch.grey, shaded if unobserved is None else shaded | unobserved)
+            )
         return tuple(float(band) / abs(self.scale.span) for band in np.median(found, 0))
 
     def statistics(self, psf: Array | None, noise: float | None, doubt: float = 1) -> Statistics:

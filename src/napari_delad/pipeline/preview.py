@@ -18,7 +18,7 @@ from napari_delad.settings.psf import FITTED_SETTING
 from napari_delad.settings.recipe import Recipe
 
 LEAST_MARGIN, GLANCE_MARGIN = 16, 64
-ROUGH_ITERATIONS = 2
+ROUGH_ITERATIONS = {"fast": 2, "delad": 1}
 MOST_PIXELS = 2**25
 ONE_GO_PIXELS = 400**2  # smaller regions are so quick that a rough answer would only flicker
 
@@ -70,7 +70,7 @@ def _preview_frame(
         recipe = recipe.changed(method="fast", refinement=0)
     measures = channel.gauge.measures(None if scene.passes_through(channel) else psf, recipe)
     restorer = Restorer(recipe, psf, measures, scene.kept)
-    rough = ROUGH_ITERATIONS if prod(box_shape(tile.outer)) > ONE_GO_PIXELS else 0
+    rough = ROUGH_ITERATIONS[recipe.method] if prod(box_shape(tile.outer)) > ONE_GO_PIXELS else 0
     for done, piece in enumerate(restorer.attempt(frame, tile), 1):
         exact = piece.step.progress == 1
         yield Answer(piece.pixels(), exact, recipe.method) if exact or done == rough else None

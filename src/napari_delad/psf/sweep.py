@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from itertools import product
 
 import numpy as np
 from scipy import fft
@@ -10,7 +11,8 @@ from scipy.special import j1
 from napari_delad.image import Array, binned
 
 _PHASES = np.expm1(np.linspace(0, 7, 700))
-DEPTHS = (0.15, 0.45, 0.75)  # they stand for objects anywhere in the sweep
+# A region holds objects anywhere in the sweep, or near its end, which would pass for a small radius.
+DEPTHS = ((0.15, 0.45, 0.75), (0.95,))
 # In radians a pixel, for a radius of about 10: the band in which a halo's shape shows.
 LOWEST, HIGHEST = 0.12, 0.8
 REGION = 32
@@ -46,9 +48,9 @@ def halo_misfits(seen: Array, sharp: Array, radii: Sequence[float], sweep: str) 
     y, spectrum = fft.idctn(fft.dctn(seen) * band), fft.dctn(sharp) * band
     side, misfits = min(REGION, *seen.shape), []
     power = binned(y * y, side) + 1e-20
-    for radius in radii:
-        transfer = sum(sweep_transfer(k, radius, depth, sweep) for depth in DEPTHS)
+    for radius, depths in product(radii, DEPTHS):
+        transfer = sum(sweep_transfer(k, radius, depth, sweep) for depth in depths)
         model = fft.idctn(spectrum * transfer)
         explained = binned(model * y, side) ** 2 / (binned(model * model, side) + 1e-20)
         misfits.append(np.log(np.maximum(1 - explained / power, 1e-4)).ravel())
-    return np.transpose(misfits)
+    return np.asarray(np.reshape(misfits, (len(radii), len(DEPTHS), -1)).min(1).T)

@@ -31,8 +31,7 @@ class Curvature:
         for target, source, side in self._unbend:
             target.add_(source, alpha=factor * side)
 
-    def reweight(self, clipped: Tensor | None = None) -> None:
-        """The weight stays whole on `clipped` pixels, where no data could hold a spike down."""
+    def reweight(self) -> None:
         # Pooled over neighbours, or the zero crossings on every object's flank would count as calm.
         energy, spare = self._laplacian().square_(), self._weights
         for axis in range(energy.ndim):
@@ -41,8 +40,6 @@ class Curvature:
             energy, spare = spare, energy
         size = torch.sqrt(energy, out=self._weights)
         size.div_(3 ** (size.ndim / 2) * self._knee).add_(1).reciprocal_()
-        if clipped is not None:
-            size.masked_fill_(clipped, 1)
 
     def _laplacian(self) -> Tensor:
         torch.mul(self._u, 0.5, out=self._scratch)

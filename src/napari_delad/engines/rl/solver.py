@@ -33,6 +33,9 @@ START_DAMPING = 3  # times the transfer's root mean square
 START_SHARE = 0.1  # of the observed light, which the start keeps where its filter rings
 REWEIGHT_EVERY = 5
 MOST_GAIN = 2
+# Without data to hold them, clipped pixels grow spikes. They get no brighter than these first,
+# smooth iterates make them.
+SMOOTH_STEPS = 7
 # Even haze could come from inside a stack or from beyond it, and fitting the noise draws it in.
 # A slight cost on the light inside, while the haze is being placed, holds it back.
 INSIDE_COST, COSTED_STEPS = 4e-4, 60
@@ -56,10 +59,9 @@ class Solver:
         self.least_root = u.new_full((), LEAST_ROOT)
         self.unexplained, self.surplus, self.modelled = u.new_zeros(3)
         """Over the frame: the squared excess of the blurred scene, that excess, and its light."""
-        self.clipped = None
-        if problem.saturated is not None:
-            self.clipped = torch.zeros_like(u, dtype=torch.bool)
-            self.clipped[self.blur.window] = problem.saturated
+        self.number = 0
+        self.brightest = None if problem.saturated is None else problem.observed.clone()
+        """The most light that a clipped pixel may have had."""
 
     def _start(self) -> Tensor:
         """A mild Wiener estimate, which saves the iterations that would clear the coarsest haze."""
@@ -84,8 +86,9 @@ class Solver:
 
     def step(self, number: int) -> None:
         u, v, force, scratch, plan = self.u, self.v, self.force, self.scratch, self.plan
+        self.number = number
         if number % REWEIGHT_EVERY == 1:
-            self.curvature.reweight(self.clipped)
+            self.curvature.reweight()
         brightening = self._pull_towards_the_data()
         if u.ndim == 3 and number <= COSTED_STEPS:
             inside = u[self.blur.window[0]]
@@ -131,7 +134,14 @@ class Solver:
         first, sideways = self.blur.window[0].start, self.blur.window[1:]
         part = slice(slab.start - first, slab.stop - first)
         blurred = light[(slice(None), *sideways)].clamp_(min=0)
-        excess = self.problem.excess(blurred + self.ground[part], part)
+        model = blurred + self.ground[part]
+        excess = self.problem.excess(model, part)
+        if self.brightest is not None and self.problem.saturated is not None:
+            if self.number <= SMOOTH_STEPS:
+                torch.maximum(model, self.problem.observed[part], out=self.brightest[part])
+            excess += (
+                model.sub_(self.brightest[part]).clamp_(min=0).mul_(self.problem.saturated[part])
+            )
         self.unexplained += _dot(excess, excess)
         self.surplus += excess.sum()
         self.modelled += blurred.sum()
