@@ -6,7 +6,7 @@ from math import inf
 
 from torch import Tensor
 
-from napari_delad.engines.blur import Blur
+from napari_delad.engines.blur import LAYER_MARGIN, Blur, padding
 from napari_delad.engines.camera import Camera
 from napari_delad.engines.flux import local_gain
 from napari_delad.engines.noise import Statistics
@@ -14,7 +14,7 @@ from napari_delad.image import Box
 
 ALL = slice(None)
 WATCHED_PIXELS = 2**18  # from which a loss is taken
-PART_SPARE = 48  # pixels; trained layers look further than a small halo reaches
+EDGE_MARGIN = 84  # pixels
 LEAST_LIGHT = 0.01  # of the noise
 
 
@@ -47,8 +47,17 @@ class Problem:
         """The same problem on a part of the frame."""
         missing, saturated = (m if m is None else m[box] for m in (self.missing, self.saturated))
         observed = self.observed[box]
-        spare = [PART_SPARE * self.blur.aligned] * len(box)
-        blur = Blur(self.blur.psf, observed.shape, spare=spare, aligned=self.blur.aligned)
+        psf, aligned, spare = self.blur.psf, self.blur.aligned, []
+        for part, n, margin in zip(
+            box, self.observed.shape, padding(psf, False, True), strict=True
+        ):
+            # For trained layers: a part that holds its objects' halos needs little room around it,
+            # but one at the frame's edge needs enough for their mirror images.
+            inner = part.start > 0 and part.stop < n
+            spare.append(
+                (LAYER_MARGIN - margin if inner else max(EDGE_MARGIN - margin, 0)) * aligned
+            )
+        blur = Blur(psf, observed.shape, spare=spare, aligned=aligned)
         return replace(self, observed=observed, missing=missing, saturated=saturated, blur=blur)
 
     def bounded(self, scene: Tensor) -> Tensor:

@@ -149,10 +149,11 @@ class Frame:
             return evening(common, usual_level(grey), self._dark, low)
         if self._through_a_sweep and lighting.settings.background == "wavelet":
             factor = BIN if self.raw.held else max(BIN, binning(self.shape, lighting.settings))
-            water = self._clear_water(coarse := self._binned(factor), factor)
+            rounds = lighting.settings.wavelet_rounds
+            water = self._clear_water(coarse := self._binned(factor), factor, rounds)
             if self.raw.held and usual_level(coarse / water.clip(1e-12)) < CROWDED:
                 factor //= 2  # the gaps between the objects of a bloom are small
-                water = self._clear_water(self._binned(factor), factor)
+                water = self._clear_water(self._binned(factor), factor, rounds)
             return evening(partial(enlarged, water, factor), usual_level(water), True, low)
         factor = binning(self.shape, lighting.settings)
         coarse = self._binned(factor)
@@ -160,14 +161,12 @@ class Frame:
             plane[:] = binned_background(plane, factor, self._dark, lighting.settings)
         return evening(partial(enlarged, coarse, factor), usual_level(coarse), self._dark, low)
 
-    def _clear_water(self, coarse: Array, factor: int) -> Array:
-        settings, halo, seen = self._lighting.settings, self._lighting.halo, None
+    def _clear_water(self, coarse: Array, factor: int, rounds: int) -> Array:
+        halo, seen = self._lighting.halo, None
         assert halo is not None
         if (outside := self._outside(whole_box(self.shape))) is not None:
             seen = ~outside[::factor, ::factor][: len(coarse), : coarse.shape[1]]
-        return clear_water(
-            coarse, halo, factor, self._levels(factor), settings.wavelet_rounds, seen
-        )
+        return clear_water(coarse, halo, factor, self._levels(factor), rounds, seen)
 
     def _levels(self, factor: int) -> int:
         return max(wavelet_levels(self.shape, self._lighting.settings) - factor.bit_length() + 1, 1)
@@ -182,7 +181,7 @@ class Frame:
         if share.any():
             common += (enlarged(water, BIN, box) - common) * enlarged(share, BIN, box)
         ratio = binned(grey, BIN) / np.maximum(binned(common, BIN), 0.02 * water.max())
-        own = self._clear_water(ratio, BIN)
+        own = self._clear_water(ratio, BIN, rounds=0)
         common *= enlarged(own, BIN, box)
         return evening(partial(part_of, common), usual_level(water * own), True, self.survey.low)
 

@@ -11,7 +11,7 @@ from scipy.special import j1
 from napari_delad.image import Array, binned
 
 _PHASES = np.expm1(np.linspace(0, 7, 700))
-# A region holds objects anywhere in the sweep, or near its end, which would pass for a small radius.
+# A region holds objects anywhere in the sweep, or near its end, which passes for a small radius.
 DEPTHS = ((0.15, 0.45, 0.75), (0.95,))
 # In radians a pixel, for a radius of about 10: the band in which a halo's shape shows.
 LOWEST, HIGHEST = 0.12, 0.8
