@@ -20,7 +20,7 @@ RIM = 32
 
 def rows() -> Iterator[Row]:
     plankton = simulate_plankton(21, 2560, 55)
-    yield _compare("EDOF plankton", plankton.image, "fast", recipe=plankton.recipe)
+    yield _compare("EDOF plankton", plankton.image, "delad", recipe=plankton.recipe)
     scene = np.pad(data.moon() / 2 + data.brick() / 2, (0, 1200), "symmetric")
     psfs = {
         "Gaussian": simulate_psf("gaussian", sigma_px=2),

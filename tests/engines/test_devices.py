@@ -13,6 +13,7 @@ from napari_delad.engines.hs.edges import cartoon_rounds
 from napari_delad.engines.hs.refine import refined_rounds, robust_rounds
 from napari_delad.engines.hs.regions import Regions
 from napari_delad.engines.hs.variational import annealed_rounds, paper_rounds
+from napari_delad.samples.plankton import simulate_plankton
 
 
 def damaged(shape):
@@ -68,6 +69,12 @@ def test_blind_rounds_never_wait_for_the_device(rounds):
         )
         seen = [len(watch.transfers) for _ in rounds(Regions(pixels, pixels.sign()), kernel)]
     assert seen[0] == seen[-1]
+
+
+def test_an_edof_run_asks_nothing_that_a_device_lacks():
+    with DeviceWatch() as watch:
+        deconvolve(simulate_plankton(0, 192, 15).image, preset="edof", steps=1, device="cpu")
+    assert watch.transfers
 
 
 def test_a_blind_run_asks_nothing_that_a_device_lacks():

@@ -6,8 +6,9 @@ import pytest
 from npe2 import PluginManager
 from simulated import bell, blocks, blurred
 
-from napari_delad import Recipe, estimate_background, simulate_psf
+from napari_delad import Recipe, deconvolve, estimate_background, simulate_psf
 from napari_delad.pipeline.judge import SOUND
+from napari_delad.samples.plankton import simulate_plankton
 
 PSF = bell((11, 11), 1.5)
 SCENE = blocks((128, 128))
@@ -93,6 +94,17 @@ def test_the_background_dock_frees_a_rolling_ground_of_flicker_and_blank_frames(
     assert layer.data_to_world((0, 0, 0)) == (4, 0, 0)
     corrected = user.viewer.layers["movie corrected"].data[0]
     np.testing.assert_allclose(corrected, 200 * scenes[4] / ground, rtol=1e-5)
+
+
+def test_the_background_dock_shows_the_clear_water_of_an_edof_run(user):
+    image = simulate_plankton(2, 256, 20).image
+    user.viewer.add_image(image, name="frame")
+    dock = user.open("Background")
+    dock.bench.choose_preset("edof")
+    dock.bench.set(radius_px=20)
+    user.finish(dock.lane)
+    restored = deconvolve(image, preset="edof", radius_px=20).image
+    assert np.median(dock.split.ground) == pytest.approx(restored.max(), abs=0.05)
 
 
 def test_the_background_dock_follows_the_flat_field_of_a_recipe(user):

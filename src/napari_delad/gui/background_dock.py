@@ -1,8 +1,9 @@
 """The Background dock: see the estimate, and the image without it, as the settings change."""
 
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from napari import Viewer
@@ -18,9 +19,15 @@ from napari_delad.gui.parts import Part, around, part_on_show, spans
 from napari_delad.gui.plots import Picture
 from napari_delad.gui.slot import Slot
 from napari_delad.gui.workers import Lane
-from napari_delad.image import Array, Box, as_array, filled
+from napari_delad.image import Array, Box, as_array, filled, whole_box
 from napari_delad.pipeline.stack import luma
+from napari_delad.settings.psf import MODEL_SETTINGS
+from napari_delad.settings.recipe import Recipe
 
+if TYPE_CHECKING:
+    from napari_delad.background.correct import Correction
+
+HALO_SETTINGS = ("sparsity", "psf_model", *MODEL_SETTINGS["edof"])
 THUMBNAIL_SIDE, REST_MS = 256, 200
 SETTINGS = ("background", "objects", "wavelet_levels", "wavelet_rounds", "rolling_frames")
 
@@ -92,7 +99,7 @@ class BackgroundDock(Dock):
             self._asked, self.split, self.add_button.enabled = (), None, False
             self.message.complain(str(error))
             return
-        names = (*SETTINGS, "flat_file", "flat_pixels", "stacks")
+        names = (*SETTINGS, "flat_file", "flat_pixels", "stacks", *HALO_SETTINGS)
         axes = bench.axes
         asked = (*(bench.values[name] for name in names), bench.flat_layer, image, axes, part, at)
         if asked != self._asked:
@@ -136,7 +143,7 @@ def _split(
 ) -> Generator[Split, None, None]:
     # Imported in the worker, so that opening a dock does not wait for SciPy.
     from napari_delad.background.correct import evening, flat_fielding, usual_level
-    from napari_delad.background.rolling import flicker_gain, rolling_background
+    from napari_delad.background.rolling import flicker_gain, ground_level, rolling_background
     from napari_delad.background.trend import objects_are_dark
     from napari_delad.background.wavelet import wavelet_background
     from napari_delad.pipeline.flat import read_flat
@@ -153,11 +160,14 @@ def _split(
         planes = (slice(start[axis], start[axis] + 1) for axis in depth)
         ground = whole.ground((*planes, *part.box[-2:])).reshape(plane.shape)
         correction = replace(whole, ground=ground.__getitem__)
+    elif dark and (swept := _under_a_sweep(greys, at, recipe)) is not None:
+        ground = swept.ground(whole_box(plane.shape))
+        correction = replace(swept, ground=ground.__getitem__)
     else:
         if recipe.ground.background == "rolling":
-            level = usual_level(plane)
+            level, own = usual_level(plane), ground_level(plane, dark)
             others = (greys[index] for index in np.ndindex(greys.shape[:-2]) if index != at)
-            lit = [(each, gain) for each in others if (gain := flicker_gain(each, level, dark))]
+            lit = [(each, gain) for each in others if (gain := flicker_gain(each, own, dark))]
             if len(lit) < 2:
                 raise InputError(
                     "A rolling background comes from neighbouring frames. Open a movie to see it "
@@ -170,3 +180,22 @@ def _split(
             level = usual_level(ground)
         correction = evening(ground.__getitem__, level, dark, plane.min())
     yield Split(ground, lambda box: correction.applied(plane[box], box), dark, start)
+
+
+def _under_a_sweep(greys: Array, at: tuple[int, ...], recipe: Recipe) -> "Correction | None":
+    """The ground under EDOF shadows depends on the PSF, so it comes from a run's own frame."""
+    if not recipe.empty_ground or recipe.psf.psf_model != "edof":
+        return None
+    from napari_delad.pipeline.fitting import missing_width
+    from napari_delad.pipeline.known import known_psf
+    from napari_delad.pipeline.scene import Scene
+
+    recipe = recipe.changed(axes="TYX", objects="dark", channel_modes=None)
+    with suppress(InputError):  # no blur or too few frames, which the plain estimate deals with
+        scene = Scene(greys.reshape(-1, *greys.shape[-2:]), recipe)
+        (channel,) = scene.channels
+        channel.expect(known_psf(scene, recipe.changed(**missing_width(scene, recipe))))
+        return channel.frame(
+            channel.frames[list(np.ndindex(greys.shape[:-2])).index(at)]
+        ).correction
+    return None

@@ -61,8 +61,8 @@ class Frame:
 
     @cached_property
     def ground(self) -> float:
-        if self._through_a_sweep and self._correction is not None and self._lighting.flat is None:
-            return self._correction.level
+        if self._through_a_sweep and self.correction is not None and self._lighting.flat is None:
+            return self.correction.level
         return float(np.median([usual_level(patch.grey, patch.missing) for patch in self.samples]))
 
     def under(self, shoulder: float, halo: Array | None) -> "Frame":
@@ -82,7 +82,7 @@ class Frame:
 
     def prepare(self) -> None:
         """Do the slow part of reading now."""
-        _ = self.samples if self.raw.held else self._correction
+        _ = self.samples if self.raw.held else self.correction
 
     def read(self, box: Box) -> Patch:
         if not self.raw.held:
@@ -129,12 +129,12 @@ class Frame:
         if not self.survey.complete and not (finite := np.isfinite(raw)).all():
             missing = ~finite if missing is None else missing | ~finite
         saturated = raw == np.float32(self.survey.high) if self.survey.saturated else None
-        if self._correction is not None:
-            grey = self._correction.applied(grey, box)
+        if self.correction is not None:
+            grey = self.correction.applied(grey, box)
         return Patch(grey, missing, saturated)
 
     @cached_property
-    def _correction(self) -> Correction | None:
+    def correction(self) -> Correction | None:
         lighting, low = self._lighting, self.survey.low
         if self.survey.blank or lighting.settings.background == "none":
             return None

@@ -78,16 +78,20 @@ def judge(
     scene: Scene, restored: Array, psf: Array, index: Index, strength: float, truth: Array | None
 ) -> Judgement:
     """Judge one frame of `restored`, a result for the scene's image."""
-    stack, channel = scene.stack, scene.channel_of(index)
+    stack = scene.stack
+    # Of dyes that are stored as colours, the first that shows anything is judged.
+    index = next((i for i in stack.colours_of(index) if not scene.channel_of(i).blank), index)
+    channel = scene.channel_of(index)
     check_size(stack.frame_shape, "frame to be judged", MOST_FRAME_PIXELS)
-    frame, psf = channel.frame(index).read(whole_box(stack.frame_shape)), scene.psf_of(channel, psf)
+    channel.expect(psf := scene.psf_of(channel, psf))
+    frame = channel.frame(index).read(whole_box(stack.frame_shape))
 
     def same_frame(image: Array, what: str) -> Array:
         if image.shape != stack.shape:
             raise InputError(
                 f"The {what} has shape {image.shape}, but the input has {stack.shape}."
             )
-        return filled(Stack(image, stack.axes, stack.volumes).grey(index))
+        return filled(Stack(image, stack.axes, stack.volumes, stack.dyes).grey(index))
 
     before, after = frame.grey, same_frame(restored, "result")
     blur = Blur(torch.tensor(psf), after.shape)
@@ -123,11 +127,9 @@ def judge(
         (psnr_raw, ssim_raw), (psnr_new, ssim_new) = _scores(raw, sharp), _scores(after, sharp)
         psnr, ssim = (psnr_raw, psnr_new), (ssim_raw, ssim_new)
     flux = float(after.sum(dtype=np.float64) / (before.sum(dtype=np.float64) or np.nan))
-    residual = (
-        stack.unarranged(residual[..., None])[..., 0]
-        if stack.colour
-        else stack.unarranged(residual)
-    )
+    residual = stack.unarranged(residual[..., None] if stack.colour else residual)
+    if "S" in stack.axes:
+        residual = residual.squeeze(stack.axes.index("S"))
     return Judgement(residual, size, gain, flux, _spectra(before, after), verdict, psnr, ssim)
 
 
