@@ -195,7 +195,6 @@ def _under_a_sweep(greys: Array, at: tuple[int, ...], recipe: Recipe) -> "Correc
         scene = Scene(greys.reshape(-1, *greys.shape[-2:]), recipe)
         (channel,) = scene.channels
         channel.expect(known_psf(scene, recipe.changed(**missing_width(scene, recipe))))
-        return channel.frame(
-            channel.frames[list(np.ndindex(greys.shape[:-2])).index(at)]
-        ).correction
+        index = channel.frames[list(np.ndindex(greys.shape[:-2])).index(at)]
+        return channel.frame(index).correction
     return None

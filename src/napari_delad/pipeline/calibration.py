@@ -9,7 +9,7 @@ from napari_delad.events import Result, Step
 from napari_delad.image import Array
 from napari_delad.pipeline.channel import Channel
 from napari_delad.pipeline.choice import Choice, choose_method
-from napari_delad.pipeline.estimation import find_psf
+from napari_delad.pipeline.estimation import FoundPsf, find_psf
 from napari_delad.pipeline.gauge import Measures
 from napari_delad.pipeline.known import known_psf
 from napari_delad.pipeline.scene import Scene
@@ -58,33 +58,37 @@ def calibrate(
     recipe, notes = recipe.fitted(**found.settings), found.notes
 
     estimated = not found.blurred or _psf_before_any_search(scene, recipe) is None
-    measures, reasons = [], list[str]()
-    for number, channel in enumerate(scene.channels):
-        own, psf = recipe, scene.psf_of(channel, found.psf) if found.blurred else None
-        channel.expect(None if estimated else psf)
-        name = f" for channel {number + 1}" * (len(scene.channels) > 1)
-        if scene.passes_through(channel):
-            psf = None
-        elif recipe.method != "hs" and _is_unnamed_brightfield(scene, channel, recipe):
-            psf = None
-            reasons.append(warning(BRIGHTFIELD.format(number=number + 1)))
-        if recipe.method == "auto":
-            method, reason = (
-                Choice("fast")
-                if psf is None or channel.blank
-                else choose_method(channel, psf, recipe)
-            )
-            own = recipe.model_copy(update={"method": method})
-            reasons += [f"{TITLES[method]} was chosen{name}, as {reason}."] * bool(reason)
-        found_here = channel.gauge.measures(psf, own, found.doubt)
-        measures.append(replace(found_here, method=own.method))
+    measures, methods = [], set()
+    for channel in scene.channels:
+        channel.expect(None if estimated else scene.psf_of(channel, found.psf))
+        own, said = _measured(scene, channel, recipe, found)
+        measures.append(own)
+        notes += said
+        methods |= set() if own.sharp or channel.blank else {own.method}
     # Where channels differ, the method stays "auto", and a rerun chooses alike.
-    methods = {
-        m.method for m, c in zip(measures, scene.channels, strict=True) if not (m.sharp or c.blank)
-    }
     if len(methods) <= 1:
         recipe = recipe.fitted(method=methods.pop() if methods else measures[0].method)
-    return Calibration(recipe, found.psf, tuple(measures), (*notes, *reasons), estimated)
+    return Calibration(recipe, found.psf, tuple(measures), notes, estimated)
+
+
+def _measured(
+    scene: Scene, channel: Channel, recipe: Recipe, found: FoundPsf
+) -> tuple[Measures, tuple[str, ...]]:
+    """A channel's measures with its method, and the notes on what was decided for it."""
+    psf = scene.psf_of(channel, found.psf) if found.blurred else None
+    number, notes = scene.channels.index(channel) + 1, tuple[str, ...]()
+    if scene.passes_through(channel):
+        psf = None
+    elif recipe.method != "hs" and _is_unnamed_brightfield(scene, channel, recipe):
+        psf, notes = None, (warning(BRIGHTFIELD.format(number=number)),)
+    if recipe.method == "auto":
+        method, reason = Choice("fast")
+        if psf is not None and not channel.blank:
+            method, reason = choose_method(channel, psf, recipe)
+        recipe = recipe.model_copy(update={"method": method})
+        name = f" for channel {number}" * (len(scene.channels) > 1)
+        notes += (f"{TITLES[method]} was chosen{name}, as {reason}.",) * bool(reason)
+    return replace(channel.gauge.measures(psf, recipe, found.doubt), method=recipe.method), notes
 
 
 def _is_unnamed_brightfield(scene: Scene, channel: Channel, recipe: Recipe) -> bool:

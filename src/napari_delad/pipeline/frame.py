@@ -61,7 +61,8 @@ class Frame:
 
     @cached_property
     def ground(self) -> float:
-        if self._through_a_sweep and self.correction is not None and self._lighting.flat is None:
+        solved = self._lighting.settings.background in ("wavelet", "rolling")
+        if solved and self._through_a_sweep and self.correction is not None:
             return self.correction.level
         return float(np.median([usual_level(patch.grey, patch.missing) for patch in self.samples]))
 
