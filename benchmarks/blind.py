@@ -107,7 +107,7 @@ def gains(cases: list[Case]) -> tuple[np.ndarray, np.ndarray]:
         for restore in (
             lambda case: case.blurred,
             unsized,
-            lambda case: deconvolve(case.blurred, case.psf, method="fast").image,
+            lambda case: deconvolve(case.blurred, case.psf, method="fast", refinement=0).image,
         )
     )
     return found - before, known - before

@@ -48,7 +48,7 @@ def steps(image, valid=None, start=None, **settings):
 
 
 def share_of_gain(scene, psf, image, **settings):
-    known = gain_db(deconvolve(image, psf, method="fast").image, image, scene)
+    known = gain_db(deconvolve(image, psf, method="fast", refinement=0).image, image, scene)
     return gain_db(deconvolve(image, method="hs", **settings).image, image, scene) / known
 
 
