@@ -67,7 +67,7 @@ dock("Judge")
 save("grid")
 judge.compare.grid.value = False
 
-viewer.scene.camera.center = (0, 300 * 22.5, 565 * 22.5)
+viewer.scene.camera.center = (0, 440 * 22.5, 665 * 22.5)
 viewer.scene.camera.zoom *= 3
 judge.truths.native.setCurrentText("simulated plankton truth")
 judge.profile.button.native.click()

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import cache, partial
 from itertools import count, islice
 
+import torch
 from torch import Tensor
 
 from napari_delad.engines.core import SHAKEN, lopsidedness
@@ -42,14 +43,17 @@ def _from_trained_weights(problem: Problem, recipe: Recipe, edof: bool) -> Itera
     def latest() -> Tensor:
         return stages[-1] if edof else problem.bounded(stages[-1].clone())
 
-    def residual() -> float:
-        return problem.residual(blur(stages[-1])[blur.window], 1)
+    def change() -> float:
+        """How far the last stage has moved the scene, in deviations of the noise."""
+        before = stages[-2][blur.window] if len(stages) > 1 else problem.observed
+        moved = torch.dist(stages[-1][blur.window], before) / before.numel() ** 0.5
+        return float(moved) / problem.statistics.noise
 
     network = (edof_stages if edof else general_stages)(problem, recipe)
     for done, stage in enumerate(islice(network, settings.landweber_stages), 1):
         stages.append(stage)
         stop_here = {"landweber_stages": done, "steps": 0} if done < total else {"steps": 0}
-        yield Iterate(STAGE_PHASE, done / total, residual, latest, shown, stop_here)
+        yield Iterate(STAGE_PHASE, done / total, change, latest, shown, stop_here)
     del network
     descent = Descent(problem, recipe, stages[-1], EDOF_TETHER * edof)
     for step in count(1):
