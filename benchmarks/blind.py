@@ -140,7 +140,7 @@ def rows() -> Iterator[Row]:
     kept = sum(deconvolve(image, method="hs").psf.size == 1 for image in sharp)
     yield Row("sharp, clean images left unchanged", f"{kept} of {len(sharp)}", "all")
 
-    (time, peak), fast = large_frame("hs"), large_frame("fast").seconds
+    (time, peak), fast = large_frame("hs"), large_frame("unrefined").seconds
     ratio = f"{(time - fast) / each:.1f} Levin images plus the fast solver"
     yield Row("2560x2560", f"{time:.1f} s: {ratio}, {peak:.2f} GB", "6 images, 2 GB")
 

@@ -29,7 +29,9 @@ def _measure(method: str) -> Cost:
     sample = load_sample("plankton").image
     psf = None if method == "hs" else simulate_psf("edof", radius_px=30)
     settings = {"psf": psf, "method": method}
-    if method == "edof":
+    if method == "unrefined":
+        settings = {"psf": psf, "method": "fast", "refinement": 0}
+    elif method == "edof":
         settings = {"preset": "edof", "radius_px": 30}
     deconvolve(sample[:256, :256], **settings)
     frame = np.pad(sample, (SIDE - len(sample)) // 2, "reflect")

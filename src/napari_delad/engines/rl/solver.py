@@ -157,7 +157,7 @@ class Solver:
         scene = self.blur.scratch(problem.blur.grid).zero_()
         # Single photons are sharper than any blurred scene, and the steps leave some of them out.
         gain = (1 - self.surplus / self.modelled).nan_to_num_(1).clamp_(1, MOST_GAIN)
-        frame = torch.addcmul(self.ground, u, u * gain, out=scene[problem.blur.window])
+        frame = torch.mul(u, u, out=scene[problem.blur.window]).mul_(gain).add_(self.ground)
         frame.clamp_(problem.floor, problem.ceiling)
         return scene
 
