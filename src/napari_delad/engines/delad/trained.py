@@ -22,7 +22,7 @@ from napari_delad.engines.problem import Problem
 from napari_delad.engines.start import continued, smooth_part
 from napari_delad.settings.recipe import Recipe
 
-FIRST_FILL_STEPS, LATER_FILL_STEPS = 5, 1
+FIRST_FILL_STEPS, LATER_FILL_STEPS = 9, 2
 FILL_RATE, FILL_MOMENTUM = 1.3, 0.5
 
 
