@@ -50,7 +50,6 @@ class Preview:
         self._measured: _Measured | None = None
         self._asked: tuple[Any, ...] = ()
         self._source: Any = None
-        self._psf: object = None
         # One request serves all the events of a single drag or zoom.
         self._timer = timer(self._request)
         camera, dims = self._viewer.scene.camera.events, self._viewer.dims.events
@@ -120,18 +119,16 @@ class Preview:
             for side, start in zip(region, part.start[-2:], strict=True)
         )
         recipe, cached = order.recipe(), self._measured
-        if cached and (cached.data is not order.data or cached.part != part):
-            cached = None
-        served = cached is not None and cached.scene.serves(recipe)
-        # The ground under EDOF shadows is solved anew for each PSF, which takes a while too.
-        if not served or (recipe.empty_ground and recipe.psf != self._psf):
-            pixels = cached.scene.image if cached else part.of(order.data)
+        if (
+            cached is None
+            or cached.data is not order.data
+            or cached.part != part
+            or not cached.scene.serves(recipe)
+        ):
+            pixels = part.of(order.data)
             if len(at) == 2 and (rough := glance(pixels, recipe, (rows, columns))) is not None:
                 yield Patch(rough, corner, {}, False)
-            if not served:
-                cached = self._measured = _Measured(order.data, part, Scene(pixels, recipe))
-        assert cached is not None
-        self._psf = recipe.psf
+            cached = self._measured = _Measured(order.data, part, Scene(pixels, recipe))
         scene, fitted = cached.scene, missing_width(cached.scene, recipe)
         recipe, stack = recipe.changed(**fitted), scene.stack
         if not stack.axes.rstrip("S").endswith("YX"):
