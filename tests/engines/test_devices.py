@@ -13,6 +13,7 @@ from napari_delad.engines.hs.edges import cartoon_rounds
 from napari_delad.engines.hs.refine import refined_rounds, robust_rounds
 from napari_delad.engines.hs.regions import Regions
 from napari_delad.engines.hs.variational import annealed_rounds, paper_rounds
+from napari_delad.pipeline.halo import voted_radius
 from napari_delad.samples.plankton import simulate_plankton
 
 
@@ -72,8 +73,10 @@ def test_blind_rounds_never_wait_for_the_device(rounds):
 
 
 def test_an_edof_run_asks_nothing_that_a_device_lacks():
-    with DeviceWatch() as watch:
-        deconvolve(simulate_plankton(0, 192, 15).image, preset="edof", steps=1, device="cpu")
+    frame = simulate_plankton(0, 192, 15).image.astype(np.float32)
+    with DeviceWatch() as watch:  # the first guess of a radius stays on the host
+        recipe = deconvolve(frame, preset="edof", radius_px=15, steps=1, device="cpu").recipe
+        list(voted_radius([frame], 15, recipe))
     assert watch.transfers
 
 

@@ -159,7 +159,7 @@ def _spikes(planes: Array, shoulder: float) -> tuple[Array, ...]:
     deviation = np.maximum(local, noise)
     # A spot that lies between pixels looks like a cluster, and has far less of a shoulder.
     beside = np.abs(windows[:, _RING == 1] - near[:, None]).max(1, initial=0)
-    least = np.where(beside > heights / 4, shoulder**1.5, shoulder)
+    least = np.where(beside > heights / 8, shoulder**1.5, shoulder)
     sharp = np.abs(near - far) + 1.5 * deviation < least * heights
     chosen = noisy & sharp & (heights > SPIKE_DEVIATIONS * deviation)
     return plane[chosen], row[chosen], column[chosen], heights[chosen]
