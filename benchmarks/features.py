@@ -19,8 +19,7 @@ from skimage import data
 from skimage.restoration import richardson_lucy
 
 from napari_delad import Recipe, deconvolve, estimate_background, simulate_psf
-from napari_delad.background.correct import flat_fielding
-from napari_delad.background.rolling import rolling_background
+from napari_delad.background.correct import flat_fielding, rolling_background
 from napari_delad.io.header import Header
 from napari_delad.io.images import read_image, write_image
 from napari_delad.pipeline.fitting import missing_width
@@ -29,7 +28,7 @@ from napari_delad.pipeline.scene import Scene
 from napari_delad.psf.beads import distil_psf
 from napari_delad.samples.plankton import simulate_plankton
 from napari_delad.samples.volume import simulate_volume
-from napari_delad.settings.presets import PRESETS
+from napari_delad.settings.recipe import PRESETS
 
 OPTICS = {"na": 1.3, "n_immersion": 1.515, "wavelength_nm": 590}
 

@@ -12,8 +12,8 @@ from napari_delad.pipeline.fitting import missing_width
 from napari_delad.pipeline.scene import Scene
 from napari_delad.samples.fluorescence import simulate_fluorescence
 from napari_delad.samples.plankton import simulate_plankton
-from napari_delad.settings.presets import with_preset
 from napari_delad.settings.psf import FITTED_SETTING
+from napari_delad.settings.recipe import with_preset
 
 
 def frames(model: str) -> Iterator[tuple[np.ndarray, Recipe, float]]:

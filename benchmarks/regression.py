@@ -41,9 +41,9 @@ def cases() -> Iterator[tuple[str, np.ndarray, np.ndarray, np.ndarray | None, di
     yield "movie", np.stack([image, image[::-1]]), np.stack([truth, truth[::-1]]), psf, {}
     for case in islice(specimens.exposures(data), 0, None, 3):
         yield f"blind {case.name}", case.image, case.truth, None, {}
-    shakes = list(islice(levin(), 0, None, 13))
-    for name, image, psf, truth in shakes:
-        yield f"blind {name}", image, truth, None, {}
+    for shake in islice(levin(), 0, None, 13):
+        yield f"blind {shake.name}", shake.blurred, shake.sharp, None, {}
+    _, image, psf, truth = shake
     for method in ("auto", "delad"):
         yield f"shake {method}", image, truth, psf, {"method": method}
     yield "shake paper", image, truth, psf, {"method": "delad", "schedule": "paper", "steps": 60}
@@ -67,7 +67,9 @@ def restored(image: np.ndarray, psf: np.ndarray | None, settings: dict) -> tuple
 
 def decibels(result: np.ndarray, truth: np.ndarray) -> float:
     span = np.nanmax(truth) - np.nanmin(truth)
-    return float(10 * np.log10(span**2 / (np.nanmean((result - truth) ** 2) + 1e-30)))
+    return float(
+        10 * np.log10(float(span) ** 2 / (float(np.nanmean((result - truth) ** 2)) + 1e-30))
+    )
 
 
 def save(folder: Path) -> None:
@@ -93,7 +95,7 @@ def compare(folder: Path, text: str = "") -> bool:
         change = decibels(result, truth) - decibels(earlier, truth)
         worst = max(worst, abs(change))
         print(
-            f"{name:34}{change:+7.3f} dB, alike to {min(decibels(result, earlier), 999):3.0f} dB, "
+            f"{name:34}{change:+7.3f} dB, alike to {decibels(result, earlier):3.0f} dB, "
             f"{seconds:6.2f} s for {before:6.2f}",
             flush=True,
         )

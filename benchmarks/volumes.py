@@ -23,7 +23,7 @@ from benchmarks.baselines import fft_pair_seconds
 from benchmarks.cases import DATA, volume_psnr
 from benchmarks.report import Row, seconds
 from napari_delad import deconvolve, gibson_lanni, iterate
-from napari_delad.engines.blur import Blur
+from napari_delad.model.operators import Blur
 from napari_delad.samples.volume import simulate_volume
 
 PHANTOM = DATA / "phantom3d"

@@ -4,8 +4,7 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 from napari_delad.settings.batch import BatchSettings
-from napari_delad.settings.presets import PRESETS
-from napari_delad.settings.recipe import SECTIONS, Recipe
+from napari_delad.settings.recipe import PRESETS, SECTIONS, Recipe
 
 INTRODUCTION = """# Settings
 

@@ -1,8 +1,8 @@
 import pytest
 
 from napari_delad import InputError, Recipe
+from napari_delad.settings.base import from_text
 from napari_delad.settings.recipe import FIELDS
-from napari_delad.settings.text import from_text
 
 
 @pytest.mark.parametrize(

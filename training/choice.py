@@ -10,9 +10,9 @@ from scipy import ndimage
 from scipy.signal import fftconvolve
 
 from napari_delad import Recipe, deconvolve
-from napari_delad.engines.delad.landweber import WEIGHTS
 from napari_delad.pipeline.choice import CLEAREST_DB, DELAD_MARGIN_DB, RIVALS, evidence, terms
 from napari_delad.pipeline.scene import Scene
+from napari_delad.solvers.delad.network import WEIGHTS
 from training.general import lens, noisy, shake
 from training.scenes import SIDE, filaments, general_scene, log_uniform, spots
 

@@ -13,11 +13,15 @@ from numpy.random import Generator
 from scipy import fft
 from torch.nn.functional import avg_pool2d
 
-from napari_delad.engines.delad.conditions import OUTLINE_STEP, edof_conditions, edof_noise_power
-from napari_delad.engines.delad.landweber import Inputs
-from napari_delad.engines.differences import power
-from napari_delad.engines.noise import noise_bands
-from napari_delad.psf.geometric import swept_disc, with_sharp_share
+from napari_delad.model.differences import power
+from napari_delad.model.noise import noise_bands
+from napari_delad.psf.build import swept_disc, with_sharp_share
+from napari_delad.solvers.delad.network import (
+    OUTLINE_STEP,
+    Inputs,
+    edof_conditions,
+    edof_noise_power,
+)
 from training.loop import Batch, train
 from training.scenes import log_uniform, random_field
 from training.waters import transfer_on, water

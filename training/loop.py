@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from napari_delad.engines.delad.landweber import STAGES, WEIGHTS, Inputs, Kind, LandweberNetwork
+from napari_delad.solvers.delad.network import STAGES, WEIGHTS, Inputs, Kind, LandweberNetwork
 
 EARLIER_STAGES = 0.05
 RATE, DECAY, MOMENTUM = 2e-3, 0.02, 0.95

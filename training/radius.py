@@ -7,7 +7,7 @@ import torch
 from numpy.random import Generator
 from torch.nn.functional import cross_entropy
 
-from napari_delad.engines.delad.radius import (
+from napari_delad.solvers.delad.radius import (
     LOG_RADII,
     REGION,
     SHARP_SHARES,

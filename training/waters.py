@@ -12,7 +12,7 @@ from scipy.special import j1
 
 from napari_delad.psf.sweep import sweep_transfer
 from napari_delad.samples.organisms import Sketch, copepod, diatom_chain, marine_snow, radiolarian
-from napari_delad.samples.sweep import cast, dust_shadow, frequencies, shadowgraph
+from napari_delad.samples.plankton import cast, dust_shadow, frequencies, shadowgraph
 from training.scenes import log_uniform, random_field
 
 LAYERS = 5

@@ -14,12 +14,10 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from napari_delad.errors import InputError, is_warning
-from napari_delad.io.snippets import flag
-from napari_delad.settings.base import Settings
+from napari_delad.io.recipes import flag
+from napari_delad.settings.base import Settings, from_text, is_list
 from napari_delad.settings.batch import BatchSettings
-from napari_delad.settings.presets import PRESETS
-from napari_delad.settings.recipe import FIELDS, SECTIONS, Recipe
-from napari_delad.settings.text import from_text, is_list
+from napari_delad.settings.recipe import FIELDS, PRESETS, SECTIONS, Recipe
 
 
 def run_command() -> int:
@@ -154,8 +152,8 @@ def _run(
     from tqdm import tqdm
 
     with _loading():
+        from napari_delad.batch.report import TABLE_NAME
         from napari_delad.batch.run import run_batch
-        from napari_delad.batch.table import TABLE_NAME
 
     names = BatchSettings.model_fields.keys() & settings.keys()
     options = BatchSettings.checked({name: settings.pop(name) for name in names})

@@ -8,7 +8,7 @@ from PIL import Image
 from simulated import rms
 
 from napari_delad import InputError, deconvolve
-from napari_delad.background.rolling import KEPT_RANKS, rolling_background
+from napari_delad.background.correct import KEPT_RANKS, rolling_background
 from napari_delad.cli import main
 from napari_delad.io.images import read_image
 from napari_delad.samples.plankton import simulate_plankton

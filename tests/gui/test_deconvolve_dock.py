@@ -9,10 +9,10 @@ from qtpy.QtWidgets import QAbstractButton, QApplication, QComboBox, QFileDialog
 from simulated import bell, blocks, blurred, gain_db
 
 from napari_delad import Recipe, deconvolve
-from napari_delad.engines.delad import landweber
 from napari_delad.gui.forms import Form
 from napari_delad.io.recipes import recipe_from_toml
 from napari_delad.settings.recipe import FIELDS
+from napari_delad.solvers.delad import network as landweber
 
 PSF = bell((11, 11), 1.5)
 SCENE = blocks()

@@ -11,7 +11,7 @@ from napari_delad import deconvolve
 from napari_delad.gui import layers, parts
 from napari_delad.gui.reader import read_layers
 from napari_delad.io import canvas
-from napari_delad.pipeline.stores import DiskStore
+from napari_delad.pipeline.outputs import DiskStore
 
 PSF = bell((5, 5), 1)
 IMAGE = blurred(blocks((300, 340)), PSF).astype("f4")

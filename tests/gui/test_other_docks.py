@@ -7,7 +7,7 @@ from npe2 import PluginManager
 from simulated import bell, blocks, blurred
 
 from napari_delad import Recipe, deconvolve, estimate_background, simulate_psf
-from napari_delad.pipeline.judge import SOUND
+from napari_delad.measure.diagnostics import SOUND
 from napari_delad.samples.plankton import simulate_plankton
 
 PSF = bell((11, 11), 1.5)

@@ -10,7 +10,7 @@ from simulated import bell, blocks, blurred
 
 from napari_delad.gui import bench
 from napari_delad.pipeline.job import Job
-from napari_delad.settings.presets import PRESETS
+from napari_delad.settings.recipe import PRESETS
 
 SHAPES = [(48, 56), (2, 40, 40), (40, 44, 3)]
 DOCKS = ("Deconvolve", "PSF", "Background", "Judge", "Batch")

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 import tifffile
 
-from napari_delad.io.header import Header
+from napari_delad.io.header import Header, deconvolution_in
 from napari_delad.io.images import read_header, write_image
-from napari_delad.io.optics import deconvolution_in
 
 PIXELS = np.ones((3, 2, 8, 9), np.uint16)
 

@@ -9,7 +9,7 @@ from simulated import bell, blocks, blurred
 from napari_delad import InputError, Recipe, deconvolve, load_recipe, save_recipe
 from napari_delad.cli import main
 from napari_delad.io.images import read_image
-from napari_delad.io.snippets import as_command, as_python
+from napari_delad.io.recipes import as_command, as_python
 from napari_delad.settings.recipe import FIELDS, SECTIONS
 
 PSF = bell((7, 7), 1.2)

@@ -12,7 +12,8 @@ import zarr
 from PIL import Image
 
 from napari_delad import InputError
-from napari_delad.io import blocks, canvas
+from napari_delad.io import canvas
+from napari_delad.io import lazy as blocks
 from napari_delad.io.files import written_whole
 from napari_delad.io.header import Header
 from napari_delad.io.images import open_image, read_header, read_image, write_image

@@ -10,7 +10,7 @@ from simulated import bell, blocks, blurred, gain_db, rms
 from napari_delad import InputError, deconvolve, iterate
 from napari_delad.cli import main
 from napari_delad.io.images import read_image
-from napari_delad.io.snippets import flag
+from napari_delad.io.recipes import flag
 
 PSF = bell((11, 11), 1.5)
 SCENE = blocks((64, 72))

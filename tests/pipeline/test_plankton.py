@@ -10,9 +10,8 @@ from napari_delad.pipeline.known import known_psf
 from napari_delad.pipeline.preview import preview
 from napari_delad.pipeline.scene import Scene
 from napari_delad.psf.sweep import sweep_transfer
-from napari_delad.samples.plankton import simulate_plankton
-from napari_delad.samples.sweep import cast, dust_shadow, frequencies
-from napari_delad.settings.presets import with_preset
+from napari_delad.samples.plankton import cast, dust_shadow, frequencies, simulate_plankton
+from napari_delad.settings.recipe import with_preset
 
 SIDE, RADIUS, LIGHT = 384, 20, 200
 DISTANCE = np.hypot(*np.indices((SIDE, SIDE)) - SIDE / 2)

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from simulated import bell, blocks, blurred
 
 from napari_delad import InputError, deconvolve, iterate
-from napari_delad.engines import catalogue
 from napari_delad.image import box_shape, whole_box
 from napari_delad.io.images import read_image
 from napari_delad.pipeline import survey
-from napari_delad.pipeline.tiles import Tile, smallest_tile, split
+from napari_delad.pipeline.tiling import Tile, smallest_tile, split
+from napari_delad.solvers import catalogue
 
 PSF = bell((11, 11), 1.5)
 

@@ -8,10 +8,10 @@ from scipy import ndimage
 from simulated import bell, blocks, blurred, rms
 
 from napari_delad import deconvolve
-from napari_delad.engines.noise import Periodogram
+from napari_delad.model.noise import Periodogram
+from napari_delad.model.validity import least_shoulder
 from napari_delad.pipeline import survey
 from napari_delad.pipeline.stack import Stack
-from napari_delad.pipeline.validity import least_shoulder
 
 PSF = bell((11, 11), 1.5)
 LIGHT = blurred(blocks((72, 80)), PSF, 0)

@@ -9,15 +9,14 @@ from skimage.metrics import peak_signal_noise_ratio
 
 from napari_delad import Recipe, Result, deconvolve, simulate_psf
 from napari_delad.io.images import read_image
-from napari_delad.pipeline import judge
-from napari_delad.pipeline.animation import write_gif
+from napari_delad.measure import diagnostics as judge
+from napari_delad.measure.diagnostics import line_profile
 from napari_delad.pipeline.fitting import missing_width
-from napari_delad.pipeline.history import Entry, History
+from napari_delad.pipeline.history import Entry, History, write_gif
 from napari_delad.pipeline.preview import glance, preview
-from napari_delad.pipeline.profile import line_profile
 from napari_delad.pipeline.scene import Scene
 from napari_delad.samples.plankton import simulate_plankton
-from napari_delad.settings.presets import with_preset
+from napari_delad.settings.recipe import with_preset
 
 PSF = bell((15, 15), 2)
 SCENE = blocks((200, 200))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from napari_delad.engines.device import MACHINE_SHARE, default_budget
+from napari_delad.device import MACHINE_SHARE, default_budget
 from napari_delad.errors import InputError
 from napari_delad.pipeline.pool import Pool
 from napari_delad.settings.batch import BatchSettings

@@ -10,7 +10,7 @@ from pathlib import Path
 from time import perf_counter
 
 from napari_delad.batch.plan import Source
-from napari_delad.batch.reports import Outcome, failure
+from napari_delad.batch.report import Outcome, failure
 from napari_delad.batch.shelf import Shelf
 from napari_delad.batch.stamps import header_of_output
 from napari_delad.events import Result
@@ -20,15 +20,15 @@ from napari_delad.io.images import publish, write_image
 from napari_delad.pipeline.calibration import Calibration
 from napari_delad.pipeline.excerpt import Excerpt
 from napari_delad.pipeline.job import Job
-from napari_delad.pipeline.pool import Pool
-from napari_delad.pipeline.resolve import Resolved
-from napari_delad.pipeline.stores import (
+from napari_delad.pipeline.outputs import (
     JOURNAL,
     DiskStore,
     MemoryStore,
     has_finished_parts,
     result_header,
 )
+from napari_delad.pipeline.pool import Pool
+from napari_delad.pipeline.resolve import Resolved
 from napari_delad.pipeline.survey import HELD_PIXELS
 from napari_delad.settings.recipe import Recipe
 

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from napari_delad.batch import stamps
-from napari_delad.batch.reports import Outcome, failure
+from napari_delad.batch.report import Outcome, failure
 from napari_delad.batch.targets import Targets
-from napari_delad.engines.device import choose_device
+from napari_delad.device import choose_device
 from napari_delad.errors import InputError, is_warning
 from napari_delad.io.files import scratch_path, scratch_paths
 from napari_delad.io.header import Header
 from napari_delad.io.images import open_images
 from napari_delad.pipeline.excerpt import Excerpt
+from napari_delad.pipeline.outputs import has_finished_parts
 from napari_delad.pipeline.resolve import Resolver
-from napari_delad.pipeline.stores import has_finished_parts
 from napari_delad.pipeline.survey import HELD_PIXELS
 from napari_delad.settings.batch import BatchSettings
 from napari_delad.settings.recipe import Recipe

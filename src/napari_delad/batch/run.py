@@ -9,9 +9,8 @@ from time import perf_counter, sleep
 from napari_delad.batch.cluster import connected
 from napari_delad.batch.conveyor import Order, restore_files, restore_on_worker
 from napari_delad.batch.plan import UNFINISHED, Entry, Group, Plan
-from napari_delad.batch.reports import Outcome, Progress, failure
+from napari_delad.batch.report import Outcome, Progress, Table, failure
 from napari_delad.batch.series import PHASE, Series
-from napari_delad.batch.table import Table
 from napari_delad.errors import InputError, WriteError
 from napari_delad.io.files import make_folder, remove_leftovers
 from napari_delad.pipeline.calibration import Calibration

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
-from napari_delad.background.trend import polynomial_trend
+from napari_delad.background.wavelet import polynomial_trend
 from napari_delad.batch.inputs import in_natural_order
 from napari_delad.batch.plan import Group, Source
 from napari_delad.batch.shelf import Shelf, neighbour_count

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from napari_delad.batch.plan import Source
-from napari_delad.engines.kept import Kept
+from napari_delad.cache import Cache
 from napari_delad.errors import InputError
 from napari_delad.io.header import Header
 from napari_delad.io.images import open_image
@@ -25,7 +25,7 @@ class Shelf:
     def __init__(self, recipe: Recipe, lazy: bool = False) -> None:
         """With `lazy`, pixels stay in their files, for workers to read."""
         self.open = lru_cache(neighbour_count(recipe) + 1)(open_image if lazy else _read_if_small)
-        self.lazy, self._kept = lazy, Kept()
+        self.lazy, self._kept = lazy, Cache()
 
     def scene(
         self, source: Source, neighbours: Sequence[Source], recipe: Recipe

@@ -142,10 +142,15 @@ def _split(
     order: Order, axes: str, part: Part, at: tuple[int, ...]
 ) -> Generator[Split, None, None]:
     # Imported in the worker, so that opening a dock does not wait for SciPy.
-    from napari_delad.background.correct import evening, flat_fielding, usual_level
-    from napari_delad.background.rolling import flicker_gain, ground_level, rolling_background
-    from napari_delad.background.trend import objects_are_dark
-    from napari_delad.background.wavelet import wavelet_background
+    from napari_delad.background.correct import (
+        evening,
+        flat_fielding,
+        flicker_gain,
+        ground_level,
+        rolling_background,
+        usual_level,
+    )
+    from napari_delad.background.wavelet import objects_are_dark, wavelet_background
     from napari_delad.pipeline.flat import read_flat
 
     recipe, pixels = order.resolver().recipe(), as_array(part.of(order.data))

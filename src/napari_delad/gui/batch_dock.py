@@ -192,8 +192,8 @@ def _work(
     tally: Tally,
 ) -> Generator[None, None, None]:
     # Imported in the worker, so that opening a dock does not wait for torch.
+    from napari_delad.batch.report import TABLE_NAME
     from napari_delad.batch.run import run_batch
-    from napari_delad.batch.table import TABLE_NAME
     from napari_delad.io.files import make_folder
     from napari_delad.io.images import WRITERS
 

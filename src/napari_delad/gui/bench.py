@@ -18,9 +18,8 @@ from napari_delad.pipeline.excerpt import Excerpt
 from napari_delad.pipeline.resolve import Resolver
 from napari_delad.settings.base import accepts
 from napari_delad.settings.effects import GIVEN_PSF, MODEL_SPECIFIC
-from napari_delad.settings.presets import PRESETS
 from napari_delad.settings.psf import BY_CHANNEL, FITTED_SETTING, MODEL_SETTINGS
-from napari_delad.settings.recipe import CHOSEN, FIELDS, Origin, Recipe
+from napari_delad.settings.recipe import CHOSEN, FIELDS, PRESETS, Origin, Recipe
 
 PRESET_SETTINGS = {name for preset in PRESETS.values() for name in preset.settings}
 WIDTHS = set(FITTED_SETTING.values())

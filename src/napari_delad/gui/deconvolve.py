@@ -9,8 +9,7 @@ from napari_delad.gui.preview import Preview
 from napari_delad.gui.psf_chooser import OTHER, PsfChooser
 from napari_delad.gui.recipe_panel import RecipePanel
 from napari_delad.gui.run_panel import RunPanel
-from napari_delad.settings.presets import PRESETS
-from napari_delad.settings.recipe import FIELDS, SECTIONS
+from napari_delad.settings.recipe import FIELDS, PRESETS, SECTIONS
 
 GENERAL = ("method", "memory_gb", "background", "rolling_frames", "objects", "sparsity", "noise")
 ENGINE_OF = {

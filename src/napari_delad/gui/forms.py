@@ -9,8 +9,8 @@ from qtpy.QtWidgets import QLabel
 
 from napari_delad.gui.controls import Menu, column, labelled
 from napari_delad.gui.sheet import Sheet
+from napari_delad.settings.base import from_text
 from napari_delad.settings.psf import BY_CHANNEL
-from napari_delad.settings.text import from_text
 
 SLIDER_STEPS = 200
 # The ranges worth dragging through; any valid value can be typed.

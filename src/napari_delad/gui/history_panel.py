@@ -61,7 +61,7 @@ class HistoryPanel:
         limits = (self._results.estimate.layer or source).contrast_limits
 
         def export() -> Generator[str, None, None]:
-            from napari_delad.pipeline.animation import write_gif
+            from napari_delad.pipeline.history import write_gif
 
             write_gif([np.asarray(frame[planes]) for frame in frames], limits, Path(name))
             yield f"Saved {Path(name).name}."

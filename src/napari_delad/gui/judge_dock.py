@@ -20,7 +20,7 @@ from napari_delad.gui.workers import Lane
 from napari_delad.image import as_array
 
 if TYPE_CHECKING:
-    from napari_delad.pipeline.judge import Judgement
+    from napari_delad.measure.diagnostics import Judgement
 
 
 class JudgeDock(Dock):
@@ -114,7 +114,7 @@ class JudgeDock(Dock):
 
             def measure() -> Generator["Judgement", None, None]:
                 # Imported in the worker, so that opening a dock does not wait for torch.
-                from napari_delad.pipeline.judge import judge
+                from napari_delad.measure.diagnostics import judge
                 from napari_delad.pipeline.scene import Scene
 
                 scene = Scene(part.of(data), recipe)

@@ -11,7 +11,7 @@ from napari_delad.gui.controls import AFTER, BEFORE, button
 from napari_delad.gui.dock import Dock
 from napari_delad.gui.plots import Curves
 from napari_delad.image import Array
-from napari_delad.pipeline.profile import line_profile
+from napari_delad.measure.diagnostics import line_profile
 
 
 class ProfileLine:

@@ -11,8 +11,13 @@ from napari_delad.gui.controls import button, column, row
 from napari_delad.gui.dock import Dock
 from napari_delad.gui.headers import header_of
 from napari_delad.io.images import open_image
-from napari_delad.io.recipes import load_recipe, recipe_from_toml, save_recipe
-from napari_delad.io.snippets import as_command, as_python
+from napari_delad.io.recipes import (
+    as_command,
+    as_python,
+    load_recipe,
+    recipe_from_toml,
+    save_recipe,
+)
 from napari_delad.pipeline.resolve import Resolver
 from napari_delad.settings.recipe import CHOSEN, Recipe
 

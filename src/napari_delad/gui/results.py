@@ -16,7 +16,7 @@ from napari_delad.gui.headers import header_of
 from napari_delad.gui.slot import Slot
 from napari_delad.image import Array, is_lazy
 from napari_delad.io.recipes import recipe_to_toml
-from napari_delad.pipeline.stores import result_header
+from napari_delad.pipeline.outputs import result_header
 
 STAGES = 3
 BREATH_MS = 15

@@ -197,7 +197,7 @@ class RunPanel:
             with self._dock.reporting():
                 self._finish_store(run)
         self._enable()
-        if (device := sys.modules.get("napari_delad.engines.device")) is not None:
+        if (device := sys.modules.get("napari_delad.device")) is not None:
             device.release_device_memory()
 
     def _conclude(self, run: Run) -> None:

@@ -15,7 +15,7 @@ from napari_delad.pipeline.history import Entry, History
 
 if TYPE_CHECKING:
     from napari_delad.pipeline.job import Job
-    from napari_delad.pipeline.stores import DiskStore
+    from napari_delad.pipeline.outputs import DiskStore
 
 # The shares of a run's time that watching it may take. Drawing counts although it has a thread of
 # its own, since it holds the interpreter's lock and, without a GPU, the solver's cores.
@@ -61,8 +61,8 @@ class Run:
         # Imported in the worker, so that opening a dock does not wait for torch.
         from napari_delad.io.files import make_folder
         from napari_delad.pipeline.job import Job
+        from napari_delad.pipeline.outputs import DiskStore
         from napari_delad.pipeline.scene import Scene
-        from napari_delad.pipeline.stores import DiskStore
 
         resolved = self._order.resolver().resolved()
         recipe = resolved.recipe

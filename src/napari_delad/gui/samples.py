@@ -3,8 +3,7 @@
 from napari_delad.gui import layers
 from napari_delad.gui.layers import LayerData
 from napari_delad.samples import FOLDER, Sample, load_sample
-from napari_delad.settings.presets import PRESETS
-from napari_delad.settings.recipe import Recipe
+from napari_delad.settings.recipe import PRESETS, Recipe
 
 
 def plankton() -> list[LayerData]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from napari_delad.errors import WARNING, is_warning
 
 if TYPE_CHECKING:
-    from napari_delad.batch.reports import Outcome, Progress
+    from napari_delad.batch.report import Outcome, Progress
 
 MOST_FAILURES, MOST_OTHERS = 500, 100  # that are listed; the results table has them all
 STATUS_WORDS = {"done": "restored", "kept": "kept from an earlier run", "failed": "failed"}

@@ -27,7 +27,7 @@ def explain(error: BaseException) -> str:
     if isinstance(error, InputError):
         return str(error)
     # torch cannot have run out of memory unless it is loaded, which takes seconds.
-    device = sys.modules.get("napari_delad.engines.device")
+    device = sys.modules.get("napari_delad.device")
     if isinstance(error, MemoryError) or (device is not None and device.ran_out_of_memory(error)):
         return (
             "There is not enough memory for this image. Crop it, close other programs, or choose "

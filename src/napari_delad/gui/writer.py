@@ -7,9 +7,8 @@ from typing import Any
 from napari_delad.gui.headers import narrowed
 from napari_delad.gui.layers import HEADER, RECIPE, SCALE, stated_axes
 from napari_delad.image import guess_axes
-from napari_delad.io.header import Header
+from napari_delad.io.header import Header, micrometres, seconds
 from napari_delad.io.images import write_image
-from napari_delad.io.quantities import micrometres, seconds
 from napari_delad.io.recipes import recipe_from_toml
 
 

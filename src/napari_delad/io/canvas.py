@@ -15,13 +15,11 @@ from zarr.codecs import BloscCodec
 
 from napari_delad.errors import InputError, WriteError
 from napari_delad.image import Array, Box, Shape
-from napari_delad.io.blocks import blocks, cells, shared_grain
 from napari_delad.io.files import written_whole
 from napari_delad.io.header import Header
-from napari_delad.io.lazy import reading, spelled_out
+from napari_delad.io.lazy import blocks, cells, reading, shared_grain, spelled_out
 from napari_delad.io.ome_zarr import attributes_of, record_in, zarr_groups
-from napari_delad.io.record import Record, record_of
-from napari_delad.io.series import check_stored_size, recorded_levels
+from napari_delad.io.series import Record, check_stored_size, record_of, recorded_levels
 
 COARSEST_SIDE = 2048
 # A chunk of float32 is 1 MiB: a tile rewrites little beyond its edge, and a plane reads few others.

@@ -5,10 +5,8 @@ from pathlib import Path
 
 import mrc
 
-from napari_delad.io.header import Header
-from napari_delad.io.optics import deconvolution_in
-from napari_delad.io.quantities import rounded
-from napari_delad.io.raw import Raw
+from napari_delad.io.header import Header, deconvolution_in, rounded
+from napari_delad.io.lazy import Raw
 from napari_delad.io.series import Series, axis_roles
 
 

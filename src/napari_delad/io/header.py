@@ -1,8 +1,14 @@
-"""What a file says about its pixels."""
+"""What a file says about its pixels.
 
+Numbers as files state them, turned into the units of a header.
+
+The words by which files name imaging modes, immersions and earlier processing.
+"""
+
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from math import isclose
+from math import isclose, isfinite
 from typing import Self
 
 from napari_delad.settings.psf import Mode
@@ -81,3 +87,137 @@ class Header:
             pixel_um=width if square else None,
             oblong_pixel_um=None if square else sides,
         )
+
+
+UM_PER_UNIT = {
+    spelling: size
+    for size, spellings in {
+        1e-6: "pm picometer",
+        1e-4: "å angstrom",
+        1e-3: "nm nanometer nanometre",
+        # The micro sign, the Greek mu, and the escapes that ImageJ writes for them.
+        1.0: "um \u00b5m \u03bcm \\u00b5m \\u03bcm micron micrometer micrometre",
+        1e3: "mm millimeter millimetre",
+        1e4: "cm centimeter centimetre",
+        25400.0: "in inch inches",
+        1e6: "m meter metre",
+    }.items()
+    for spelling in spellings.split()
+}
+SECONDS_PER_UNIT = {
+    spelling: size
+    for size, spellings in {
+        1e-6: "us \u00b5s \u03bcs microsecond",
+        1e-3: "ms msec millisecond",
+        1.0: "s sec second",
+        60.0: "min minute",
+        3600.0: "h hr hour",
+    }.items()
+    for spelling in spellings.split()
+}
+SCREEN_DPI = (72, 96)
+
+
+def positive(value: str | float | None) -> float | None:
+    """Files write zero, NaN or words for what they do not know."""
+    try:
+        number = float(value or 0)
+    except ValueError:
+        return None
+    return number if isfinite(number) and number > 0 else None
+
+
+def rounded(value: str | float | None) -> float | None:
+    """Without the dust of binary fractions, as in an NA of 1.4000000000000001."""
+    number = positive(value)
+    return number and float(f"{number:.7g}")
+
+
+def micrometres(value: str | float | None, unit: str | None) -> float | None:
+    size = _converted(value, unit, UM_PER_UNIT)
+    if size and any(isclose(size, UM_PER_UNIT["in"] / dpi, rel_tol=1e-3) for dpi in SCREEN_DPI):
+        return None
+    return size
+
+
+def seconds(value: str | float | None, unit: str | None) -> float | None:
+    return _converted(value, unit, SECONDS_PER_UNIT)
+
+
+def _converted(
+    value: str | float | None, unit: str | None, units: dict[str, float]
+) -> float | None:
+    name = (unit or "").strip().lower()
+    number, factor = positive(value), units.get(name) or units.get(name.removesuffix("s"))
+    return number * factor if number and factor else None
+
+
+# The first pattern that matches decides. The words are OME's, which Zeiss shares, and Nikon's.
+MODE_PATTERNS: dict[Mode, str] = {
+    "transmitted": r"brightfield|transmit|\bphase|\bdic\b|dicontrast|hoffman|polarized|darkfield",
+    "two-photon": r"multiphoton|secondharmonic|nonlinear",
+    "light-sheet": r"\bspim\b|lightsheet",
+    "sted": r"\bsted\b",
+    "other": r"structured|\bi?sim\b|\b(sora|livesr|rcm|vcs|palm|storm)\b|singlemolecule|nearfield",
+    "spinning-disk": r"spinningdisk",
+    "confocal": r"confocal",
+    "widefield": r"widefield|totalinternal|\btirf\b",
+}
+MODE_ATTRIBUTES = ("AcquisitionMode", "ContrastMethod", "IlluminationType")
+OME_MODES: dict[Mode | None, str] = {
+    "widefield": "WideField",
+    "confocal": "LaserScanningConfocalMicroscopy",
+    "spinning-disk": "SpinningDiskConfocal",
+    "two-photon": "MultiPhotonMicroscopy",
+    "light-sheet": "SPIM",
+    "sted": "STED",
+    "transmitted": "BrightField",
+}
+IMMERSIONS = {"air": 1.0, "dry": 1.0, "water": 1.333, "sil": 1.405, "glyc": 1.47, "oil": 1.515}
+DECONVOLVED = re.compile(
+    r"deconvol(ved|ution)|decon3d|huygens|autoquant|deconwolf|microvolution", re.IGNORECASE
+)
+# A plan, a switch that is off, a setting of the acquisition, or the name of a folder.
+NOT_DONE = re.compile(
+    r"\b(not|no|non|un|for|before|without|pre|be)[ _-]?decon|[=:]\s*(false|0|off|no|none)\s*$"
+    r"|^\s*(Experiment|HardwareSetting)\||[\\/][\w -]*decon[\w -]*[\\/]",
+    re.IGNORECASE,
+)
+LONGEST_QUOTE = 80
+
+
+def mode_of(*words: str | None) -> Mode | None:
+    """Return the mode that a channel's acquisition mode, contrast and illumination name."""
+    text = " ".join(filter(None, words)).lower()
+    return next((mode for mode, pattern in MODE_PATTERNS.items() if re.search(pattern, text)), None)
+
+
+def immersion_index(*names: str | None) -> float | None:
+    """Return the refractive index of the first medium that is known by its name."""
+    known = (n for name in names for start, n in IMMERSIONS.items() if _starts(name, start))
+    return next(known, None)
+
+
+def _starts(name: str | None, start: str) -> bool:
+    return (name or "").strip().lower().startswith(start)
+
+
+def disk_pinhole_airy(
+    diameter_um: float | None, magnification: float | None, na: float | None, nm: float | None
+) -> float | None:
+    """Convert a spinning disk's pinhole, which lies in the microscope's image plane.
+
+    A point scanner's pinhole lies behind further optics, whose magnification files do not state.
+    """
+    if not (diameter_um and magnification and na and nm):
+        return None
+    return round(diameter_um / magnification / (1.22 * nm / 1000 / na), 3)
+
+
+def deconvolution_in(*texts: str | None) -> str | None:
+    """Return the first line of a file's free text that tells of a deconvolution."""
+    for line in (line for text in texts for line in (text or "").splitlines()):
+        if DECONVOLVED.search(line) and not NOT_DONE.search(line):
+            words = "".join(letter if letter.isprintable() else " " for letter in line).split()
+            return " ".join(words)[:LONGEST_QUOTE]
+    return None

@@ -4,9 +4,16 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from napari_delad.io.header import Header
-from napari_delad.io.optics import MODE_ATTRIBUTES, deconvolution_in, immersion_index, mode_of
-from napari_delad.io.quantities import micrometres, rounded, seconds
+from napari_delad.io.header import (
+    MODE_ATTRIBUTES,
+    Header,
+    deconvolution_in,
+    immersion_index,
+    micrometres,
+    mode_of,
+    rounded,
+    seconds,
+)
 
 CHANNEL = "Information|Image|Channel"
 

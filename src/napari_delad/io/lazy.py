@@ -1,8 +1,17 @@
-"""Pixels that stay on the disk until they are asked for."""
+"""How the axes of an image lie in a stored array, which may reorder and merge them.
+
+Cut an array into boxes, so that it can be copied in bounded memory.
+
+Boxes of an uncompressed array in a file. Nothing is mapped: mapped pages count as memory.
+
+Pixels that stay on the disk until they are asked for.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from io import BufferedReader
+from itertools import product
 from math import prod
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -11,7 +20,157 @@ import numpy as np
 
 from napari_delad.errors import InputError
 from napari_delad.image import Array, Box, Shape, check_size
-from napari_delad.io.layout import Layout
+
+
+class Layout:
+    """The stored array is `image.transpose(order).reshape(stored_shape)`."""
+
+    def __init__(self, shape: Shape, order: Sequence[int], stored_shape: Shape) -> None:
+        self.shape, self.order = shape, tuple(order)
+        self.groups: list[list[int]] = []
+        """For each stored axis, the image's axes that it merges, without those of length 1."""
+        left = [axis for axis in order if shape[axis] > 1]
+        for length in stored_shape:
+            group: list[int] = []
+            while left and self._length(group) < length:
+                group.append(left.pop(0))
+            self.groups.append(group)
+        if left or tuple(map(self._length, self.groups)) != stored_shape:
+            raise ValueError(f"an image of shape {shape} does not fit an array of {stored_shape}")
+
+    def pieces(self, picks: Sequence[range]) -> Iterator[tuple[Box, Box]]:
+        """Cut ascending ranges, one an axis, into boxes of the stored array.
+
+        Each comes as its place among the picked pixels and its place in the stored array.
+        """
+        outer = [axis for group in self.groups for axis in self._outer(group, picks)]
+        for position in np.ndindex(*(len(picks[axis]) for axis in outer)):
+            place = [slice(None)] * len(picks)
+            for axis, index in zip(outer, position, strict=True):
+                place[axis] = slice(index, index + 1)
+            part = [pick[where] for pick, where in zip(picks, place, strict=True)]
+            yield tuple(place), tuple(self._run(group, part) for group in self.groups)
+
+    def folded(self, piece: Array) -> Array:
+        lengths = [prod(piece.shape[axis] for axis in group) for group in self.groups]
+        return piece.transpose(self.order).reshape(lengths)
+
+    def unfolded(self, stored: Any, shape: Sequence[int]) -> Array:
+        ordered = np.asarray(stored).reshape([shape[axis] for axis in self.order])
+        return ordered.transpose(np.argsort(self.order))
+
+    def _length(self, axes: Sequence[int]) -> int:
+        return prod(self.shape[axis] for axis in axes)
+
+    def _outer(self, group: list[int], picks: Sequence[range]) -> list[int]:
+        """The axes to take an index at a time, so that the rest of the group is one slice."""
+        count = max(len(group) - 1, 0)
+        while count and len(picks[group[count]]) == self.shape[group[count]]:
+            if picks[group[count - 1]].step != 1:
+                break
+            count -= 1
+        return group[:count]
+
+    def _run(self, group: list[int], picks: Sequence[range]) -> slice:
+        first = last = 0
+        for axis in group:
+            first = first * self.shape[axis] + picks[axis][0]
+            last = last * self.shape[axis] + picks[axis][-1]
+        return slice(first, last + 1, picks[group[-1]].step if group else 1)
+
+
+BLOCK_BYTES = 2**26
+
+
+def blocks(
+    shape: Shape, order: Sequence[int], grain: Sequence[int], itemsize: int
+) -> Iterator[Box]:
+    """Boxes of whole grains, as large as allowed. The last axis in `order` is covered first."""
+    sides = list(map(min, grain, shape))
+    for axis in reversed(order):
+        room = max(BLOCK_BYTES // (itemsize * prod(sides)), 1)
+        if sides[axis] * room < shape[axis]:
+            sides[axis] *= 2 ** (room.bit_length() - 1)  # a source's chunks are often powers of 2
+            break
+        sides[axis] = shape[axis]
+    cuts = [_cuts(slice(0, shape[axis]), sides[axis]) for axis in order]
+    for box in product(*cuts):
+        yield tuple(box[order.index(axis)] for axis in range(len(shape)))
+
+
+def shared_grain(source: Any, sides: Sequence[int]) -> Sequence[int]:
+    """Multiples of `sides` that span a chunk of a dask or zarr `source`, if memory allows.
+
+    A chunk is computed or decoded whole for each block that touches it.
+    """
+    chunk = getattr(source, "chunksize", None) or getattr(source, "chunks", None) or sides
+    if not all(isinstance(n, int) for n in chunk):
+        return sides
+    grain = [-(-n // side) * side for n, side in zip(chunk, sides, strict=True)]
+    return grain if prod(grain) * source.dtype.itemsize <= 4 * BLOCK_BYTES else sides
+
+
+def cells(box: Box, sides: Sequence[int]) -> Iterator[Box]:
+    """The parts of `box` in each cell of a grid that starts at the origin."""
+    return product(*map(_cuts, box, sides))
+
+
+def _cuts(span: slice, side: int) -> list[slice]:
+    starts = range(span.start - span.start % side, span.stop, side)
+    return [slice(max(start, span.start), min(start + side, span.stop)) for start in starts]
+
+
+BUFFER_BYTES = 2**22
+CHEAPER_THAN_A_SEEK = 2**15
+
+
+@dataclass(frozen=True)
+class Raw:
+    path: Path
+    offset: int
+    shape: Shape
+    dtype: np.dtype[Any]
+    fortran_order: bool = False
+
+    def __post_init__(self) -> None:
+        if self.offset + prod(self.shape) * self.dtype.itemsize > self.path.stat().st_size:
+            raise ValueError("it is cut short")
+
+    def __getitem__(self, box: Box) -> Array:
+        way = -1 if self.fortran_order else 1
+        shape, box = self.shape[::way], box[::way]
+        out = np.empty(box_shape(box, shape), self.dtype)
+        with self.path.open("rb") as file:
+            fill(out, file, self.offset, shape, box)
+        return out.T if self.fortran_order else out
+
+
+def box_shape(box: Box, shape: Shape) -> Shape:
+    return tuple(len(range(n)[side]) for side, n in zip(box, shape, strict=True))
+
+
+def fill(out: Array, file: BufferedReader, offset: int, shape: Shape, box: Box) -> None:
+    """Read `box` of the array at `offset` into `out`, which is contiguous and of its type."""
+    if out.shape == shape:
+        file.seek(offset)
+        if file.readinto(out.reshape(-1).view(np.uint8).data) != out.nbytes:
+            raise ValueError("it is cut short")
+        return
+    rows, row_bytes = range(shape[0])[box[0]], prod(shape[1:]) * out.itemsize
+    stride = rows.step * row_bytes
+    skipped = stride - out.nbytes // len(rows)
+    if not skipped:
+        fill(out, file, offset + rows.start * row_bytes, out.shape, box)
+    elif skipped < CHEAPER_THAN_A_SEEK and stride <= BUFFER_BYTES:
+        count = BUFFER_BYTES // stride
+        for first in range(0, len(rows), count):
+            some = rows[first : first + count]
+            span = np.empty((some[-1] + 1 - some[0], *shape[1:]), out.dtype)
+            fill(span, file, offset + some[0] * row_bytes, span.shape, box)
+            out[first : first + count] = span[(slice(None, None, rows.step), *box[1:])]
+    else:
+        for at, row in enumerate(rows):
+            fill(out[at, ...], file, offset + row * row_bytes, shape[1:], box[1:])
 
 
 class Stored(Protocol):

@@ -8,10 +8,16 @@ import liffile
 import numpy as np
 
 from napari_delad.image import Array
-from napari_delad.io.header import Header
+from napari_delad.io.header import (
+    Header,
+    deconvolution_in,
+    immersion_index,
+    micrometres,
+    mode_of,
+    positive,
+    seconds,
+)
 from napari_delad.io.lazy import Decoded
-from napari_delad.io.optics import deconvolution_in, immersion_index, mode_of
-from napari_delad.io.quantities import micrometres, positive, seconds
 from napari_delad.io.series import Series, axis_roles
 
 EMISSION, EXCITATION = "λ", "Λ"

@@ -9,10 +9,15 @@ import nd2
 import numpy as np
 
 from napari_delad.image import Array
-from napari_delad.io.header import Header
+from napari_delad.io.header import (
+    Header,
+    deconvolution_in,
+    disk_pinhole_airy,
+    mode_of,
+    positive,
+    seconds,
+)
 from napari_delad.io.lazy import Decoded
-from napari_delad.io.optics import deconvolution_in, disk_pinhole_airy, mode_of
-from napari_delad.io.quantities import positive, seconds
 from napari_delad.io.series import Series, axis_roles
 
 

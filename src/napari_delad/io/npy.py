@@ -5,7 +5,7 @@ from pathlib import Path
 from numpy.lib.format import read_array_header_1_0, read_array_header_2_0, read_magic
 
 from napari_delad.io.header import Header
-from napari_delad.io.raw import Raw
+from napari_delad.io.lazy import Raw
 from napari_delad.io.series import Series, check_stored_size
 
 

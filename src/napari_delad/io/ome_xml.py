@@ -3,18 +3,20 @@
 import re
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from napari_delad.io.header import Header
-from napari_delad.io.optics import (
+from napari_delad.io.header import (
     MODE_ATTRIBUTES,
     OME_MODES,
+    Header,
     deconvolution_in,
     disk_pinhole_airy,
     immersion_index,
+    micrometres,
     mode_of,
+    positive,
+    seconds,
 )
-from napari_delad.io.quantities import micrometres, positive, seconds
 from napari_delad.io.recipes import recipe_to_toml
-from napari_delad.io.record import RECIPE, RECORD, Record, read_record, with_recipe
+from napari_delad.io.series import RECIPE, RECORD, Record, read_record, with_recipe
 
 SCHEMA = "http://www.openmicroscopy.org/Schemas/OME/2016-06"
 NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")

@@ -8,11 +8,17 @@ from typing import Any
 import numpy as np
 import zarr
 
-from napari_delad.io.header import Header
-from napari_delad.io.quantities import micrometres, seconds
+from napari_delad.io.header import Header, micrometres, seconds
 from napari_delad.io.recipes import recipe_to_toml
-from napari_delad.io.record import Groups, Record, indices_of, read_record, with_recipe
-from napari_delad.io.series import Series, axis_roles
+from napari_delad.io.series import (
+    Groups,
+    Record,
+    Series,
+    axis_roles,
+    indices_of,
+    read_record,
+    with_recipe,
+)
 
 OURS = "napari-delad"
 AXIS_TYPES = {"T": "time", "C": "channel", "Z": "space", "Y": "space", "X": "space"}

@@ -12,20 +12,19 @@ from PIL import Image
 
 from napari_delad.errors import InputError
 from napari_delad.image import Array, as_array
-from napari_delad.io.header import Header
+from napari_delad.io.header import Header, positive
 from napari_delad.io.lazy import Decoded
-from napari_delad.io.quantities import positive
 from napari_delad.io.recipes import recipe_to_toml
-from napari_delad.io.record import (
+from napari_delad.io.series import (
     RECIPE,
     RECORD,
     Groups,
+    Series,
     indices_of,
     read_record,
     record_of,
     with_recipe,
 )
-from napari_delad.io.series import Series
 
 FORMATS = ["PNG", "JPEG", "BMP"]
 GREY_TYPES = {"L": "uint8", "I": "int32", "I;16": "uint16", "F": "float32"}

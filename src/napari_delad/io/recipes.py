@@ -1,7 +1,12 @@
-"""Recipes as versioned TOML."""
+"""Recipes as versioned TOML.
+
+A recipe as Python, or as a command line, that reproduces its result.
+"""
 
 import os
 import re
+import shlex
+import subprocess
 import tomllib
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,9 +18,9 @@ import tomli_w
 from napari_delad.errors import InputError
 from napari_delad.image import StoredArray
 from napari_delad.io.files import written_whole
-from napari_delad.settings.presets import with_preset
+from napari_delad.settings.effects import why_unused
 from napari_delad.settings.psf import BY_CHANNEL
-from napari_delad.settings.recipe import FIELDS, Origin, Recipe
+from napari_delad.settings.recipe import FIELDS, Origin, Recipe, with_preset
 
 RecipeSource = Recipe | str | os.PathLike[str]
 VERSION = 2
@@ -158,3 +163,39 @@ def combined(recipe: RecipeSource | None, preset: str | None, settings: dict[str
         if settings.get(name) is not None:
             settings = {listed: None} | settings
     return (recipe if preset is None else with_preset(recipe, preset)).changed(**settings | files)
+
+
+def _chosen(recipe: Recipe) -> dict[str, Any]:
+    """A setting that was only read, and has no effect, would be reported as such once typed."""
+    values, origins = recipe.flat(), recipe.origins
+    return {
+        name: value.to_text() if isinstance(value, StoredArray) else value
+        for name, value in chosen_settings(recipe).items()
+        if origins[name] == "typed" or why_unused(name, values) is None
+    }
+
+
+def as_python(recipe: Recipe, source: str | None) -> str:
+    """Code that leaves a `result`, from the file `source` or else from an array `image`."""
+    arguments = ["image" if source is None else repr(source)]
+    arguments += [f"{name}={value!r}" for name, value in _chosen(recipe).items()]
+    lines = "".join(f"    {argument},\n" for argument in arguments)
+    return f"from napari_delad import deconvolve\n\nresult = deconvolve(\n{lines})\n"
+
+
+def as_command(recipe: Recipe, source: str, output: str, recipe_file: str | None = None) -> str:
+    """A `delad run` line, with the settings as flags unless they are in `recipe_file`."""
+    words = ["delad", "run", source, "-o", output]
+    if recipe_file is not None:
+        words += ["--recipe", recipe_file]
+    else:
+        for name, value in _chosen(recipe).items():
+            if isinstance(value, tuple):
+                words += [flag(name), *map(str, value)]
+            else:
+                words.append(f"{flag(name)}={value}")
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+def flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")

@@ -1,15 +1,148 @@
-"""One image of a file, as each format's module hands it over."""
+"""What we keep in a file beside the standard metadata, so that an image comes back as it was.
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+One image of a file, as each format's module hands it over.
+"""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, fields, replace
+from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from napari_delad.image import MOST_STORED_PIXELS, check_pixels, check_size
+import numpy as np
+from pydantic import BaseModel, Field, ValidationError, model_validator
+
+from napari_delad.errors import InputError
+from napari_delad.image import (
+    AXIS_ROLES,
+    MOST_STORED_PIXELS,
+    check_axes,
+    check_pixels,
+    check_size,
+    guess_axes,
+)
 from napari_delad.io.header import CHANNEL_FIELDS, Header
-from napari_delad.io.layout import Layout
-from napari_delad.io.lazy import LazyPixels, Stored
-from napari_delad.io.record import Record
+from napari_delad.io.lazy import Layout, LazyPixels, Stored
+from napari_delad.io.recipes import recipe_from_toml
+from napari_delad.settings.psf import Mode
+
+logger = logging.getLogger(__name__)
+RECIPE, RECORD = "napari-delad/recipe", "napari-delad/record"
+Groups = dict[str, tuple[int, ...]]
+
+
+class Record(BaseModel, frozen=True):
+    axes: str
+    axes_guessed: bool
+    shape: tuple[int, ...]
+    dtype: str = Field(pattern=r"^(bool|u?int(8|16|32|64)|float(16|32|64))$")
+    groups: Groups
+    """The axes of the file in order, each with the axes of the image that are folded into it."""
+    na: float | None = None
+    n_immersion: float | None = None
+    channel_names: tuple[str, ...] | None = None
+    wavelengths_nm: tuple[float | None, ...] | None = None
+    confocal: bool | None = None
+    z_step_um: float | None = None
+    time_step_s: float | None = None
+    unitless_scale: tuple[float, float, float] | None = None
+    origin: tuple[float, float, float] | None = None
+    stamp: str | None = None
+    modes: tuple[Mode | None, ...] | None = None
+    excitations_nm: tuple[float | None, ...] | None = None
+    pinholes_airy: tuple[float | None, ...] | None = None
+    deconvolved: str | None = None
+
+    @model_validator(mode="after")
+    def _check_layout(self) -> Self:
+        named = set(self.axes) <= set(AXIS_ROLES) and len(self.axes) == len(self.shape)
+        if not named or sorted(self.order()) != list(range(len(self.shape))):
+            raise ValueError("the axes do not match the shape")
+        return self
+
+    def order(self) -> list[int]:
+        return [index for group in self.groups.values() for index in group]
+
+    def stored_sizes(self, halvings: int = 0) -> dict[str, int]:
+        shape = self._level_shape(halvings)
+        return {axis: prod(shape[index] for index in group) for axis, group in self.groups.items()}
+
+    def stored_shape(self) -> tuple[int, ...]:
+        return tuple(self.stored_sizes().values())
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        """False once another program has cropped or split the image and copied the record."""
+        return [n for n in shape if n > 1] == [n for n in self.stored_shape() if n > 1]
+
+    def layout(self, stored_shape: tuple[int, ...], halvings: int = 0) -> Layout:
+        """Of the image itself, or of a coarser level of its pyramid."""
+        return Layout(self._level_shape(halvings), self.order(), stored_shape)
+
+    def _level_shape(self, halvings: int) -> tuple[int, ...]:
+        sizes = zip(self.axes, self.shape, strict=True)
+        return tuple(-(-n // 2**halvings) if axis in "YX" else n for axis, n in sizes)
+
+    def to_json(self) -> str:
+        return self.model_dump_json(exclude_none=True)
+
+    def with_header(self, header: Header) -> Self:
+        stated = {name: getattr(header, name) for name in HEADER_FIELDS}
+        return self.model_validate(self.model_dump() | stated)
+
+    def completed(self, header: Header, shape: tuple[int, ...]) -> Header:
+        """Fill in what the standard metadata leaves out."""
+        if not self.fits(shape):
+            return header
+        missing = {name for name in HEADER_FIELDS if getattr(header, name) is None}
+        if self.modes is not None:  # OME has no word for some of them
+            missing.add("modes")
+        header = replace(header, **self.model_dump(include=missing))
+        return replace(header, axes=None) if self.axes_guessed else header
+
+
+HEADER_FIELDS = (Record.model_fields.keys() & {field.name for field in fields(Header)}) - {"axes"}
+
+
+def record_of(
+    shape: tuple[int, ...], dtype: np.dtype[Any], header: Header, groups_of: Callable[[str], Groups]
+) -> Record:
+    """Describe an image about to be written. `groups_of` lays out its axes for the format."""
+    if dtype.itemsize > 8:
+        raise InputError(f"No image format holds {dtype.name}. Convert the pixels to float64.")
+    axes = header.axes or guess_axes(shape, 3 if header.z_step_um else 2)
+    check_axes(axes, shape)
+    once = axes.count("Y") == axes.count("X") == 1 and axes.count("S") <= 1
+    if not (once and set(axes) <= set(AXIS_ROLES)):
+        raise InputError(f"axes = {axes!r} must hold one Y and one X, among T, C, Z and S.")
+    return Record(
+        axes=axes,
+        axes_guessed=header.axes is None and len(shape) > 2,
+        shape=shape,
+        dtype=dtype.name,
+        groups=groups_of(axes),
+    ).with_header(header)
+
+
+def indices_of(letters: str, axes: str) -> tuple[int, ...]:
+    return tuple(index for index, axis in enumerate(axes) if axis in letters)
+
+
+def read_record(text: str | None) -> Record | None:
+    try:
+        return Record.model_validate_json(text) if text else None
+    except ValidationError:
+        logger.warning("The file's record of its axis order is damaged, and was left out.")
+        return None
+
+
+def with_recipe(header: Header, text: str | None) -> Header:
+    """The pixels are still of use when the recipe is damaged, or from a later release."""
+    try:
+        return replace(header, recipe=recipe_from_toml(text)) if text else header
+    except InputError as error:
+        logger.warning("The file's recipe was left out. %s", error)
+        return header
 
 
 @dataclass(frozen=True)

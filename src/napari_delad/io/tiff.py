@@ -11,14 +11,18 @@ import numpy as np
 import tifffile
 
 from napari_delad.errors import InputError
-from napari_delad.io.blocks import blocks
-from napari_delad.io.header import Header
+from napari_delad.io.header import UM_PER_UNIT, Header, deconvolution_in, micrometres
 from napari_delad.io.imagej import read_imagej
+from napari_delad.io.lazy import blocks
 from napari_delad.io.ome_xml import read_ome, write_ome
-from napari_delad.io.optics import deconvolution_in
-from napari_delad.io.quantities import UM_PER_UNIT, micrometres
-from napari_delad.io.record import Groups, indices_of, record_of
-from napari_delad.io.series import Series, axis_roles, check_stored_size
+from napari_delad.io.series import (
+    Groups,
+    Series,
+    axis_roles,
+    check_stored_size,
+    indices_of,
+    record_of,
+)
 from napari_delad.io.tiff_pages import stored_series
 
 RESOLUTION_UNITS = {2: "in", 3: "cm", 4: "mm", 5: "um"}

@@ -12,9 +12,16 @@ import numpy as np
 import tifffile
 
 from napari_delad.image import Array, Box, Shape, check_size
-from napari_delad.io.layout import Layout
-from napari_delad.io.lazy import Decoded, LazyPixels, Stored, edition_of
-from napari_delad.io.raw import Raw, box_shape, fill
+from napari_delad.io.lazy import (
+    Decoded,
+    Layout,
+    LazyPixels,
+    Raw,
+    Stored,
+    box_shape,
+    edition_of,
+    fill,
+)
 
 WORTH_THREADS = 2**24
 

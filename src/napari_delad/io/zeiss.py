@@ -11,10 +11,16 @@ import czifile
 import numpy as np
 
 from napari_delad.image import Array
-from napari_delad.io.header import Header
+from napari_delad.io.header import (
+    MODE_ATTRIBUTES,
+    Header,
+    deconvolution_in,
+    immersion_index,
+    micrometres,
+    mode_of,
+    rounded,
+)
 from napari_delad.io.lazy import Decoded
-from napari_delad.io.optics import MODE_ATTRIBUTES, deconvolution_in, immersion_index, mode_of
-from napari_delad.io.quantities import micrometres, rounded
 from napari_delad.io.series import Series, axis_roles
 
 

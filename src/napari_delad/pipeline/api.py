@@ -20,9 +20,9 @@ from napari_delad.io.images import open_image
 from napari_delad.io.recipes import RecipeSource, combined
 from napari_delad.pipeline.given import stored_psf
 from napari_delad.pipeline.job import Job
+from napari_delad.pipeline.outputs import DiskStore
 from napari_delad.pipeline.resolve import resolve
 from napari_delad.pipeline.scene import Scene
-from napari_delad.pipeline.stores import DiskStore
 from napari_delad.settings.recipe import Recipe
 
 ImageSource = ArrayLike | str | os.PathLike[str]

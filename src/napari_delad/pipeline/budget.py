@@ -5,17 +5,16 @@ from math import prod
 
 import torch
 
-from napari_delad.engines.blur import COMPACT, padding
-from napari_delad.engines.catalogue import Engine
-from napari_delad.engines.device import MACHINE_SHARE, choose_device, default_budget, device_budget
-from napari_delad.engines.kept import Kept
-from napari_delad.engines.noise import Statistics
-from napari_delad.engines.reach import least_reach, reach
+from napari_delad.cache import Cache
+from napari_delad.device import MACHINE_SHARE, choose_device, default_budget, device_budget
 from napari_delad.errors import InputError
 from napari_delad.image import Array, Shape, StoredArray, box_shape, whole_box
+from napari_delad.model.noise import Statistics
+from napari_delad.model.operators import COMPACT, padding
 from napari_delad.pipeline.survey import HELD_PIXELS
-from napari_delad.pipeline.tiles import Tile, smallest_tile, split
+from napari_delad.pipeline.tiling import Tile, least_reach, reach, smallest_tile, split
 from napari_delad.settings.recipe import Recipe
+from napari_delad.solvers.catalogue import Engine
 
 FRAME_COPIES = 4  # raw, corrected, their background and the result
 MOST_WORK = 6  # times that on the whole frame; past it, margins are narrowed
@@ -23,7 +22,7 @@ CROWDED_PIXELS = 2**16  # up to this, spare room on the grid costs more time tha
 
 
 class Tiler:
-    def __init__(self, engine: Engine, psf: Array, statistics: Statistics, kept: Kept) -> None:
+    def __init__(self, engine: Engine, psf: Array, statistics: Statistics, kept: Cache) -> None:
         self._engine, self._psf, self._statistics, self._kept = engine, psf, statistics, kept
         self._padding = padding(torch.from_numpy(psf), engine.tight, engine.aligned)
         self._least = least_reach(psf)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
 
-from napari_delad.engines.device import choose_device
+from napari_delad.device import choose_device
 from napari_delad.errors import warning
 from napari_delad.events import Result, Step
 from napari_delad.image import Array

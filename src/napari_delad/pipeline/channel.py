@@ -6,14 +6,14 @@ from functools import cached_property
 
 import numpy as np
 
-from napari_delad.background.trend import objects_are_dark, polynomial_trend, robust_spread
-from napari_delad.engines.core import is_halo
+from napari_delad.background.wavelet import objects_are_dark, polynomial_trend, robust_spread
 from napari_delad.image import Array, StoredArray, filled
+from napari_delad.model.validity import UNKNOWN_SHOULDER, Patch, least_shoulder
 from napari_delad.pipeline.frame import Frame, Lighting
 from napari_delad.pipeline.gauge import ALIKE, Gauge
 from napari_delad.pipeline.stack import Index, Stack
 from napari_delad.pipeline.survey import RawFrame
-from napari_delad.pipeline.validity import UNKNOWN_SHOULDER, Patch, least_shoulder
+from napari_delad.psf.measure import is_halo
 from napari_delad.settings.recipe import Recipe
 
 REFERENCE_FRAMES = 4

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from napari_delad.engines.camera import Camera, photon_limited
-from napari_delad.engines.core import SHAKEN, is_halo, lopsidedness
-from napari_delad.engines.delad.landweber import WEIGHTS
-from napari_delad.engines.noise import Statistics
 from napari_delad.image import Array, binned
+from napari_delad.model.camera import Camera, photon_limited
+from napari_delad.model.noise import Statistics
 from napari_delad.pipeline.channel import Channel
+from napari_delad.psf.measure import SHAKEN, is_halo, lopsidedness
 from napari_delad.settings.methods import DeladSettings, FastSettings
 from napari_delad.settings.recipe import Recipe
+from napari_delad.solvers.delad.network import WEIGHTS
 
 RIVALS = ("rl", "fast")
 DELAD_MARGIN_DB = 0.2

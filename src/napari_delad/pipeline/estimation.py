@@ -8,15 +8,15 @@ from math import sqrt
 import numpy as np
 import torch
 
-from napari_delad.engines.camera import Camera
-from napari_delad.engines.hs import KernelStep, estimate_kernel
 from napari_delad.events import Result, Step
 from napari_delad.image import Array
+from napari_delad.model.camera import Camera
 from napari_delad.pipeline.fitting import fit_width
 from napari_delad.pipeline.known import known_psf
 from napari_delad.pipeline.scene import Scene
 from napari_delad.settings.psf import FITTED_SETTING
 from napari_delad.settings.recipe import Recipe
+from napari_delad.solvers.blind import KernelStep, estimate_kernel
 
 NAME_THE_KIND = "If you know its kind, such as an EDOF halo, choose that as the PSF."
 ESTIMATED = "The PSF was estimated from the image. Look at it, and for rims in the result."

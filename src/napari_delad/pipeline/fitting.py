@@ -5,8 +5,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from napari_delad.background.trend import objects_are_dark
-from napari_delad.engines.delad.radius import first_guess
+from napari_delad.background.wavelet import objects_are_dark
 from napari_delad.errors import InputError
 from napari_delad.events import Step
 from napari_delad.image import Array
@@ -18,6 +17,7 @@ from napari_delad.psf.build import build_psf
 from napari_delad.psf.fit import SpectrumScore, best_width
 from napari_delad.settings.psf import FITTED_SETTING
 from napari_delad.settings.recipe import FIELDS, Recipe
+from napari_delad.solvers.delad.radius import first_guess
 
 SMALLEST_SIDE = 32
 # Sharp images are fitted with widths up to these.

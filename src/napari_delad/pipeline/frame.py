@@ -8,16 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from napari_delad.background.correct import Correction, evening, flat_fielding, part_of, usual_level
-from napari_delad.background.rolling import flicker_gain, ground_level, rolling_background
+from napari_delad.background.correct import (
+    Correction,
+    evening,
+    flat_fielding,
+    flicker_gain,
+    ground_level,
+    part_of,
+    rolling_background,
+    usual_level,
+)
 from napari_delad.background.water import BIN, clear_water, without_animals
 from napari_delad.background.wavelet import binned_background, binning, enlarged, wavelet_levels
 from napari_delad.errors import InputError
 from napari_delad.image import Array, Box, binned, filled, whole_box
+from napari_delad.model.validity import FIELD_BIN, Patch, unlit_corners
 from napari_delad.pipeline.gauge import Gauge
 from napari_delad.pipeline.stack import Index, Stack
 from napari_delad.pipeline.survey import RawFrame, Survey
-from napari_delad.pipeline.validity import FIELD_BIN, Patch, unlit_corners
 from napari_delad.settings.methods import BackgroundSettings
 
 FEWEST_NEIGHBOURS = 2

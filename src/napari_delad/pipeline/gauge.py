@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from napari_delad.background.rolling import ground_level
-from napari_delad.engines.camera import Camera, measure_camera
-from napari_delad.engines.kept import Kept
-from napari_delad.engines.noise import BAND_K2, Periodogram, Statistics, noise_bands
+from napari_delad.background.correct import ground_level
+from napari_delad.cache import Cache
 from napari_delad.image import Array, StoredArray
-from napari_delad.pipeline.validity import Patch
+from napari_delad.model.camera import Camera, measure_camera
+from napari_delad.model.noise import BAND_K2, Periodogram, Statistics, noise_bands
+from napari_delad.model.validity import Patch
 from napari_delad.settings.recipe import Recipe
 
 # Between these changes in its signal, a frame goes over from its channel's weights to its own. At a
@@ -70,7 +70,7 @@ class Gauge:
     def __init__(self, patches: Sequence[Patch], dark: bool, sparse: bool) -> None:
         self._patches, self._dark, self._sparse = patches, dark, sparse
         self._greys = [patch.grey for patch in patches]
-        self._kept = Kept()
+        self._kept = Cache()
 
     @cached_property
     def scale(self) -> Scale:

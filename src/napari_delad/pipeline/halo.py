@@ -12,14 +12,14 @@ import numpy as np
 import torch
 
 from napari_delad.background.water import clear_water
-from napari_delad.engines.blur import Blur
-from napari_delad.engines.delad.trained import absorption_stages
-from napari_delad.engines.device import choose_device
-from napari_delad.engines.noise import noise_bands
+from napari_delad.device import choose_device
 from napari_delad.image import Array, binned
+from napari_delad.model.noise import noise_bands
+from napari_delad.model.operators import Blur
 from napari_delad.psf.build import build_psf
 from napari_delad.psf.sweep import halo_misfits
 from napari_delad.settings.recipe import Recipe
+from napari_delad.solvers.delad.trained import absorption_stages
 
 WORKING_RADIUS, LEAST_SIDE, MOST_SIDE = 20, 64, 640  # of a reduced frame
 FACTORS = np.geomspace(1 / 2.5, 2.5, 13)  # of the last radius, which a round tries

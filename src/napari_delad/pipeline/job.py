@@ -8,21 +8,21 @@ from math import prod
 
 import numpy as np
 
-from napari_delad.engines.delad.schedules import STAGE_PHASE
 from napari_delad.events import Result, Step
 from napari_delad.image import Array, Box, StoredArray, box_shape
 from napari_delad.pipeline.calibration import Calibration, calibrate
 from napari_delad.pipeline.frame import Frame
+from napari_delad.pipeline.outputs import MemoryStore, Store, check_fits_in_memory
 from napari_delad.pipeline.pool import Pool
 from napari_delad.pipeline.relay import relayed
 from napari_delad.pipeline.resolve import method_warnings
 from napari_delad.pipeline.restorer import Piece, Restorer
 from napari_delad.pipeline.scene import Scene
 from napari_delad.pipeline.stack import Index
-from napari_delad.pipeline.stores import MemoryStore, Store, check_fits_in_memory
 from napari_delad.pipeline.survey import HELD_PIXELS, Survey
-from napari_delad.pipeline.tiles import Tile
+from napari_delad.pipeline.tiling import Tile
 from napari_delad.settings.recipe import Recipe
+from napari_delad.solvers.delad import STAGE_PHASE
 
 ESTIMATION_SHARE = 0.6  # of the progress bar, for one frame that is held whole
 ALMOST_DONE = 0.999  # only the last step of a run has a progress of 1

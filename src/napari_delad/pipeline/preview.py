@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from napari_delad.engines.blur import ALIGNMENT
-from napari_delad.engines.core import is_halo
 from napari_delad.image import Array, box_shape, check_size, whole_box
+from napari_delad.model.operators import ALIGNMENT
 from napari_delad.pipeline.known import known_psf
 from napari_delad.pipeline.restorer import Restorer
 from napari_delad.pipeline.scene import Scene
 from napari_delad.pipeline.stack import Index, Region
-from napari_delad.pipeline.tiles import widened
+from napari_delad.pipeline.tiling import widened
+from napari_delad.psf.measure import is_halo
 from napari_delad.settings.psf import FITTED_SETTING
 from napari_delad.settings.recipe import Recipe
 

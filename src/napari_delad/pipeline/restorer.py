@@ -8,25 +8,25 @@ from typing import NamedTuple, cast
 import numpy as np
 import torch
 
-from napari_delad.engines.blur import Blur
-from napari_delad.engines.camera import Camera
-from napari_delad.engines.catalogue import ENGINES
-from napari_delad.engines.device import (
+from napari_delad.cache import Cache
+from napari_delad.device import (
     choose_device,
     ran_out_of_memory,
     release_device_memory,
 )
-from napari_delad.engines.kept import Kept
-from napari_delad.engines.problem import Iterate, Problem
-from napari_delad.engines.rl.ground import Ramp, ground_under
 from napari_delad.errors import InputError
 from napari_delad.image import Array, Box, StoredArray, box_shape, whole_box
+from napari_delad.model.camera import Camera
+from napari_delad.model.operators import Blur
 from napari_delad.pipeline.budget import Tiler
 from napari_delad.pipeline.frame import Frame
 from napari_delad.pipeline.gauge import Measures, adapted
 from napari_delad.pipeline.stack import Index
-from napari_delad.pipeline.tiles import Tile
+from napari_delad.pipeline.tiling import Tile
 from napari_delad.settings.recipe import Recipe
+from napari_delad.solvers.catalogue import ENGINES
+from napari_delad.solvers.dark_level import Ramp, ground_under
+from napari_delad.solvers.problem import Iterate, Problem
 
 # A PSF is never exact at every depth. Barred outright from overshooting the ground, a solver pays
 # for that by erasing faint things near strong ones, such as antennae.
@@ -57,7 +57,7 @@ class Piece(NamedTuple):
 
 
 class Restorer:
-    def __init__(self, recipe: Recipe, psf: Array, measures: Measures, kept: Kept) -> None:
+    def __init__(self, recipe: Recipe, psf: Array, measures: Measures, kept: Cache) -> None:
         if measures.method is not None:
             recipe = recipe.model_copy(update={"method": measures.method})
         self._recipe, self._psf, self._measures, self._kept = recipe, psf, measures, kept

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from napari_delad.engines.kept import Kept
+from napari_delad.cache import Cache
 from napari_delad.errors import InputError
 from napari_delad.image import Array, as_source, guess_axes
 from napari_delad.pipeline.channel import Channel
@@ -37,10 +37,10 @@ class Scene:
         image: ArrayLike,
         recipe: Recipe,
         neighbours: Sequence[Any] = (),
-        kept: Kept | None = None,
+        kept: Cache | None = None,
     ) -> None:
         """`neighbours` are images like this one, from which a rolling background may be taken."""
-        self.image, self._recipe, self.kept = as_source(image), recipe, kept or Kept()
+        self.image, self._recipe, self.kept = as_source(image), recipe, kept or Cache()
         self.notes: list[str] = []
         psfs = self._given_psfs(recipe)
         self.given_psf = psfs[0] if psfs else None

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from napari_delad.image import Array, Box, whole_box
+from napari_delad.model.validity import fill_votes, mixed_with_fill, spikes, zero_runs
 from napari_delad.pipeline.stack import Index, Stack
-from napari_delad.pipeline.tiles import block_shape, blocks
-from napari_delad.pipeline.validity import fill_votes, mixed_with_fill, spikes, zero_runs
+from napari_delad.pipeline.tiling import block_shape, blocks
 
 HELD_PIXELS = 2**24
 """A frame up to this size is held and measured whole, and a larger one through samples."""

@@ -1,4 +1,11 @@
-"""Describe a PSF in numbers and words."""
+"""Describe a PSF in numbers and words.
+
+Measure a PSF's core: how wide it is, and how well it tells close points apart.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import log2
 
 import numpy as np
 
@@ -46,3 +53,65 @@ def describe(psf: Array, settings: PsfSettings) -> str:
         verdict = "sample it well" if size <= nyquist else "are too coarse for its finest detail"
         text += f". {name} {verdict} (Nyquist: {nyquist:.3g} µm)"
     return text + "."
+
+
+SHAKEN = 0.4  # the `lopsidedness` above which a PSF is a path; a 2:1 ellipse has about this
+
+
+@dataclass(frozen=True)
+class Core:
+    widths: tuple[float, ...]
+    """On each axis, in pixels: the area under a line through the peak, over its height."""
+    halvings: tuple[int, ...]
+    """How often each axis can be halved, once at least, before a pixel is as wide as the core.
+
+    A volume's depth is halved once more, since clearing haze moves light across planes.
+    """
+    contrast: float
+    """How unlike the images of two points one such pixel apart are, at most: from 0 to 1."""
+    norm: float
+    """The PSF's root sum of squares: the share of white noise that a blur lets through."""
+
+
+def measure_core(psf: Array, shape: Sequence[int]) -> Core:
+    """Only as much of the PSF counts as a frame of this `shape` can show."""
+    peak = [int(at) for at in np.unravel_index(psf.argmax(), psf.shape)]
+    lines = (np.moveaxis(psf, i, -1)[tuple(peak[:i] + peak[i + 1 :])] for i in range(psf.ndim))
+    widths = tuple(float(line.sum() / line.max()) for line in lines)
+    spacings = (2 * widths[0], *widths[1:]) if psf.ndim == 3 else widths
+    halvings = tuple(max(int(log2(spacing)), 1) for spacing in spacings)
+    parts = (slice(max(at - n // 2, 0), at + n // 2 + 1) for at, n in zip(peak, shape, strict=True))
+    seen = psf[tuple(parts)]
+    contrast = max(_contrast(seen, axis, 2**count) for axis, count in enumerate(halvings))
+    return Core(widths, halvings, contrast, float(np.linalg.norm(psf)))
+
+
+def is_halo(psf: Array) -> bool:
+    """Whether a PSF is a sharp core in a round halo, whose transfer falls slowly and never to 0."""
+    if psf.ndim != 2 or min(psf.shape) < 9:
+        return False
+    for profile in (psf.sum(0), psf.sum(1)):
+        phases = np.outer(
+            np.arange(1, 17) * np.pi / 32, np.arange(len(profile)) - len(profile) // 2
+        )
+        transfer = np.cos(phases) @ profile
+        if not (transfer.min() > 0 and 0.05 * transfer[3] < transfer[-1] < 0.45):
+            return False
+    return True
+
+
+def lopsidedness(psf: Array) -> float:
+    """0 for a round plane PSF, and 1 for a long shake, which makes the border hard to restore."""
+    side = max(psf.shape) | 1
+    square = np.pad(psf, [(side // 2 - n // 2, side // 2 - (n - 1) // 2) for n in psf.shape])
+    return float(np.abs(square - np.rot90(square)).sum() / (2 * square.sum()))
+
+
+def _contrast(psf: Array, axis: int, distance: int) -> float:
+    """The Fisher information on two points' difference in brightness, over that on their sum."""
+    rows = np.moveaxis(psf, axis, 0)
+    first, second = rows[distance:], rows[:-distance]
+    both = first + second
+    if both.sum() < psf.sum():
+        return 1.0
+    return float((np.square(first - second) / (both + 1e-20)).sum() / both.sum())

@@ -3,17 +3,19 @@
     h(r, z) = | integral_0^1 J0(k NA r rho) exp(i k OPD(rho, z)) rho d rho |^2
 
 OPD is the optical path through sample, coverslip and immersion, less its design value.
+
+Turn radial intensity profiles into pixels.
 """
 
 from collections.abc import Callable
 from math import ceil
 
 import numpy as np
+from scipy import sparse
 from scipy.special import j0
 
 from napari_delad.errors import InputError
 from napari_delad.image import Array
-from napari_delad.psf.radial import pixel_average
 from napari_delad.settings.psf import EXCITATION_RATIO, PsfSettings
 
 PANEL_NODES, PANEL_WEIGHTS = np.polynomial.legendre.leggauss(16)
@@ -160,3 +162,40 @@ def optical_psf(optics: PsfSettings, z: Array, shape: tuple[int, int], pixel: Ar
 
     subdivisions = max(3, ceil(12 * pixel.max() / objective.airy_radius))
     return pixel_average(profiles, shape, min(subdivisions, 64), pixel[0] / pixel[1])
+
+
+MOST_SUBPIXELS = 2**22
+
+
+def pixel_average(
+    profiles: Callable[[Array], Array],
+    shape: tuple[int, int],
+    subdivisions: int,
+    aspect: float,
+) -> Array:
+    """Average radial profiles over each pixel, as a camera does.
+
+    `profiles` maps radii, in pixel widths, to an array of (radius, plane). `aspect` is a pixel's
+    height over its width. The result is (plane, row, column).
+    """
+    rows, columns = (n // 2 + 1 for n in shape)
+    subdivisions = max(1, min(subdivisions, int(np.sqrt(MOST_SUBPIXELS / (rows * columns)))))
+    inside = (np.arange(subdivisions) + 0.5) / subdivisions - 0.5
+    y = aspect * np.add.outer(np.arange(rows), inside)
+    x = np.add.outer(np.arange(columns), inside)
+    step = 0.25 / subdivisions
+    position = (np.sqrt(y[:, None, :, None] ** 2 + x[None, :, None, :] ** 2) / step).ravel()
+    below = position.astype(np.int32)
+    fraction = position - below
+    table = profiles(np.arange(below.max() + 2) * step)
+    interpolation = sparse.csr_array(
+        (
+            np.column_stack([1 - fraction, fraction]).ravel(),
+            np.column_stack([below, below + 1]).ravel(),
+            np.arange(rows * columns + 1) * 2 * subdivisions**2,
+        ),
+        shape=(rows * columns, len(table)),
+    )
+    quadrant = (interpolation @ table).T.reshape(-1, rows, columns).astype(np.float32)
+    row, column = (np.abs(np.arange(n) - n // 2) for n in shape)
+    return np.asarray(quadrant[:, row][:, :, column])

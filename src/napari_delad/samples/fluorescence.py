@@ -6,8 +6,7 @@ from scipy.signal import fftconvolve
 
 from napari_delad.psf.build import build_psf
 from napari_delad.samples import Sample
-from napari_delad.settings.presets import with_preset
-from napari_delad.settings.recipe import Recipe
+from napari_delad.settings.recipe import Recipe, with_preset
 
 OPTICS = {"pixel_um": 0.05, "na": 1.2, "wavelength_nm": 600, "n_immersion": 1.333}
 CAMERA_OFFSET, READ_NOISE = 100, 2

@@ -9,8 +9,7 @@ from scipy.ndimage import gaussian_filter
 from napari_delad.image import Array
 from napari_delad.psf.build import build_psf
 from napari_delad.samples import Sample
-from napari_delad.settings.presets import with_preset
-from napari_delad.settings.recipe import Recipe
+from napari_delad.settings.recipe import Recipe, with_preset
 
 OPTICS = {"pixel_um": 0.09, "z_step_um": 0.25, "na": 1.2, "n_immersion": 1.333}
 CAMERA_OFFSET, READ_NOISE = 100, 2

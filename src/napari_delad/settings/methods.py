@@ -1,4 +1,9 @@
-"""Settings of the non-blind engines and of the background correction."""
+"""Settings of the non-blind engines and of the background correction.
+
+Settings of blind deconvolution.
+
+Settings of Richardson-Lucy.
+"""
 
 from typing import Literal
 
@@ -107,4 +112,40 @@ class BackgroundSettings(Settings):
     )
     flat_pixels: Stored | None = Field(
         None, title="Flat-field pixels", description="A flat field given as an array or a layer."
+    )
+
+
+class HsSettings(Settings):
+    """Blind deconvolution."""
+
+    psf_size: int | None = Field(
+        None,
+        ge=3,
+        le=255,
+        title="Largest PSF (px)",
+        description="An upper bound on the width of the blur. Leave it out to have it estimated.",
+    )
+    formula: Literal["default", "paper"] = Field(
+        "default",
+        title="Blind formula",
+        description="'default' sets its weights from the image and also tries optical blurs. "
+        "'paper' uses the published Hyperbolic-Secant update and its fixed alpha and beta.",
+    )
+
+
+class RlSettings(Settings):
+    """Richardson-Lucy."""
+
+    rl_iterations: int | None = Field(
+        None,
+        ge=1,
+        le=100_000,
+        title="Richardson-Lucy iterations",
+        description="How many accelerated iterations to run. Left out, the count follows from the "
+        "number of photons. More add little noise, because the result settles.",
+    )
+    camera_offset: float | None = Field(
+        None,
+        title="Camera offset (grey levels)",
+        description="What the camera reads in the dark. Left out, it is measured.",
     )

@@ -1,9 +1,12 @@
-"""The recipe: all that is needed, beside the image, to reproduce a result."""
+"""The recipe: all that is needed, beside the image, to reproduce a result.
+
+Starting points for common kinds of image.
+"""
 
 import re
 from collections.abc import Mapping
 from difflib import get_close_matches
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, PrivateAttr, field_validator
 from pydantic.fields import FieldInfo
@@ -11,10 +14,14 @@ from pydantic.fields import FieldInfo
 from napari_delad.errors import InputError
 from napari_delad.image import AXIS_ROLES
 from napari_delad.settings.base import Settings
-from napari_delad.settings.hs import HsSettings
-from napari_delad.settings.methods import BackgroundSettings, DeladSettings, FastSettings
+from napari_delad.settings.methods import (
+    BackgroundSettings,
+    DeladSettings,
+    FastSettings,
+    HsSettings,
+    RlSettings,
+)
 from napari_delad.settings.psf import PsfSettings
-from napari_delad.settings.rl import RlSettings
 
 Objects = Literal["auto", "bright", "dark"]
 Origin = Literal["typed", "read", "fitted", "assumed", "unknown"]
@@ -213,3 +220,30 @@ _SECTION_OF = {name: "" for name in Recipe.model_fields if name not in SECTIONS}
 FIELDS: dict[str, FieldInfo] = {
     name: SECTIONS.get(section, Recipe).model_fields[name] for name, section in _SECTION_OF.items()
 }
+
+
+class Preset(NamedTuple):
+    title: str
+    settings: dict[str, Any]
+
+
+_EDOF = {
+    "psf_model": "edof",
+    "background": "wavelet",
+    "objects": "dark",
+    "sparsity": 1,
+}
+PRESETS = {
+    "standard": Preset("Standard", {}),
+    "edof": Preset("EDOF plankton", _EDOF),
+    "series": Preset("EDOF plankton series", _EDOF | {"background": "rolling"}),
+    "widefield": Preset("Widefield", {"psf_model": "gibson-lanni", "objects": "bright"}),
+    "confocal": Preset("Confocal", {"psf_model": "confocal", "objects": "bright"}),
+    "unknown": Preset("Unknown blur", {"method": "hs"}),
+}
+
+
+def with_preset(recipe: Recipe, name: str) -> Recipe:
+    if name not in PRESETS:
+        raise InputError(f"There is no preset called {name!r}. Choose from {', '.join(PRESETS)}.")
+    return recipe.changed(**PRESETS[name].settings)

@@ -1,0 +1,94 @@
+"""What a batch tells of itself.
+
+The results table: a row for each output of a folder, for a spreadsheet.
+"""
+
+import csv
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from napari_delad.errors import InputError, WriteError
+from napari_delad.io.files import written_whole
+
+
+class Outcome(NamedTuple):
+    source: Path
+    target: Path
+    status: Literal["done", "kept", "failed"]
+    """'kept' is an output that an earlier run made from the same input and recipe."""
+    seconds: float = 0
+    message: str = ""
+    """The notes on the result, or the cause of the failure."""
+    unwritable: bool = False
+
+
+class Progress(NamedTuple):
+    phase: str
+    """What is being done. Before the work begins, each warning on the settings is a phase too."""
+    progress: float
+    seconds_left: float | None = None
+    outcome: Outcome | None = None
+
+
+def failure(source: Path, target: Path, error: BaseException) -> Outcome:
+    message = str(error)
+    if not isinstance(error, InputError):
+        logging.getLogger(__name__).error("%s failed", source, exc_info=error)
+        message = f"Something went wrong: {type(error).__name__}: {error}"
+    return Outcome(source, target, "failed", 0, message, isinstance(error, WriteError))
+
+
+TABLE_NAME = "delad-results.csv"
+COLUMNS = ["input", "output", "status", "seconds", "message"]
+FORMULA_SIGNS = ("=", "+", "-", "@", "\t", "\r")
+
+
+class Table:
+    """Rows are added as they come, so that a kill loses none, and tidied at the end."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / TABLE_NAME
+        self._rows: dict[str, list[str]] = {}
+        if self._path.exists():
+            try:
+                with self._path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+                    heading, *rows = list(csv.reader(file)) or [COLUMNS]
+            except (OSError, csv.Error) as error:
+                raise InputError(f"{self._path} could not be read: {error}") from error
+            if heading != COLUMNS:
+                raise InputError(
+                    f"{self._path} is not as delad wrote it, and would be replaced. Rename it."
+                )
+            self._rows = {row[1]: row for row in rows if len(row) == len(COLUMNS)}
+        self._rewrite()
+
+    def add(self, outcome: Outcome) -> None:
+        source, target, status, seconds, message, _ = outcome
+        row = list(map(_as_text, (source, target, status, f"{seconds:.2f}", message)))
+        if status == "kept" and self._rows.get(row[1], row)[2] == "done":
+            return
+        self._rows[row[1]] = row
+        with suppress(OSError):  # on a full disk, the outputs' own failures say so
+            _write(self._path, "a", [row])
+
+    def close(self) -> None:
+        with suppress(WriteError):
+            self._rewrite()
+
+    def _rewrite(self) -> None:
+        with written_whole(self._path, overwrite=True) as scratch:
+            _write(scratch, "w", [COLUMNS, *self._rows.values()])
+
+
+def _write(path: Path, mode: str, rows: Iterable[list[str]]) -> None:
+    """With the mark by which Excel knows UTF-8."""
+    with path.open(mode, encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
+        csv.writer(file).writerows(rows)
+
+
+def _as_text(cell: object) -> str:
+    text = str(cell)
+    return f"'{text}" if text.startswith(FORMULA_SIGNS) else text

@@ -1,5 +1,0 @@
-"""Blind estimation of a 2D blur with the Hyperbolic-Secant prior."""
-
-from napari_delad.engines.hs.estimate import KernelStep, estimate_kernel
-
-__all__ = ["KernelStep", "estimate_kernel"]

@@ -1,0 +1,1 @@
+"""The imaging model: operators, data terms, priors, noise and the validity mask."""

@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import signal
+
+from napari_delad.model.differences import Differences, power
+from napari_delad.model.operators import Blur
+
+seeds = st.integers(0, 2**16)
+shapes = st.lists(st.integers(1, 9), min_size=2, max_size=3)
+
+
+def random(shape, seed):
+    return torch.from_numpy(np.random.default_rng(seed).normal(size=shape))
+
+
+@given(shapes, seeds)
+def test_blur_is_true_convolution_about_the_middle_index(shape, seed):
+    psf = random(np.random.default_rng(seed).integers(1, 8, len(shape)), seed)
+    x, blur = random(shape, seed + 1), Blur(psf, shape)
+    same = tuple(slice(k // 2, k // 2 + n) for k, n in zip(psf.shape, shape, strict=True))
+    expected = signal.convolve(x, psf, method="direct")[same]
+    np.testing.assert_allclose(blur(blur.padded(x))[blur.window], expected, atol=1e-10)
+
+
+@given(shapes, seeds)
+def test_blur_adjoint_identity(shape, seed):
+    blur = Blur(random([3] * len(shape), seed), shape)
+    x, y = random(blur.grid, seed + 1), random(blur.grid, seed + 2)
+    assert float((blur(x) * y).sum()) == pytest.approx(float((x * blur.adjoint(y)).sum()))
+
+
+def test_differences_match_numpy():
+    x = random((6, 7), 0)
+    down, across, down2, mixed, across2 = Differences(x)(x).numpy()
+    np.testing.assert_allclose(down[:-1], np.diff(x, axis=0))
+    np.testing.assert_allclose(across[:, :-1], np.diff(x, axis=1))
+    np.testing.assert_allclose(down2[1:-1], np.diff(x, 2, axis=0))
+    np.testing.assert_allclose(across2[:, 1:-1], np.diff(x, 2, axis=1))
+    np.testing.assert_allclose(mixed[:-1, :-1], np.diff(np.diff(x, axis=0), axis=1))
+
+
+@given(st.lists(st.integers(2, 7), min_size=2, max_size=3), seeds)
+def test_differences_adjoint_and_spectrum_agree(shape, seed):
+    x = random(shape, seed)
+    differences = Differences(x)
+    scales = differences.per_filter(1.5, 0.7, 2.0)
+    z, back = random(differences.values.shape, seed + 1), torch.zeros_like(x)
+    forward = float((differences(x) * z * differences.column(scales)).sum())
+    differences.add_adjoint(back, z, scales)
+    assert forward == pytest.approx(float((x * back).sum()))
+
+    differences.add_adjoint(back.zero_(), differences(x), scales)
+    spectral = torch.fft.irfftn(torch.fft.rfftn(x) * power(shape, scales, x), shape)
+    np.testing.assert_allclose(back, spectral, atol=1e-9)
