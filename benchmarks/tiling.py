@@ -13,7 +13,7 @@ from napari_delad import deconvolve, simulate_psf
 from napari_delad.io.images import read_image
 from napari_delad.samples.plankton import simulate_plankton
 from napari_delad.samples.volume import simulate_volume
-from napari_delad.solvers.catalogue import ENGINES
+from napari_delad.solvers.methods import METHODS
 
 RIM = 32
 
@@ -46,7 +46,7 @@ def rows() -> Iterator[Row]:
 def _compare(
     name: str, image: np.ndarray, method: str, share: float = 0.45, **settings: object
 ) -> Row:
-    budget = 4 * image.size * (4 + share * ENGINES[method].copies[image.ndim - 2]) / 1e9
+    budget = 4 * image.size * (4 + share * METHODS[method].copies[image.ndim - 2]) / 1e9
     results, times = [], []
     for memory_gb in (None, budget):
         start = perf_counter()

@@ -23,7 +23,7 @@ from benchmarks.baselines import fft_pair_seconds
 from benchmarks.cases import DATA, volume_psnr
 from benchmarks.report import Row, seconds
 from napari_delad import deconvolve, gibson_lanni, iterate
-from napari_delad.model.operators import Blur
+from napari_delad.model.operators import Convolution
 from napari_delad.samples.volume import simulate_volume
 
 PHANTOM = DATA / "phantom3d"
@@ -71,7 +71,7 @@ def _phantom() -> Iterator[Row]:
     yield Row(f"phantom3d, rl, {BRIEF} iterations", brief, "47 dB in a quarter of Deconwolf's time")
     with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
         used = fresh.submit(_peak_bytes).result()
-    grid = Blur(torch.tensor(psf), image.shape, tight=True).grid
+    grid = Convolution(torch.tensor(psf), image.shape, tight=True).grid
     copies = f"{used / (4 * prod(grid)):.1f} float32 copies of {'x'.join(map(str, grid))}"
     yield Row("phantom3d, rl, peak memory", f"{used / 2**20:.0f} MiB, {copies}", "10 copies")
     for name, work in _peers(image.astype(np.float32), psf):

@@ -14,7 +14,7 @@ from napari_delad.image import box_shape, whole_box
 from napari_delad.io.images import read_image
 from napari_delad.pipeline import survey
 from napari_delad.pipeline.tiling import Tile, smallest_tile, split
-from napari_delad.solvers import catalogue
+from napari_delad.solvers import methods
 
 PSF = bell((11, 11), 1.5)
 
@@ -28,7 +28,7 @@ def crossed(shape=(200, 230)):
 
 
 def budget_for(image, method, share):
-    copies = catalogue.ENGINES[method].copies[image.ndim - 2]
+    copies = methods.METHODS[method].copies[image.ndim - 2]
     return max(4 * image.size * (4 + share * copies) / 1e9, 0.001)
 
 
@@ -120,21 +120,21 @@ def test_the_result_fills_in_tile_by_tile():
 
 
 def test_a_tiles_buffers_are_gone_before_the_next_is_begun(monkeypatch):
-    engine, earlier, alive = catalogue.ENGINES["fast"], weakref.WeakSet(), []
+    engine, earlier, alive = methods.METHODS["fast"], weakref.WeakSet(), []
 
     def watched(problem, recipe):
         alive.append(len(earlier))
         earlier.add(problem.observed)
         return engine.restore(problem, recipe)
 
-    monkeypatch.setitem(catalogue.ENGINES, "fast", engine._replace(restore=watched))
+    monkeypatch.setitem(methods.METHODS, "fast", engine._replace(restore=watched))
     deconvolve(crossed(), PSF, method="fast", memory_gb=0.005)
     assert len(alive) >= 4 and not any(alive)
 
 
 @pytest.mark.parametrize("most", [150**2, 0])
 def test_running_out_of_memory_leads_to_smaller_tiles(monkeypatch, most):
-    image, engine = crossed(), catalogue.ENGINES["fast"]
+    image, engine = crossed(), methods.METHODS["fast"]
     whole = deconvolve(image, PSF, method="fast").image
 
     def cramped(problem, recipe):
@@ -143,7 +143,7 @@ def test_running_out_of_memory_leads_to_smaller_tiles(monkeypatch, most):
                 raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
             yield step
 
-    monkeypatch.setitem(catalogue.ENGINES, "fast", engine._replace(restore=cramped))
+    monkeypatch.setitem(methods.METHODS, "fast", engine._replace(restore=cramped))
     if most:
         assert difference(deconvolve(image, PSF, method="fast").image, whole) < 0.005
     else:

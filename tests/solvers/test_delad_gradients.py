@@ -10,7 +10,7 @@ from skimage.metrics import structural_similarity
 
 from napari_delad.model.differences import pairs
 from napari_delad.model.noise import Statistics
-from napari_delad.model.operators import Blur
+from napari_delad.model.operators import Convolution
 from napari_delad.settings.recipe import Recipe
 from napari_delad.solvers import patches
 from napari_delad.solvers.delad import paper as stencil
@@ -26,7 +26,7 @@ def random(*shape, seed=0):
 
 def blur_for(shape):
     psf = random(*[3] * len(shape))
-    return Blur(psf / psf.sum(), shape)
+    return Convolution(psf / psf.sum(), shape)
 
 
 def reference_network(blur, y, images, layers):

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 
-from napari_delad.model.operators import Blur
+from napari_delad.model.operators import Convolution
 from napari_delad.solvers.problem import local_gain
 
 
@@ -15,7 +15,7 @@ from napari_delad.solvers.problem import local_gain
 def test_an_even_excess_gets_an_even_gain(shape, factor):
     generator = torch.Generator().manual_seed(0)
     psf = torch.rand([3] * len(shape), generator=generator)
-    light, blur = torch.rand(shape, generator=generator) + 0.1, Blur(psf / psf.sum(), shape)
+    light, blur = torch.rand(shape, generator=generator) + 0.1, Convolution(psf / psf.sum(), shape)
     np.testing.assert_allclose(local_gain(blur, (1 - factor) * light, light), factor, rtol=1e-4)
 
 
@@ -24,6 +24,6 @@ def test_any_scene_clear_of_the_edges_gets_the_observed_flux(seed, ndim):
     rng = np.random.default_rng(seed)
     psf, (scene, observed) = rng.random([3] * ndim), 0.1 + rng.random((2, *[5] * ndim))
     psf, scene, observed = psf / psf.sum(), np.pad(scene, 7), np.pad(observed, 7)
-    light, blur = ndimage.convolve(scene, psf), Blur(torch.tensor(psf), scene.shape)
+    light, blur = ndimage.convolve(scene, psf), Convolution(torch.tensor(psf), scene.shape)
     gain = local_gain(blur, torch.tensor(light - observed), torch.tensor(light))[blur.window]
     assert (scene * gain.numpy()).sum() == pytest.approx(observed.sum(), rel=1e-4)

@@ -6,7 +6,7 @@ import torch
 from scipy import ndimage, optimize, signal
 from simulated import bell, blocks, blurred
 
-from napari_delad.model.operators import Blur, squared
+from napari_delad.model.operators import Convolution, squared
 from napari_delad.solvers.blind import variational
 from napari_delad.solvers.blind.filters import differences, transposed
 from napari_delad.solvers.blind.kernels import blur_width, centred, trimmed
@@ -36,13 +36,13 @@ def test_transposed_is_the_adjoint_of_differences():
 
 def test_kernel_program_matches_nonnegative_least_squares():
     rng, kernel = np.random.default_rng(0), torch.full((5, 5), 1 / 25)
-    blur = Blur(kernel, (24, 28))
+    blur = Convolution(kernel, (24, 28))
     x = ndimage.gaussian_filter(rng.normal(size=blur.grid), 0.6, mode="wrap")
     y = ndimage.convolve(x, lopsided(5), mode="wrap") + rng.normal(0, 0.1, x.shape)
     units = np.eye(25).reshape(25, 5, 5)
     matrix = np.column_stack([ndimage.convolve(x, unit, mode="wrap").ravel() for unit in units])
     expected, _ = optimize.nnls(matrix, y.ravel())
-    xs, ys = blur.forward(tensor(x)), blur.forward(tensor(y))
+    xs, ys = blur.fft(tensor(x)), blur.fft(tensor(y))
     for _ in range(20):
         slope = xs.conj() * (xs * blur.transfer(kernel) - ys)
         kernel = improved_kernel(kernel, blur, squared(xs), slope)

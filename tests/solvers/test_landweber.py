@@ -10,7 +10,7 @@ from simulated import bell, blocks, blurred, rms
 from napari_delad import deconvolve, iterate
 from napari_delad.model.differences import power
 from napari_delad.model.noise import noise_bands
-from napari_delad.model.operators import Blur
+from napari_delad.model.operators import Convolution
 from napari_delad.solvers.delad import network as landweber
 from napari_delad.solvers.delad import trained
 from napari_delad.solvers.problem import Problem
@@ -24,7 +24,7 @@ def test_a_masked_step_minimises_the_damped_misfit(monkeypatch):
     monkeypatch.setattr(trained, "FIRST_FILL_STEPS", 5000)
     rng, psf = np.random.default_rng(0), np.random.default_rng(1).dirichlet([1] * 9).reshape(3, 3)
     y, missing = rng.random((8, 9)), rng.random((8, 9)) < 0.1
-    blur = Blur(torch.tensor(psf), y.shape)
+    blur = Convolution(torch.tensor(psf), y.shape)
     x = torch.tensor(rng.random(blur.grid))
     given = torch.tensor(y), torch.tensor(missing), None, False, blur
     problem = Problem(*given, None, -inf, inf, 0, 1, None, None)

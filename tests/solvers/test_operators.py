@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from scipy import signal
 
 from napari_delad.model.differences import Differences, power
-from napari_delad.model.operators import Blur
+from napari_delad.model.operators import Convolution
 
 seeds = st.integers(0, 2**16)
 shapes = st.lists(st.integers(1, 9), min_size=2, max_size=3)
@@ -19,17 +19,17 @@ def random(shape, seed):
 @given(shapes, seeds)
 def test_blur_is_true_convolution_about_the_middle_index(shape, seed):
     psf = random(np.random.default_rng(seed).integers(1, 8, len(shape)), seed)
-    x, blur = random(shape, seed + 1), Blur(psf, shape)
+    x, blur = random(shape, seed + 1), Convolution(psf, shape)
     same = tuple(slice(k // 2, k // 2 + n) for k, n in zip(psf.shape, shape, strict=True))
     expected = signal.convolve(x, psf, method="direct")[same]
-    np.testing.assert_allclose(blur(blur.padded(x))[blur.window], expected, atol=1e-10)
+    np.testing.assert_allclose(blur.forward(blur.padded(x))[blur.window], expected, atol=1e-10)
 
 
 @given(shapes, seeds)
 def test_blur_adjoint_identity(shape, seed):
-    blur = Blur(random([3] * len(shape), seed), shape)
+    blur = Convolution(random([3] * len(shape), seed), shape)
     x, y = random(blur.grid, seed + 1), random(blur.grid, seed + 2)
-    assert float((blur(x) * y).sum()) == pytest.approx(float((x * blur.adjoint(y)).sum()))
+    assert float((blur.forward(x) * y).sum()) == pytest.approx(float((x * blur.adjoint(y)).sum()))
 
 
 def test_differences_match_numpy():

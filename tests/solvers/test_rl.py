@@ -10,7 +10,7 @@ from simulated import bell, blocks, blurred, gain_db, rms
 
 from napari_delad import deconvolve, gibson_lanni, iterate
 from napari_delad.model import operators as slabs
-from napari_delad.model.operators import Blur
+from napari_delad.model.operators import Convolution
 from napari_delad.samples.volume import simulate_volume
 from napari_delad.solvers.richardson_lucy import Coarse, Curvature
 
@@ -36,7 +36,7 @@ def test_the_blur_in_slabs_is_a_convolution_with_an_adjoint(shape, sides, monkey
     monkeypatch.setitem(slabs.SLAB_ELEMENTS, len(shape), 200)
     generator = torch.Generator().manual_seed(0)
     psf = torch.rand(sides, generator=generator)
-    blur = Blur(psf, shape)
+    blur = Convolution(psf, shape)
     x, y = torch.rand(2, *blur.grid, generator=generator)
     in_slabs = slabs.SlabBlur(blur)
     for slab in in_slabs.slabs:
@@ -55,11 +55,13 @@ def test_the_blur_in_slabs_is_a_convolution_with_an_adjoint(shape, sides, monkey
 
 def test_a_psf_wider_than_a_tight_grid_wraps_around_it():
     psf = torch.rand((3, 5, 61), generator=torch.Generator().manual_seed(0))
-    blur = Blur(psf, (4, 6, 5), tight=True)
+    blur = Convolution(psf, (4, 6, 5), tight=True)
     assert blur.grid[2] < 61
     x = torch.rand(blur.grid, generator=torch.Generator().manual_seed(1))
     tiled = np.pad(x.numpy(), [(1, 1), (2, 2), (30, 30)], mode="wrap")
-    np.testing.assert_allclose(blur(x), signal.convolve(tiled, psf.numpy(), "valid"), rtol=1e-4)
+    np.testing.assert_allclose(
+        blur.forward(x), signal.convolve(tiled, psf.numpy(), "valid"), rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize("shape", [(12, 16), (9, 15), (5, 6)])

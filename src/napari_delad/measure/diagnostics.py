@@ -18,7 +18,7 @@ from skimage.metrics import structural_similarity
 from napari_delad.errors import InputError
 from napari_delad.image import MOST_FRAME_PIXELS, Array, check_size, filled, whole_box
 from napari_delad.model.noise import Periodogram
-from napari_delad.model.operators import Blur
+from napari_delad.model.operators import Convolution
 from napari_delad.pipeline.scene import Scene
 from napari_delad.pipeline.stack import Index, Stack, luma
 
@@ -96,8 +96,8 @@ def judge(
         return filled(Stack(image, stack.axes, stack.volumes, stack.dyes).grey(index))
 
     before, after = frame.grey, same_frame(restored, "result")
-    blur = Blur(torch.tensor(psf), after.shape)
-    residual = before - blur(blur.extended(torch.tensor(after)))[blur.window].numpy()
+    blur = Convolution(torch.tensor(psf), after.shape)
+    residual = before - blur.forward(blur.extended(torch.tensor(after)))[blur.window].numpy()
     for unobserved in (frame.missing, frame.saturated):
         if unobserved is not None:
             residual[unobserved] = 0

@@ -67,6 +67,23 @@ class Differences:
         return views
 
 
+def gradient(x: Tensor, ndim: int = 2) -> Tensor:
+    """First differences along the last `ndim` axes of `x`, stacked on a new first axis."""
+    out = x.new_empty(ndim, *x.shape)
+    for axis, plane in enumerate(out, x.ndim - ndim):
+        for later, earlier, target in _subtractions(x, plane, axis, True):
+            torch.sub(later, earlier, out=target)
+    return out
+
+
+def gradient_adjoint(z: Tensor) -> Tensor:
+    """The adjoint of `gradient`, which is minus the divergence."""
+    out = torch.zeros_like(z[0])
+    for axis, plane in enumerate(z, out.ndim - len(z)):
+        _add_transposed(out, plane, axis, True, 1)
+    return out
+
+
 def power(grid: Sequence[int], scales: Sequence[float], like: Tensor) -> Tensor:
     """The sum of ``scale * |F|^2`` on the real FFT's frequencies, for the first few F."""
     along = []

@@ -20,7 +20,7 @@ LAYER_MARGIN = 36  # keeps the ends of the grid, where trained layers see zeros,
 ALIGNMENT = 8  # of tiles and tight windows, so that coarser grids fall alike on all of them
 
 
-class Blur:
+class Convolution:
     """Convolution with a PSF on a periodic grid so large that no light wraps into the frame.
 
     The unknown scene covers the whole grid; only `window`, in its middle, is observed. A `tight`
@@ -58,20 +58,20 @@ class Blur:
                 kernel = kernel.new_zeros(shape).index_add_(axis, rows, kernel)
         spread = kernel.new_zeros(self.grid)
         spread[tuple(slice(n) for n in kernel.shape)] = kernel
-        return self.forward(spread.roll([-(n // 2) for n in kernel.shape], self.dims))
+        return self.fft(spread.roll([-(n // 2) for n in kernel.shape], self.dims))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def fft(self, x: Tensor) -> Tensor:
         spectrum: Tensor = torch.fft.rfftn(x, dim=self.dims)
         return spectrum
 
-    def inverse(self, spectrum: Tensor) -> Tensor:
+    def ifft(self, spectrum: Tensor) -> Tensor:
         x: Tensor = torch.fft.irfftn(spectrum, self.grid, self.dims)
         return x
 
     def filtered(self, x: Tensor, transfer: Tensor) -> Tensor:
-        return self.inverse(self.forward(x).mul_(transfer))
+        return self.ifft(self.fft(x).mul_(transfer))
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         return self.filtered(x, self.otf)
 
     def adjoint(self, x: Tensor) -> Tensor:
@@ -183,7 +183,7 @@ class SlabBlur:
     `spread`, and `get` every slab.
     """
 
-    def __init__(self, blur: Blur) -> None:
+    def __init__(self, blur: Convolution) -> None:
         self._blur, depth, observed = blur, blur.grid[0], blur.window[0]
         outer = depth if len(blur.grid) == 2 else max(observed.start // 2, FEWEST_OUTER_PLANES)
         first, last = max(observed.start - outer, 0), min(observed.stop + outer, depth)

@@ -14,7 +14,7 @@ from napari_delad.model.operators import COMPACT, padding
 from napari_delad.pipeline.survey import HELD_PIXELS
 from napari_delad.pipeline.tiling import Tile, least_reach, reach, smallest_tile, split
 from napari_delad.settings.recipe import Recipe
-from napari_delad.solvers.catalogue import Engine
+from napari_delad.solvers.methods import Method
 
 FRAME_COPIES = 4  # raw, corrected, their background and the result
 MOST_WORK = 6  # times that on the whole frame; past it, margins are narrowed
@@ -22,7 +22,7 @@ CROWDED_PIXELS = 2**16  # up to this, spare room on the grid costs more time tha
 
 
 class Tiler:
-    def __init__(self, engine: Engine, psf: Array, statistics: Statistics, kept: Cache) -> None:
+    def __init__(self, engine: Method, psf: Array, statistics: Statistics, kept: Cache) -> None:
         self._engine, self._psf, self._statistics, self._kept = engine, psf, statistics, kept
         self._padding = padding(torch.from_numpy(psf), engine.tight, engine.aligned)
         self._least = least_reach(psf)

@@ -15,7 +15,7 @@ from napari_delad.background.water import clear_water
 from napari_delad.device import choose_device
 from napari_delad.image import Array, binned
 from napari_delad.model.noise import noise_bands
-from napari_delad.model.operators import Blur
+from napari_delad.model.operators import Convolution
 from napari_delad.psf.build import build_psf
 from napari_delad.psf.sweep import halo_misfits
 from napari_delad.settings.recipe import Recipe
@@ -72,7 +72,7 @@ def _misfits(plane: Array, radius: float, recipe: Recipe) -> Array:
     water = clear_water(binned(small, 2), psf, 2, levels=0, rounds=0).repeat(2, 0).repeat(2, 1)
     seen, device = 1 - small / np.maximum(water, 0.02 * water.max()), choose_device(recipe.device)
     seen[seen < -GLARE] = 0
-    blur = Blur(torch.from_numpy(psf).to(device), seen.shape)
+    blur = Convolution(torch.from_numpy(psf).to(device), seen.shape)
     *_, sharp = absorption_stages(torch.from_numpy(seen).to(device), blur, noise_bands(seen))
     halving = 2 if radius / factor > 10 else 1
     seen, shadows = (binned(each, halving) for each in (seen, sharp[blur.window].cpu().numpy()))

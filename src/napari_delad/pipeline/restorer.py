@@ -17,15 +17,15 @@ from napari_delad.device import (
 from napari_delad.errors import InputError
 from napari_delad.image import Array, Box, StoredArray, box_shape, whole_box
 from napari_delad.model.camera import Camera
-from napari_delad.model.operators import Blur
+from napari_delad.model.operators import Convolution
 from napari_delad.pipeline.budget import Tiler
 from napari_delad.pipeline.frame import Frame
 from napari_delad.pipeline.gauge import Measures, adapted
 from napari_delad.pipeline.stack import Index
 from napari_delad.pipeline.tiling import Tile
 from napari_delad.settings.recipe import Recipe
-from napari_delad.solvers.catalogue import ENGINES
 from napari_delad.solvers.dark_level import Ramp, ground_under
+from napari_delad.solvers.methods import METHODS
 from napari_delad.solvers.problem import Iterate, Problem
 
 # A PSF is never exact at every depth. Barred outright from overshooting the ground, a solver pays
@@ -61,7 +61,7 @@ class Restorer:
         if measures.method is not None:
             recipe = recipe.model_copy(update={"method": measures.method})
         self._recipe, self._psf, self._measures, self._kept = recipe, psf, measures, kept
-        self.engine = ENGINES[recipe.method]
+        self.engine = METHODS[recipe.method]
         self.tiler = Tiler(self.engine, psf, measures.statistics, kept)
         self._fits = inf
         """In bytes: what a tile may take, once the memory has run out."""
@@ -189,7 +189,7 @@ class Restorer:
             missing=None if patch.missing is None else on_device(patch.missing),
             saturated=None if patch.saturated is None else on_device(patch.saturated),
             clipped_below=measures.scale.dark,
-            blur=self._kept.get("blur", key, lambda: Blur(on_device(self._psf), *layout)),
+            blur=self._kept.get("blur", key, lambda: Convolution(on_device(self._psf), *layout)),
             statistics=measures.statistics,
             floor=levels.floor,
             ceiling=levels.ceiling,

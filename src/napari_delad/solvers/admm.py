@@ -68,9 +68,9 @@ class Solver:
         weights = (prior.wiener, prior.rho, prior.data_rho, self.bands.bound_rho)
         self.start_gain, self.gain = blur.kept.get("gains", weights, self._gains)
 
-        self.data = blur.forward(self.w_data).mul_(blur.otf.conj())
+        self.data = blur.fft(self.w_data).mul_(blur.otf.conj())
         """H' w_data, in the Fourier domain."""
-        start = blur.forward(seam_forces(scene, prior.wiener)).add_(self.data)
+        start = blur.fft(seam_forces(scene, prior.wiener)).add_(self.data)
         self.spare = scene
         self._move_to(_scaled(start, self.start_gain))
 
@@ -84,9 +84,9 @@ class Solver:
     def step(self, done: int) -> None:
         prior, blur = self.prior, self.problem.blur
         self._reflect_data(first=done == 0)
-        self.data = blur.forward(self.w_data).mul_(blur.otf.conj())
+        self.data = blur.fft(self.w_data).mul_(blur.otf.conj())
         total = self.bands.step(self.x2, self.spare, done == 0, done % prior.reweight_every == 0)
-        self._move_to(_scaled(blur.forward(total).add_(self.data, alpha=prior.data_rho), self.gain))
+        self._move_to(_scaled(blur.fft(total).add_(self.data, alpha=prior.data_rho), self.gain))
 
     def _reflect_data(self, first: bool) -> None:
         """Where nothing was observed, w is left as it was mirrored."""
@@ -105,13 +105,13 @@ class Solver:
 
     def _move_to(self, spectrum: Tensor) -> None:
         """Set 2 x."""
-        self.spectrum, self.x2 = spectrum, self.problem.blur.inverse(spectrum)
+        self.spectrum, self.x2 = spectrum, self.problem.blur.ifft(spectrum)
         vars(self).pop("blurred2", None)
 
     @cached_property
     def blurred2(self) -> Tensor:
         """2 H x."""
-        return self.problem.blur.inverse(self.spectrum.mul_(self.problem.blur.otf))
+        return self.problem.blur.ifft(self.spectrum.mul_(self.problem.blur.otf))
 
     def estimate(self) -> Tensor:
         return self.problem.bounded(self.x2 / 2)

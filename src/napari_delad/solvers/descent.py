@@ -26,7 +26,7 @@ class Descent:
     def __init__(self, problem: Problem, recipe: Recipe, start: Tensor, tether: float = 0) -> None:
         """`tether` is the price of leaving the `start`, over the curvature of the other terms."""
         self._problem, blur, statistics = problem, problem.blur, problem.statistics
-        blurred, observed = blur(start), problem.weights()
+        blurred, observed = blur.forward(start), problem.weights()
         if problem.saturated is not None:
             explained = problem.explained_by_clipping(blurred[blur.window])
             observed[blur.window].masked_fill_(explained, 0)

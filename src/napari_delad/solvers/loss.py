@@ -24,7 +24,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from napari_delad.model.differences import Differences
-from napari_delad.model.operators import Blur
+from napari_delad.model.operators import Convolution
 
 WINDOW_REACH, WINDOW_SIGMA = 5, 1.5
 BLOCK = 16
@@ -33,7 +33,7 @@ BLOCK = 16
 class Dissimilarity:
     """The sum of 1 - SSIM times `weights`. Where a weight is 0, b counts as equal to y."""
 
-    def __init__(self, blur: Blur, y: Tensor, weights: Tensor, c1: float, c2: float) -> None:
+    def __init__(self, blur: Convolution, y: Tensor, weights: Tensor, c1: float, c2: float) -> None:
         self.y, self.weights = y, weights
         self._observed = weights.sign()
         bells = []
@@ -103,7 +103,7 @@ class Penalty(Protocol):
 class Loss:
     def __init__(
         self,
-        blur: Blur,
+        blur: Convolution,
         dissimilarity: Dissimilarity,
         penalties: Sequence[Penalty],
         ssim: float = 1,
@@ -114,7 +114,7 @@ class Loss:
         self._data_value = dissimilarity.y.new_zeros(())
 
     def gradient(self, x: Tensor) -> Tensor:
-        blurred = self._blur(x)
+        blurred = self._blur.forward(x)
         residual = blurred - self._dissimilarity.y
         weighted = residual * self._dissimilarity.weights
         squares = torch.dot(residual.view(-1), weighted.view(-1))
@@ -183,7 +183,7 @@ class Bounds:
 class Tether:
     """Half the squared distance from `start`, with a `stiffness` for each frequency."""
 
-    blur: Blur
+    blur: Convolution
     stiffness: Tensor
     start: Tensor
 

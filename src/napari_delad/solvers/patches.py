@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from napari_delad.model.noise import USUAL_SLOPE, Statistics
-from napari_delad.model.operators import Blur
+from napari_delad.model.operators import Convolution
 from napari_delad.settings.recipe import Recipe
 from napari_delad.solvers.problem import WATCHED_PIXELS
 
@@ -35,7 +35,7 @@ class Patches:
     the frame to the opposite one. Each row of them is a matrix, so a thread keeps to its own.
     """
 
-    def __init__(self, blur: Blur, statistics: Statistics, recipe: Recipe) -> None:
+    def __init__(self, blur: Convolution, statistics: Statistics, recipe: Recipe) -> None:
         like, ndim = blur.otf.real, len(blur.grid)
         self._grid, side = blur.grid, SIDE[ndim]
         index = torch.arange(side).to(like)

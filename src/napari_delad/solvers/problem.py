@@ -12,13 +12,13 @@ from torch import Tensor
 from napari_delad.image import Box
 from napari_delad.model.camera import Camera
 from napari_delad.model.noise import Statistics
-from napari_delad.model.operators import LAYER_MARGIN, Blur, padding
+from napari_delad.model.operators import LAYER_MARGIN, Convolution, padding
 
 SMOOTHINGS = 2
 LARGEST_GAIN = 1000  # the FFT's rounding of a larger one would show all over the frame
 
 
-def local_gain(blur: Blur, excess: Tensor, light: Tensor) -> Tensor:
+def local_gain(blur: Convolution, excess: Tensor, light: Tensor) -> Tensor:
     """The factor on a scene that takes away the `excess` of its blurred `light` over the observed.
 
     It is a Richardson-Lucy step, on smoothed data so that the noise does not come back.
@@ -53,7 +53,7 @@ class Problem:
     """True where the sensor clipped, so that the light lay beyond `observed`."""
     clipped_below: bool
     """Whether beyond means below, as it does in an inverted frame."""
-    blur: Blur
+    blur: Convolution
     statistics: Statistics
     floor: float
     ceiling: float
@@ -81,7 +81,7 @@ class Problem:
             spare.append(
                 (LAYER_MARGIN - margin if inner else max(EDGE_MARGIN - margin, 0)) * aligned
             )
-        blur = Blur(psf, observed.shape, spare=spare, aligned=aligned)
+        blur = Convolution(psf, observed.shape, spare=spare, aligned=aligned)
         return replace(self, observed=observed, missing=missing, saturated=saturated, blur=blur)
 
     def bounded(self, scene: Tensor) -> Tensor:
@@ -92,7 +92,7 @@ class Problem:
         floor, window, noise = self.floor, self.blur.window, self.statistics.noise
         if floor > -inf and not self.ground and scene[window].min() < floor + noise:
             # Nothing could be made of an exact zero.
-            blurred = self.blur(scene.clamp_(min=floor + LEAST_LIGHT * noise))[window]
+            blurred = self.blur.forward(scene.clamp_(min=floor + LEAST_LIGHT * noise))[window]
             gain = local_gain(self.blur, self.excess(blurred), blurred - floor)
             scene.sub_(floor).mul_(gain).add_(floor)
         return scene.clamp_(floor, self.ceiling)

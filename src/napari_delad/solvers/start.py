@@ -23,7 +23,7 @@ def continued(problem: Problem) -> tuple[Tensor, Tensor]:
         steps = torch.arange(rows.shape[-1], device=scene.device)
         rows[..., : part.start] += _slope(frame[..., :EDGE]) * (steps[: part.start] - part.start)
         rows[..., part.stop :] += _slope(frame[..., -EDGE:]) * (steps[part.stop :] + 1 - part.stop)
-    blurred = blur(scene)
+    blurred = blur.forward(scene)
     return scene, blurred.add_(blur.faded(problem.observed - blurred[blur.window]))
 
 

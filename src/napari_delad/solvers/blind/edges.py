@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from napari_delad.model.operators import Blur, squared
+from napari_delad.model.operators import Convolution, squared
 from napari_delad.solvers.blind.filters import differences, laplacian_symbol, transposed
 from napari_delad.solvers.blind.quadratic import extrapolated, haze_price, improved_kernel
 from napari_delad.solvers.blind.regions import Regions
@@ -39,21 +39,21 @@ def cartoon_rounds(
     regions: Regions, kernel: Tensor, on_background: bool
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield the kernel and the loss, admitting ever weaker edges."""
-    blur = Blur(kernel, regions.shape)
+    blur = Convolution(kernel, regions.shape)
     y, known = regions.on_grid(blur)
-    y_spectrum, k2 = blur.forward(y), laplacian_symbol(blur.grid, y)
+    y_spectrum, k2 = blur.fft(y), laplacian_symbol(blur.grid, y)
     sharp = y
     for cost in np.geomspace(FIRST_COST, LAST_COST, ROUNDS).tolist():
         background = _background(sharp) if on_background else None
         scene, edges = _cartoon(blur, y_spectrum, k2, background, cost)
-        sharp = blur.inverse(scene)
-        predicted = blur.inverse(scene * blur.otf)
+        sharp = blur.ifft(scene)
+        predicted = blur.ifft(scene * blur.otf)
         residual = (y - predicted).mul_(known)
-        y_spectrum = blur.forward(predicted.add_(residual))
+        y_spectrum = blur.fft(predicted.add_(residual))
 
-        spectrum = blur.forward(edges)
-        unexplained = blur.forward(differences(residual) * known)
-        unexplained += blur.forward(differences(sharp) - edges) * blur.otf
+        spectrum = blur.fft(edges)
+        unexplained = blur.fft(differences(residual) * known)
+        unexplained += blur.fft(differences(sharp) - edges) * blur.otf
         ridge = RIDGE * regions.pixels.numel()
         curvature = squared(spectrum).sum((0, 1)) + ridge
         slope = ridge * blur.otf - (spectrum.conj() * unexplained).sum((0, 1))
@@ -73,21 +73,21 @@ def _background(scene: Tensor) -> Tensor:
 
 
 def _cartoon(
-    blur: Blur, y_spectrum: Tensor, k2: Tensor, background: Tensor | None, cost: float
+    blur: Convolution, y_spectrum: Tensor, k2: Tensor, background: Tensor | None, cost: float
 ) -> tuple[Tensor, Tensor]:
     """Return the spectrum and the edges of a scene with few of them, by half-quadratic steps."""
     gain, data = squared(blur.otf), y_spectrum * blur.otf.conj()
     scene, coupling = data * (gain + 6 * cost * k2).reciprocal_(), 2 * cost
     symbol = k2 if background is None else k2 + 1
     while True:
-        pixels = blur.inverse(scene)
+        pixels = blur.ifft(scene)
         edges = differences(pixels)
         edges *= torch.addcmul(edges[0].square(), edges[1], edges[1]) > cost / coupling
         pull = transposed(edges)
         if background is not None:
             objects = (pixels - background).square_() > OBJECT_COST * cost / coupling
             pull += torch.where(objects, pixels, background)
-        scene = torch.add(data, blur.forward(pull), alpha=coupling)
+        scene = torch.add(data, blur.fft(pull), alpha=coupling)
         scene *= (gain + coupling * symbol).reciprocal_()
         coupling *= 3
         if coupling > 5:

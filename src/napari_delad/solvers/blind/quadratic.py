@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from scipy.fft import next_fast_len
 from torch import Tensor
 
-from napari_delad.model.operators import Blur
+from napari_delad.model.operators import Convolution
 
 STEPS = 10
 RELAXATION = 1.6
@@ -25,7 +25,7 @@ def extrapolated(before: Tensor, after: Tensor, momentum: float) -> Tensor:
 
 def improved_kernel(
     kernel: Tensor,
-    blur: Blur,
+    blur: Convolution,
     curvature: Tensor,
     slope: Tensor,
     price: Tensor | float = 0,
@@ -41,13 +41,13 @@ def improved_kernel(
     n = next_fast_len(2 * size - 1, real=True)
     lags = torch.arange(1 - size, size, device=kernel.device)
     pixels = lags[size // 2 : size // 2 + size]
-    correlation = blur.inverse(curvature.to(slope))
+    correlation = blur.ifft(curvature.to(slope))
     penalty = correlation[0, 0].clamp_min(1e-20)
     toeplitz = kernel.new_zeros(n, n)
     toeplitz[lags[:, None], lags] = correlation[lags[:, None], lags]
     damping = penalty / (torch.fft.rfft2(toeplitz).real.clamp_min(0) + penalty)
     margin = (0, n - size, 0, n - size)
-    gradient = F.pad((blur.inverse(slope)[pixels[:, None], pixels] + price) / penalty, margin)
+    gradient = F.pad((blur.ifft(slope)[pixels[:, None], pixels] + price) / penalty, margin)
 
     change, dual, solution = torch.zeros_like(gradient), torch.zeros_like(gradient), kernel
     for _ in range(STEPS):

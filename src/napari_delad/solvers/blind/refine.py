@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from napari_delad.model.operators import Blur, squared
+from napari_delad.model.operators import Convolution, squared
 from napari_delad.solvers.blind.filters import differences, laplacian_symbol, transposed
 from napari_delad.solvers.blind.quadratic import extrapolated, improved_kernel
 from napari_delad.solvers.blind.regions import Regions
@@ -46,9 +46,9 @@ class Refinement:
         self.kernel, self.robust = kernel, robust
         # Pooling blurs the prior, and a kernel that starts far off then stays there.
         self.pooling = 0 if robust else NEIGHBOUR_SHARE
-        self.blur = blur = Blur(kernel, regions.shape)
+        self.blur = blur = Convolution(kernel, regions.shape)
         self.y, self.known = regions.on_grid(blur)
-        self.y_spectrum = blur.forward(self.y)
+        self.y_spectrum = blur.fft(self.y)
         self.k2 = laplacian_symbol(blur.grid, kernel)
         self.grainy = zoom == 1 and self._is_grainy(noise)
         self.sigma2 = (noise / zoom) ** 2 + (0 if self.grainy else zoom * MODEL_ERROR**2)
@@ -71,7 +71,7 @@ class Refinement:
             return False
 
         def evenness(band: Tensor) -> float:
-            detail = self.blur.inverse(self.y_spectrum * band)[:, rows, columns]
+            detail = self.blur.ifft(self.y_spectrum * band)[:, rows, columns]
             floor = noise**2 * float(band.abs().square().mean())
             energy = F.avg_pool2d(detail.square(), PATCH).flatten().cpu() - floor
             return float(energy.quantile(0.25) / energy.mean()) if energy.mean() > 3 * floor else 0
@@ -80,7 +80,7 @@ class Refinement:
         return fine > max(0.3, 2.5 * evenness(self.k2 * (-4.5 * self.k2).exp()))
 
     def _integrated(self, r: Tensor) -> Tensor:
-        scene = self.blur.forward(transposed(r)).mul_(1 / self.k2)
+        scene = self.blur.fft(transposed(r)).mul_(1 / self.k2)
         scene[:, 0, 0] = self.y_spectrum[:, 0, 0]
         return scene
 
@@ -91,13 +91,13 @@ class Refinement:
         expected = blur.otf * self.x0
         believed = 1 - self.sigma2 / spread
         for _ in range(2):  # fill in what was not observed
-            predicted = blur.inverse(expected + (self.y_spectrum - expected) * believed)
-            self.y_spectrum = blur.forward(predicted.lerp_(self.y, self.known))
+            predicted = blur.ifft(expected + (self.y_spectrum - expected) * believed)
+            self.y_spectrum = blur.fft(predicted.lerp_(self.y, self.known))
         scene = self.x0 + (self.y_spectrum - expected) * (blur.otf.conj() * (prior / spread))
 
         # Take the message back out, which leaves what the data alone say of each difference.
         echo = (1 - gain * prior / spread).mean() / 2
-        seen = (differences(blur.inverse(scene)) - echo * self.r) / (1 - echo)
+        seen = (differences(blur.ifft(scene)) - echo * self.r) / (1 - echo)
         precision = self.gamma * (1 / echo - 1)
         shrinkage, response = self._shrinkage(seen.square().sum(0), precision)
         self.r.lerp_(seen * ((shrinkage - response) / (1 - response)), DAMPING)

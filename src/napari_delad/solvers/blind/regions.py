@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from napari_delad.model.operators import Blur
+from napari_delad.model.operators import Convolution
 from napari_delad.solvers.blind.filters import differences
 
 CELL = 4  # averaging over cells keeps noise and hot pixels from passing for structure
@@ -27,7 +27,7 @@ class Regions:
     def shape(self) -> tuple[int, int]:
         return self.pixels.shape[1], self.pixels.shape[2]
 
-    def on_grid(self, blur: Blur) -> tuple[Tensor, Tensor]:
+    def on_grid(self, blur: Convolution) -> tuple[Tensor, Tensor]:
         """The pixels and their weights on the periodic grid of `blur`."""
         pixels = torch.stack([blur.extended(x) for x in self.pixels])
         return pixels, torch.stack([blur.padded(x) for x in self.weights])

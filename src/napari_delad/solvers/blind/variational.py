@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from napari_delad.model.operators import Blur, squared
+from napari_delad.model.operators import Convolution, squared
 from napari_delad.solvers.blind.filters import differences
 from napari_delad.solvers.blind.quadratic import extrapolated, haze_price, improved_kernel
 from napari_delad.solvers.blind.regions import Regions
@@ -34,14 +34,14 @@ class Posterior:
     """The Gaussians q(x_n) of both differences, as (filter, region, row, column)."""
 
     def __init__(self, regions: Regions, kernel: Tensor, weight: float) -> None:
-        self.blur = blur = Blur(kernel, regions.shape)
+        self.blur = blur = Convolution(kernel, regions.shape)
         pixels, known = regions.on_grid(blur)
         self.known = torch.stack([known * known.roll(-1, axis) for axis in blur.dims])
         self.y = differences(pixels) * self.known
-        self.y_spectrum = blur.forward(self.y)
+        self.y_spectrum = blur.fft(self.y)
         self.kernel = kernel
         self.w = torch.full_like(self.y, weight)
-        self.m = blur.inverse(self.y_spectrum * blur.otf.conj() / (squared(blur.otf) + weight))
+        self.m = blur.ifft(self.y_spectrum * blur.otf.conj() / (squared(blur.otf) + weight))
 
     def variance(self, deviation: float) -> Tensor:
         return (self.w + self.kernel.square().sum()).reciprocal_().mul_(deviation**2)
@@ -53,7 +53,7 @@ class Posterior:
         """Take a few preconditioned conjugate-gradient steps from the last mean."""
         blur, m, w = self.blur, self.m, self.w
         gain = squared(blur.otf).to(blur.otf)
-        residual = blur.inverse(self.y_spectrum * blur.otf.conj() - blur.forward(m).mul_(gain))
+        residual = blur.ifft(self.y_spectrum * blur.otf.conj() - blur.fft(m).mul_(gain))
         residual.addcmul_(w, m, value=-1)
         preconditioner = (w + 3 * self.kernel.square().sum()).reciprocal_()
         direction = residual * preconditioner
@@ -70,11 +70,11 @@ class Posterior:
     def update_kernel(self, deviation: float, momentum: float, paper: bool) -> Tensor:
         """Solve for the kernel, and return the mean squared residual that it started from."""
         blur, kernel = self.blur, self.kernel
-        spectrum = blur.forward(self.m)
-        predicted = blur.inverse(spectrum * blur.otf)
+        spectrum = blur.fft(self.m)
+        predicted = blur.ifft(spectrum * blur.otf)
         residual = (self.y - predicted).mul_(self.known)
         # What was not observed takes its predicted value, which keeps every product circulant.
-        self.y_spectrum = blur.forward(predicted.add_(residual))
+        self.y_spectrum = blur.fft(predicted.add_(residual))
         variance = _dot(self.variance(deviation), self.known)
         curvature = squared(spectrum).sum((0, 1)) + (1 if paper else VARIANCE_SHARE) * variance
         slope = curvature * blur.otf - (spectrum.conj() * self.y_spectrum).sum((0, 1))

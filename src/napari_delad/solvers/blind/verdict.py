@@ -9,7 +9,7 @@ import torch
 from scipy import ndimage
 from torch import Tensor
 
-from napari_delad.model.operators import Blur, squared
+from napari_delad.model.operators import Convolution, squared
 from napari_delad.solvers.blind.filters import laplacian_symbol
 from napari_delad.solvers.blind.kernels import blur_width, framed, odd, rms_radius
 from napari_delad.solvers.blind.optical import Fit
@@ -67,14 +67,14 @@ class Overshoot(NamedTuple):
 
 def overshoot(regions: Regions, kernel: Tensor, noise: float) -> Overshoot:
     """Undo the kernel by a linear filter, and compare with the local least and greatest levels."""
-    blur, width = Blur(kernel, regions.shape), blur_width(kernel)
-    spectrum = blur.forward(regions.on_grid(blur)[0])
+    blur, width = Convolution(kernel, regions.shape), blur_width(kernel)
+    spectrum = blur.fft(regions.on_grid(blur)[0])
     # A Gaussian keeps the noise down and, unlike a Wiener filter, adds no ripples of its own.
     smooth = (-(max(2, width / 3) ** 2) / 2 * laplacian_symbol(blur.grid, kernel)).exp()
     inverse = smooth * blur.otf.conj() * (1.001 / (squared(blur.otf) + 0.001))
     rows, columns = blur.window
     before, after = (
-        blur.inverse(spectrum * transfer)[:, rows, columns].cpu().numpy()
+        blur.ifft(spectrum * transfer)[:, rows, columns].cpu().numpy()
         for transfer in (smooth, inverse)
     )
     chance = 2 * noise * float(squared(inverse).mean().sqrt())

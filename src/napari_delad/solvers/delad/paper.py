@@ -20,7 +20,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from napari_delad.model.operators import Blur, squared
+from napari_delad.model.operators import Convolution, squared
 from napari_delad.settings.recipe import Recipe
 from napari_delad.solvers.loss import Dissimilarity, Hessian, Loss, Penalty, Sparsity
 from napari_delad.solvers.problem import Problem
@@ -80,7 +80,7 @@ relu_backward = torch.ops.aten.threshold_backward.grad_input
 class Network:
     """Parameters, activations and gradients, all in buffers that are allocated once."""
 
-    def __init__(self, blur: Blur, y: Tensor) -> None:
+    def __init__(self, blur: Convolution, y: Tensor) -> None:
         """`y` covers the blur's grid, which makes a Landweber step a single filtering."""
         self.blur, taps = blur, 3**y.ndim
         self._kept = (1 - GAMMA * squared(blur.otf)).to(blur.otf.dtype)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from napari_delad.model.differences import power
-from napari_delad.model.operators import Blur, squared
+from napari_delad.model.operators import Convolution, squared
 from napari_delad.psf.measure import is_halo
 from napari_delad.settings.recipe import Recipe
 from napari_delad.solvers.delad.network import (
@@ -70,7 +70,9 @@ def edof_stages(problem: Problem, recipe: Recipe) -> Iterator[Tensor]:
     return (x.mul_(light).add_(problem.ground) for x in stages)
 
 
-def absorption_stages(absorbed: Tensor, blur: Blur, bands: Sequence[float]) -> Iterator[Tensor]:
+def absorption_stages(
+    absorbed: Tensor, blur: Convolution, bands: Sequence[float]
+) -> Iterator[Tensor]:
     """Restore the share of the light that is `absorbed`, taking it to be mirrored at the edges."""
     y = blur.mirrored(absorbed)
     like = y.new_empty(())
@@ -83,12 +85,12 @@ def absorption_stages(absorbed: Tensor, blur: Blur, bands: Sequence[float]) -> I
         return squared(blur.otf), k2, edof_noise_power(bands, k2), like.new_tensor([conditions])
 
     passed, k2, noise_power, conditions = blur.kept.get("EDOF spectra", bands, spectra)
-    data = blur.forward(y).mul_(blur.otf.conj())
+    data = blur.fft(y).mul_(blur.otf.conj())
 
     def step(x: Tensor, damping: Tensor) -> Tensor:
-        pull = torch.addcmul(data, blur.forward(x), passed, value=-1)
+        pull = torch.addcmul(data, blur.fft(x), passed, value=-1)
         torch.view_as_real(pull).div_(damping.add_(passed)[..., None])
-        return blur.inverse(pull)
+        return blur.ifft(pull)
 
     guide, detail = F.avg_pool2d(y[None], 2), like.new_full((), OUTLINE_STEP)
     inputs = Inputs(y.zero_()[None], step, passed, k2, noise_power, detail, guide, conditions)
@@ -110,7 +112,7 @@ class _MaskedStep:
 
     def __call__(self, x: Tensor, damping: Tensor) -> Tensor:
         problem, blur, free = self._problem, self._problem.blur, self._unobserved
-        blurred, guess, self._first_guess = blur(x[0]), self._first_guess, None
+        blurred, guess, self._first_guess = blur.forward(x[0]), self._first_guess, None
         if problem.saturated is not None:
             free = free.clone()
             clipped = problem.explained_by_clipping(blurred[blur.window])

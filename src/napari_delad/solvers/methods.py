@@ -8,7 +8,7 @@ from napari_delad.solvers import admm, delad, richardson_lucy
 from napari_delad.solvers.problem import Iterate, Problem
 
 
-class Engine(NamedTuple):
+class Method(NamedTuple):
     restore: Callable[[Problem, Recipe], Iterator[Iterate]]
     copies: tuple[int, int]
     """Peak memory for a plane and for a volume, in float32 copies of the blur's grid."""
@@ -20,9 +20,9 @@ class Engine(NamedTuple):
     """Whether it halves the grid, so that the window must lie alike on every tile's."""
 
 
-ENGINES = {
-    "delad": Engine(delad.restore, (64, 72), open_ended=True, aligned=True),
-    "fast": Engine(admm.restore, (64, 56)),
-    "hs": Engine(admm.restore, (44, 56)),
-    "rl": Engine(richardson_lucy.restore, (18, 14), open_ended=True, tight=True),
+METHODS = {
+    "delad": Method(delad.restore, (64, 72), open_ended=True, aligned=True),
+    "fast": Method(admm.restore, (64, 56)),
+    "hs": Method(admm.restore, (44, 56)),
+    "rl": Method(richardson_lucy.restore, (18, 14), open_ended=True, tight=True),
 }
