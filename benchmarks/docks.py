@@ -29,8 +29,8 @@ def rows() -> Iterator[Row]:
 
     runs.run()
     first, early_stall = wait(lambda: runs.results.estimate.layer)
-    remainder, stall = wait(lambda: not runs.lane.busy)
-    stages, late_stall = wait(lambda: not runs.results.behind)
+    remainder, stall = wait(lambda: not runs.runner.busy)
+    stages, late_stall = wait(lambda: not runs.results.pending)
     yield Row("first iterate, 1024x1024", f"{first:.2f} s", "0.5 s")
     yield Row(
         "longest stall of the first run, which adds four layers",
@@ -45,7 +45,7 @@ def rows() -> Iterator[Row]:
     runs.run()
     first, stall = wait(lambda: runs.results.estimate.layer)
     runs.results.estimate.layer.events.data.connect(lambda event: pictures.append(event))
-    remainder, late_stall = wait(lambda: not runs.lane.busy)
+    remainder, late_stall = wait(lambda: not runs.runner.busy)
     whole, stall = first + remainder, max(stall, late_stall)
     shown = f"{whole / api:.2f} times the API's, with {1 + len(pictures)} pictures"
     yield Row("a second run", shown, "1.15")
@@ -56,7 +56,7 @@ def rows() -> Iterator[Row]:
         runs.run()
         wait(lambda share=share: runs.progress.value >= share)
         shown = seconds(runs.stop)
-        stops.append((shown, shown + wait(lambda: not runs.lane.busy)[0]))
+        stops.append((shown, shown + wait(lambda: not runs.runner.busy)[0]))
     shown, idle = np.max(stops, 0)
     yield Row("Stop, slowest of three", f"{shown:.2f} s; the worker ends in {idle:.2f} s", "0.5 s")
     rest()
@@ -68,12 +68,12 @@ def rows() -> Iterator[Row]:
     viewer.layers.clear()
     viewer.add_image(simulate_plankton(3, 2560, 50).image)
     viewer.add_shapes([np.array([(1000, 1000), (1511, 1511)])], face_color="transparent")
-    dock.bench.choose_preset("edof")
-    dock.bench.set(radius_px=50)
+    dock.state.choose_preset("edof")
+    dock.state.set(radius_px=50)
     preview = dock.preview
     preview.switch.value = True
     rest()
-    wait(lambda: not preview.lane.busy)
+    wait(lambda: not preview.runner.busy)
     drags = {
         "strength": np.linspace(0.5, 2, 9).tolist(),
         "radius_px": np.linspace(40, 60, 9).tolist(),
@@ -82,10 +82,10 @@ def rows() -> Iterator[Row]:
     for name, values in drags.items():
         times = []
         for value in values:
-            shown = preview.slot.layer.data
-            dock.bench.set(**{name: value})
-            rough = wait(lambda shown=shown: preview.slot.layer.data is not shown)[0]
-            times.append((rough, rough + wait(lambda: not preview.lane.busy)[0]))
+            shown = preview.output.layer.data
+            dock.state.set(**{name: value})
+            rough = wait(lambda shown=shown: preview.output.layer.data is not shown)[0]
+            times.append((rough, rough + wait(lambda: not preview.runner.busy)[0]))
             rest()
         rough, exact = 1000 * np.median(times, 0)
         what = f"preview of 512x512 in 2560x2560, dragging {name}"
@@ -93,11 +93,11 @@ def rows() -> Iterator[Row]:
 
     memory = []
     for count in range(240):
-        shown = preview.slot.layer.data
-        dock.bench.set(strength=1 + count / 200)
-        wait(lambda shown=shown: preview.slot.layer.data is not shown)
+        shown = preview.output.layer.data
+        dock.state.set(strength=1 + count / 200)
+        wait(lambda shown=shown: preview.output.layer.data is not shown)
         memory.append(psutil.Process().memory_info().rss / 1e6)
     medians = ", ".join(f"{mb:.0f}" for mb in np.median(np.reshape(memory, (6, -1)), 1))
     yield Row("memory over 240 previews, in sixths", f"{medians} MB", "level")
-    wait(lambda: not preview.lane.busy)
+    wait(lambda: not preview.runner.busy)
     viewer.close()

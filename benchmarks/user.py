@@ -1,4 +1,4 @@
-"""Work the real docks. It needs a display: on a server, use xvfb-run."""
+"""Task the real docks. It needs a display: on a server, use xvfb-run."""
 
 from collections.abc import Callable
 from time import perf_counter
@@ -41,24 +41,24 @@ class User:
 
     def run(self, image: np.ndarray, settings: dict[str, Any]) -> float:
         runs = self._open("Deconvolve", image, settings).runs
-        return self._timed(runs.run, runs.lane)
+        return self._timed(runs.run, runs.runner)
 
     def fit(self, image: np.ndarray, settings: dict[str, Any]) -> float:
         chooser = self._open("PSF", image, settings).chooser
-        return self._timed(chooser.fit, chooser.lane)
+        return self._timed(chooser.fit, chooser.runner)
 
     def distil(self, image: np.ndarray, settings: dict[str, Any]) -> float:
         dock = self._open("PSF", image, settings)
-        return self._timed(dock.distil, dock.distilling)
+        return self._timed(dock.distil, dock.bead_runner)
 
     def simulate(self, image: None, settings: dict[str, Any]) -> float:
         dock = self._open("PSF", np.zeros((64, 64)), {})
-        return self._timed(lambda: dock.bench.set(**settings), dock.lane)
+        return self._timed(lambda: dock.state.set(**settings), dock.runner)
 
     def background(self, image: np.ndarray, settings: dict[str, Any]) -> float:
         dock = self._open("Background", image, {})
-        wait(lambda: not dock.lane.busy)
-        return self._timed(lambda: dock.bench.set(**settings), dock.lane)
+        wait(lambda: not dock.runner.busy)
+        return self._timed(lambda: dock.state.set(**settings), dock.runner)
 
     def _open(self, name: str, image: np.ndarray, settings: dict[str, Any]) -> Any:
         self.viewer.window.remove_dock_widget("all")
@@ -67,14 +67,14 @@ class User:
         rest(0.1)
         self.viewer.add_image(image)
         dock = self.viewer.window.add_plugin_dock_widget("napari-delad", name)[1]
-        dock.bench.load(Recipe().changed(**settings))
+        dock.state.load(Recipe().changed(**settings))
         rest()
         return dock
 
-    def _timed(self, click: Callable[[], object], lane: Any) -> float:
+    def _timed(self, click: Callable[[], object], runner: Any) -> float:
         """This does not poll, as that would take the solver's cores and the interpreter's lock."""
-        loop, on_idle, start = QEventLoop(), lane._on_idle, perf_counter()
-        lane._on_idle = lambda: (on_idle(), loop.quit())
+        loop, on_idle, start = QEventLoop(), runner._on_idle, perf_counter()
+        runner._on_idle = lambda: (on_idle(), loop.quit())
         click()
         loop.exec()
         return perf_counter() - start

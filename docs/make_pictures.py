@@ -9,21 +9,21 @@ import numpy as np
 from PIL import Image
 from qtpy.QtWidgets import QApplication
 
-from napari_delad.gui.demo import open_demo
+from napari_delad.gui.samples import open_demo
 from napari_delad.samples.plankton import simulate_plankton
 
 FOLDER = Path(__file__).resolve().with_name("pictures")
 
 
-def settle(lane=None, seconds: float = 1) -> None:
+def settle(runner=None, seconds: float = 1) -> None:
     until = monotonic() + seconds
-    while monotonic() < until or (lane and lane.busy):
+    while monotonic() < until or (runner and runner.busy):
         QApplication.processEvents()
         sleep(0.01)
 
 
-def save(name: str, lane=None) -> None:
-    settle(lane)
+def save(name: str, runner=None) -> None:
+    settle(runner)
     settle()
     shoot(name)
 
@@ -51,11 +51,11 @@ area = viewer.add_shapes(
     [np.array([(120, 400), (560, 860)])], face_color="transparent", scale=(22.5, 22.5), units="um"
 )
 main.preview.switch.value = True
-save("preview", main.preview.lane)
+save("preview", main.preview.runner)
 viewer.layers.remove(area)
 
 main.runs.run_button.native.click()
-settle(main.runs.lane)
+settle(main.runs.runner)
 judge = dock("Judge")
 settle()
 judge.compare.curtain.value = True
@@ -71,11 +71,11 @@ viewer.scene.camera.center = (0, 440 * 22.5, 665 * 22.5)
 viewer.scene.camera.zoom *= 3
 judge.truths.native.setCurrentText("simulated plankton truth")
 judge.profile.button.native.click()
-save("judge", judge.lane)
+save("judge", judge.runner)
 
 viewer.layers.remove("Line profile")
 viewer.reset_view()
-main.bench.choose_preset("series")
+main.state.choose_preset("series")
 with TemporaryDirectory() as folder, chdir(folder):
     Path("cruise").mkdir()
     for seed in range(40):
@@ -83,17 +83,17 @@ with TemporaryDirectory() as folder, chdir(folder):
     batch = dock("Batch")
     batch.inputs.value, batch.output.value = "cruise", "restored"
     batch.run_button.native.click()
-    while batch.lane.busy and batch.tally.counts.get("done", 0) < 8:
+    while batch.runner.busy and batch.status.counts.get("done", 0) < 8:
         QApplication.processEvents()
         sleep(0.01)
     settle(seconds=0.5)
     shoot("batch")
     batch.stop()
-    settle(batch.lane)
+    settle(batch.runner)
 
 viewer.layers.clear()
 viewer.theme = "light"
 viewer.open_sample("napari-delad", "fluorescence")
-save("psf", dock("PSF").lane)
+save("psf", dock("PSF").runner)
 viewer.theme = "dark"
 viewer.close()

@@ -4,19 +4,19 @@ contributions:
   commands:
     - id: napari-delad.deconvolve
       title: Deconvolve
-      python_name: napari_delad.gui.deconvolve:DeconvolveDock
+      python_name: napari_delad.gui.docks.deconvolve:DeconvolveDock
     - id: napari-delad.psf
       title: PSF
-      python_name: napari_delad.gui.psf_dock:PsfDock
+      python_name: napari_delad.gui.docks.psf:PsfDock
     - id: napari-delad.background
       title: Background
-      python_name: napari_delad.gui.background_dock:BackgroundDock
+      python_name: napari_delad.gui.docks.background:BackgroundDock
     - id: napari-delad.judge
       title: Judge
-      python_name: napari_delad.gui.judge_dock:JudgeDock
+      python_name: napari_delad.gui.docks.judge:JudgeDock
     - id: napari-delad.batch
       title: Batch
-      python_name: napari_delad.gui.batch_dock:BatchDock
+      python_name: napari_delad.gui.docks.batch:BatchDock
     - id: napari-delad.plankton
       title: Open the simulated plankton
       python_name: napari_delad.gui.samples:plankton
@@ -28,10 +28,10 @@ contributions:
       python_name: napari_delad.gui.samples:volume
     - id: napari-delad.read
       title: Open a microscope file
-      python_name: napari_delad.gui.reader:get_reader
+      python_name: napari_delad.gui.files:get_reader
     - id: napari-delad.write
       title: Save with its axes and recipe
-      python_name: napari_delad.gui.writer:write_layer
+      python_name: napari_delad.gui.files:write_layer
   readers:
     - command: napari-delad.read
       accepts_directories: true

@@ -48,14 +48,14 @@ class User:
         self.wait(lambda: QThreadPool.globalInstance().activeThreadCount() == 0)
         self.qtbot.wait(20)
 
-    def finish(self, lane):
+    def finish(self, runner):
         self.qtbot.wait(20)
-        self.wait(lambda: not lane.busy)
+        self.wait(lambda: not runner.busy)
 
     def run(self, dock):
         self.click(dock, "Run")
-        self.finish(dock.runs.lane)
-        self.wait(lambda: not dock.runs.results.behind)
+        self.finish(dock.runs.runner)
+        self.wait(lambda: not dock.runs.results.pending)
         return dock.runs.results.estimate.layer
 
 

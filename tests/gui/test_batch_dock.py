@@ -6,7 +6,7 @@ from qtpy.QtWidgets import QComboBox, QFileDialog
 from simulated import bell, blocks, blurred
 
 from napari_delad import Recipe, deconvolve, save_recipe
-from napari_delad.gui.tally import duration
+from napari_delad.gui.docks.batch import duration
 from napari_delad.io.header import Header
 from napari_delad.io.images import read_image, write_image
 
@@ -26,7 +26,7 @@ def dock(user, tmp_path):
 
 def run(user, dock):
     user.click(dock, "Run")
-    user.finish(dock.lane)
+    user.finish(dock.runner)
     return dock.message.value
 
 
@@ -37,7 +37,7 @@ def test_a_folder_gets_the_docks_settings_but_not_the_open_images(user, dock, tm
     user.viewer.add_image(PSF, name="<b>psf")
     user.choose(main.psf.menu, "<b>psf")
     user.type(main, "strength", "2")
-    main.bench.set(method="fast")
+    main.state.set(method="fast")
     assert dock.summary.value == "Strength: 2; Method: fast; PSF: <b>psf"
 
     said = run(user, dock)
@@ -76,10 +76,10 @@ def test_chosen_files_get_a_recipe_file_and_the_forms_options(user, dock, tmp_pa
 
 
 def test_stop_and_closing_end_a_batch_and_leave_no_part_of_an_output(user, dock, tmp_path):
-    dock.bench.choose_psf("gaussian", sigma_px=1.2, steps=10**5)
+    dock.state.choose_psf("gaussian", sigma_px=1.2, steps=10**5)
     for end in (lambda: user.click(dock, "Stop"), lambda: user.close(dock)):
         user.click(dock, "Run")
-        user.wait(lambda: dock.tally.progress > 0)
+        user.wait(lambda: dock.status.progress > 0)
         end()
         user.wait_for_workers()
         assert [path.name for path in (tmp_path / "out").glob("*.*.*")] == []

@@ -31,7 +31,7 @@ def prepared(user, image=IMAGE, **layer):
 
 def endless(user):
     source, dock = prepared(user)
-    dock.bench.set(steps=100_000)
+    dock.state.set(steps=100_000)
     user.click(dock, "Run")
     user.wait(lambda: dock.runs.results.estimate.layer)
     return source, dock
@@ -47,7 +47,7 @@ def recipe_of(layer):
 def test_one_click_sharpens_each_sample(user, key, fewer):
     truth, source = user.viewer.open_sample("napari-delad", key)
     dock = user.open()
-    dock.bench.set(**fewer)
+    dock.state.set(**fewer)
     result = user.run(dock)
     assert gain_db(result.data, source.data, truth.data) > 3
     assert str(result.units[-1]) == "micrometer"
@@ -94,10 +94,10 @@ def test_pause_holds_resume_goes_on_and_stop_keeps_the_estimate(user):
     user.wait(lambda: layer.data is not held)
     user.click(dock, "Pause")
     user.click(dock, "Stop")
-    user.finish(dock.runs.lane)
+    user.finish(dock.runs.runner)
     assert dock.message.value.startswith("Stopped")
     np.testing.assert_array_equal(deconvolve(IMAGE, recipe=recipe_of(layer)).image, layer.data)
-    dock.bench.set(steps=1)
+    dock.state.set(steps=1)
     assert user.run(dock) is not layer and layer in user.viewer.layers
 
 
@@ -126,7 +126,7 @@ def test_a_closed_dock_is_deleted_at_once_and_hears_no_more(user, name):
     user.wait_for_workers()
     with pytest.raises(RuntimeError, match="deleted"):
         dock.message.native.text()
-    dock.bench.set(strength=2)
+    dock.state.set(strength=2)
     user.viewer.add_image(np.stack([IMAGE] * 5)).name = "renamed"
     user.viewer.scene.camera.zoom *= 2
 
@@ -170,8 +170,8 @@ def test_without_a_psf_the_blur_is_estimated_and_can_be_reused(user):
     assert gain_db(user.run(dock).data, image, scene) > 3
     assert dock.runs.kernel.isVisible()
     psf_dock = user.open("PSF")
-    user.finish(psf_dock.lane)
-    np.testing.assert_array_equal(psf_dock.drawing.psf, user.viewer.layers["shaken PSF"].data)
+    user.finish(psf_dock.runner)
+    np.testing.assert_array_equal(psf_dock.view.psf, user.viewer.layers["shaken PSF"].data)
     user.choose(dock.psf.menu, "shaken PSF")
     again = user.run(dock)
     assert recipe_of(again).method == "delad" and gain_db(again.data, image, scene) > 3
@@ -187,7 +187,7 @@ def test_the_history_is_scrubbed_kept_extended_and_exported(user, tmp_path, monk
     kept = user.viewer.layers["<b>cell</b> kept"]
     np.testing.assert_array_equal(deconvolve(IMAGE, recipe=recipe_of(kept)).image, kept.data)
     user.click(dock, "More steps")
-    user.finish(runs.lane)
+    user.finish(runs.runner)
     np.testing.assert_array_equal(layer.data, deconvolve(IMAGE, PSF, steps=steps + 25).image)
     monkeypatch.setattr(QFileDialog, "getSaveFileName", lambda *_: (str(tmp_path / "a.gif"), ""))
     user.click(dock, "GIF…")
@@ -201,8 +201,8 @@ def test_the_preview_follows_the_settings_and_a_rectangle(user):
     user.click(dock, "Preview")
     for strength in (3, 0.5, 8):
         user.type(dock, "strength", str(strength))
-    user.finish(dock.preview.lane)
-    layer = dock.preview.slot.layer
+    user.finish(dock.preview.runner)
+    layer = dock.preview.output.layer
     expected = deconvolve(IMAGE, PSF, method="fast", refinement=0, strength=8).image[20:60, 30:80]
     np.testing.assert_allclose(layer.data, expected, atol=1)
     np.testing.assert_allclose(layer.data_to_world((0, 0)), source.data_to_world((20, 30)))
@@ -210,7 +210,7 @@ def test_the_preview_follows_the_settings_and_a_rectangle(user):
     user.viewer.layers.remove("Shapes")
     user.viewer.scene.camera.zoom *= 4
     user.viewer.scene.camera.center = (0, 5, 5)
-    user.finish(dock.preview.lane)
+    user.finish(dock.preview.runner)
     assert layer.data_to_world((0, 0)) == (5, 5) and max(layer.data.shape) < 48
     user.click(dock, "Preview")
     assert layer not in user.viewer.layers
@@ -224,7 +224,7 @@ def test_recipes_are_saved_loaded_copied_and_taken_from_a_layer(user, tmp_path, 
     result = user.run(dock)
     user.click(dock, "Save…")
     for action in ("Load…", "From layer"):
-        dock.bench.load(Recipe())
+        dock.state.load(Recipe())
         user.viewer.layers.selection.active = result
         user.click(dock, action)
         user.click(dock, "Copy as Python")
@@ -238,14 +238,14 @@ def test_every_setting_survives_the_form(user):
     recipe = Recipe().changed(
         pixel_um=0.0645, noise=1e-6, steps=12345, axes="CYX", channel_wavelengths_nm=(450.5, 600)
     )
-    dock.bench.load(recipe)
-    form = Form(dock.bench, [name for name in FIELDS if "pixels" not in name])
+    dock.state.load(recipe)
+    form = Form(dock.state, [name for name in FIELDS if "pixels" not in name])
     user.qtbot.addWidget(form.widget.native)
     for box in form.widget.native.findChildren(QLineEdit):
         text = box.text()
         box.setText("7")
         box.setText(text)
-    assert dock.bench.order(needs_image=False).recipe() == recipe
+    assert dock.state.run_input(needs_image=False).recipe() == recipe
 
 
 @pytest.mark.parametrize("name", ["Deconvolve", "PSF", "Background", "Judge", "Batch"])

@@ -10,7 +10,7 @@ from simulated import bell, blocks, blurred, rms
 
 from napari_delad import deconvolve
 from napari_delad.gui import layers
-from napari_delad.gui.headers import header_of
+from napari_delad.gui.files import header_of
 
 PSF, PSF_3D = bell((7, 7), 1.2), bell((3, 5, 5), 1)
 PLANE, VOLUME = blurred(blocks((32, 36)), PSF), blurred(blocks((6, 20, 24)), PSF_3D)
@@ -23,7 +23,7 @@ def restored(user, dock, data, psf, psf_layer=None, **layer):
     user.viewer.layers.clear()
     source = user.viewer.add_image(data, name="=<b>é</b> 1", **layer)
     psf = user.viewer.add_image(psf, name="psf", visible=False, **psf_layer or {})
-    dock.bench.choose_psf(layer=psf)
+    dock.state.choose_psf(layer=psf)
     return source, user.run(dock)
 
 
@@ -44,7 +44,7 @@ def restored(user, dock, data, psf, psf_layer=None, **layer):
 )
 def test_each_kind_of_layer_gives_the_apis_result_in_its_place(user, data, layer, axes, method):
     dock, psf = user.open(), PSF_3D if "Z" in axes else PSF
-    dock.bench.set(method=method)
+    dock.state.set(method=method)
     source, result = restored(user, dock, data, psf, **layer)
     pixels = np.asarray(layers.full_data(source))
     expected = deconvolve(pixels, psf, axes=axes, method=method).image
@@ -68,7 +68,7 @@ def test_each_kind_of_layer_gives_the_apis_result_in_its_place(user, data, layer
 )
 def test_an_awkward_image_gives_a_result_or_a_cause(user, data, psf, method, said):
     dock = user.open()
-    dock.bench.set(method=method)
+    dock.state.set(method=method)
     _, result = restored(user, dock, data, psf)
     assert said in dock.message.value and dock.runs.run_button.enabled
     assert result is None or (result.data.shape == data.shape and np.isfinite(result.data).all())
@@ -76,7 +76,7 @@ def test_an_awkward_image_gives_a_result_or_a_cause(user, data, psf, method, sai
 
 def test_a_colour_result_looks_like_its_source_on_the_canvas(user):
     dock = user.open()
-    dock.bench.set(method="fast")
+    dock.state.set(method="fast")
     source, result = restored(user, dock, RGBA, PSF, rgb=True)
     looks = []
     for shown in (source, result):
@@ -87,7 +87,7 @@ def test_a_colour_result_looks_like_its_source_on_the_canvas(user):
 
 def test_a_psf_layer_with_another_pixel_size_is_resampled(user):
     dock, fine = user.open(), bell((13, 13), 2.4)
-    dock.bench.set(method="fast")
+    dock.state.set(method="fast")
     size = {"scale": (50, 50), "units": "nm"}
     _, result = restored(user, dock, PLANE, fine, size, scale=(0.1, 0.1), units="um")
     assert "resampled" in dock.message.value
@@ -102,7 +102,7 @@ def test_a_bad_psf_layer_is_refused_with_its_cause(user):
         (0 * PSF, "no positive value"),
         ([da.zeros((10**5, 10**5), chunks=10**4), da.zeros((9, 9))], "past the limit"),
     ]:
-        dock.bench.choose_psf(layer=user.viewer.add_image(psf, name="psf", visible=False))
+        dock.state.choose_psf(layer=user.viewer.add_image(psf, name="psf", visible=False))
         assert user.run(dock) is None and cause in dock.message.value
 
 

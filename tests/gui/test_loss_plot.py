@@ -1,8 +1,7 @@
 import pytest
 from qtpy.QtGui import QColor
 
-from napari_delad.gui.controls import BEFORE
-from napari_delad.gui.loss_plot import LossPlot
+from napari_delad.gui.widgets import BEFORE, LossPlot
 
 
 @pytest.fixture

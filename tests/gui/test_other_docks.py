@@ -22,8 +22,8 @@ def test_the_layers_menu_offers_the_docks(user):
 
 
 def test_no_dock_imports_torch():
-    docks = ("deconvolve", "psf_dock", "background_dock", "judge_dock", "batch_dock")
-    imports = ", ".join(f"napari_delad.gui.{name}" for name in docks)
+    docks = ("deconvolve", "psf", "background", "judge", "batch")
+    imports = ", ".join(f"napari_delad.gui.docks.{name}" for name in docks)
     code = f"import sys, {imports}; sys.exit('torch' in sys.modules)"
     assert subprocess.call([sys.executable, "-c", code]) == 0
 
@@ -31,11 +31,11 @@ def test_no_dock_imports_torch():
 def test_the_psf_dock_redraws_and_shares_its_settings(user):
     dock, main = user.open("PSF"), user.open()
     user.choose(dock.chooser.menu, "Widefield, from the optics")
-    user.finish(dock.lane)
+    user.finish(dock.runner)
     assert "pixel_um" in dock.message.value
     for name, text in {"pixel_um": "0.08", "na": "1.4", "z_step_um": "0.2"}.items():
         user.type(main, name, text)
-    user.finish(dock.lane)
+    user.finish(dock.runner)
     assert "FWHM" in dock.message.value and dock.side.item.image.shape[0] == 63
     user.click(dock, "Add as layer")
     layer = user.viewer.layers["PSF"]
@@ -49,11 +49,11 @@ def test_fit_fills_in_the_width_until_the_image_changes(user):
     dock = user.open()
     user.choose(dock.psf.menu, "Gaussian")
     user.click(dock, "Fit")
-    user.finish(dock.psf.lane)
-    assert dock.bench.values["sigma_px"] == pytest.approx(3, rel=0.2)
-    assert dock.bench.origin("sigma_px") == "fitted"
+    user.finish(dock.psf.runner)
+    assert dock.state.values["sigma_px"] == pytest.approx(3, rel=0.2)
+    assert dock.state.origin("sigma_px") == "fitted"
     user.viewer.add_image(IMAGE)
-    assert dock.bench.values["sigma_px"] is None
+    assert dock.state.values["sigma_px"] is None
 
 
 def test_beads_are_distilled_into_the_psf_in_use(user):
@@ -61,9 +61,9 @@ def test_beads_are_distilled_into_the_psf_in_use(user):
     user.viewer.add_image(np.random.default_rng(0).poisson(100 + 1e5 * beads), name="beads")
     dock = user.open("PSF")
     user.click(dock, "Distil")
-    user.finish(dock.distilling)
+    user.finish(dock.bead_runner)
     assert "3 of 3" in dock.message.value
-    assert dock.bench.psf_layer.data.max() == pytest.approx(bell((31, 31), 2).max(), rel=0.06)
+    assert dock.state.psf_layer.data.max() == pytest.approx(bell((31, 31), 2).max(), rel=0.06)
 
 
 def test_the_background_dock_gives_the_apis_estimate(user):
@@ -71,7 +71,7 @@ def test_the_background_dock_gives_the_apis_estimate(user):
     user.viewer.add_image(image, name="uneven", scale=(2, 2))
     dock = user.open("Background")
     user.type(dock, "wavelet_levels", "4")
-    user.finish(dock.lane)
+    user.finish(dock.runner)
     user.click(dock, "Add as layers")
     layer = user.viewer.layers["uneven background"]
     np.testing.assert_allclose(layer.data, estimate_background(image, levels=4), rtol=1e-5)
@@ -85,9 +85,9 @@ def test_the_background_dock_frees_a_rolling_ground_of_flicker_and_blank_frames(
     scenes = [ground * (1 - np.eye(20, 24, shift) / 2) for shift in range(9)]
     user.viewer.add_image(np.reshape(flicker, (9, 1, 1)) * scenes, name="movie")
     dock = user.open("Background")
-    dock.bench.choose_preset("series")
+    dock.state.choose_preset("series")
     user.type(dock, "rolling_frames", "6")
-    user.finish(dock.lane)
+    user.finish(dock.runner)
     user.click(dock, "Add as layers")
     layer = user.viewer.layers["movie background"]
     np.testing.assert_allclose(layer.data, ground[None], rtol=1e-5)
@@ -100,19 +100,19 @@ def test_the_background_dock_shows_the_clear_water_of_an_edof_run(user):
     image = simulate_plankton(2, 256, 20).image
     user.viewer.add_image(image, name="frame")
     dock = user.open("Background")
-    dock.bench.choose_preset("edof")
-    dock.bench.set(radius_px=20)
-    user.finish(dock.lane)
+    dock.state.choose_preset("edof")
+    dock.state.set(radius_px=20)
+    user.finish(dock.runner)
     restored = deconvolve(image, preset="edof", radius_px=20).image
-    assert np.median(dock.split.ground) == pytest.approx(restored.max(), abs=0.05)
+    assert np.median(dock.view.background) == pytest.approx(restored.max(), abs=0.05)
 
 
 def test_the_background_dock_follows_the_flat_field_of_a_recipe(user):
     user.viewer.add_image(IMAGE, name="cell")
     dock = user.open("Background")
     for flat in (np.ones((128, 128)), np.tile(np.linspace(1, 3, 128), (128, 1))):
-        dock.bench.load(Recipe().changed(background="flat-field", flat_pixels=flat))
-        user.finish(dock.lane)
+        dock.state.load(Recipe().changed(background="flat-field", flat_pixels=flat))
+        user.finish(dock.runner)
     user.click(dock, "Add as layers")
     np.testing.assert_allclose(user.viewer.layers["cell corrected"].data, 2 * IMAGE / flat, 1e-5)
 
@@ -122,18 +122,18 @@ def test_the_background_dock_shows_the_plane_of_a_3d_flat_field(user):
     user.viewer.add_image(np.stack([50 * flat, 90 * flat], 1), axis_labels=tuple("zcyx"))
     dock = user.open("Background")
     user.viewer.dims.point = (3, 1, 0, 0)
-    dock.bench.set(background="flat-field", flat_pixels=flat)
-    user.finish(dock.lane)
-    np.testing.assert_allclose(dock.split.ground, flat[3], 1e-5)
-    np.testing.assert_allclose(dock.split.corrected(()), 2 * 90, 1e-5)
+    dock.state.set(background="flat-field", flat_pixels=flat)
+    user.finish(dock.runner)
+    np.testing.assert_allclose(dock.view.background, flat[3], 1e-5)
+    np.testing.assert_allclose(dock.view.corrected(()), 2 * 90, 1e-5)
 
 
 def test_the_background_dock_takes_the_same_neighbours_as_a_run(user):
     user.viewer.add_image(np.ones((12, 8, 8)), axis_labels=tuple("tyx"))
     dock = user.open("Background")
     user.viewer.dims.point = (6, 0, 0)
-    dock.bench.set(background="rolling", rolling_frames=3)
-    assert dock._planes(dock.bench.image)[0].box[0] == slice(5, 9)
+    dock.state.set(background="rolling", rolling_frames=3)
+    assert dock._planes(dock.state.image)[0].box[0] == slice(5, 9)
 
 
 @pytest.fixture
@@ -141,7 +141,7 @@ def judged(user):
     source = user.viewer.add_image(IMAGE, name="cell")
     user.viewer.add_image(SCENE, name="truth", visible=False)
     main = user.open()
-    main.bench.choose_psf("gaussian", sigma_px=1.5)
+    main.state.choose_psf("gaussian", sigma_px=1.5)
     result = user.run(main)
     return source, result, user.open("Judge")
 
@@ -149,7 +149,7 @@ def judged(user):
 def test_the_judge_gives_a_verdict_a_residual_and_a_profile(user, judged):
     _, result, dock = judged
     user.choose(dock.truths, "truth")
-    user.finish(dock.lane)
+    user.finish(dock.runner)
     assert SOUND in dock.message.value and "PSNR" in dock.message.value
     user.click(dock, "Residual")
     assert user.viewer.layers["cell residual"].data[8:-8, 8:-8].std() == pytest.approx(1, abs=0.15)

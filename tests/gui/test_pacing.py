@@ -7,7 +7,7 @@ import pytest
 
 from napari_delad import Recipe
 from napari_delad.events import Result, Step
-from napari_delad.gui.running import Run
+from napari_delad.gui.workers import MonitoredRun
 
 STEPS, STEP_S = 800, 0.05
 
@@ -31,7 +31,7 @@ def test_watching_takes_a_bounded_share_whatever_it_costs(loss, snapshot, pictur
                 lambda: costing("snapshot", snapshot, result),
             )
 
-    run, pictured = Run(None, clock=spent.total), []
+    run, pictured = MonitoredRun(None, clock=spent.total), []
     for report in filter(None, run.follow(steps())):
         seconds = 0.01 if report.picture is None else picture
         run.drawn(costing("drawing", seconds, seconds))
@@ -43,13 +43,13 @@ def test_watching_takes_a_bounded_share_whatever_it_costs(loss, snapshot, pictur
 def test_reports_do_not_pile_up_behind_a_busy_gui():
     steps = (Step("Solving", done / 1000) for done in range(1, 1001))
     seconds = iter(range(10**6))
-    reports = filter(None, Run(None, clock=lambda: next(seconds)).follow(steps))
+    reports = filter(None, MonitoredRun(None, clock=lambda: next(seconds)).follow(steps))
     assert [report.step for report in reports] == [1, 1000]
 
 
 def test_each_phase_gets_a_curve_however_slow_its_losses_are():
     steps = (Step("AB"[done > 10], done / 20, lambda: 1.0) for done in range(1, 21))
     seconds = iter(range(10**6))
-    reports = filter(None, Run(None, clock=lambda: next(seconds)).follow(steps))
+    reports = filter(None, MonitoredRun(None, clock=lambda: next(seconds)).follow(steps))
     phases = Counter(phase for report in reports for phase, _, _ in report.losses)
     assert min(phases["A"], phases["B"]) >= 3

@@ -8,7 +8,7 @@ import pytest
 from qtpy.QtWidgets import QAbstractButton
 from simulated import bell, blocks, blurred
 
-from napari_delad.gui import bench
+from napari_delad.gui import state
 from napari_delad.pipeline.job import Job
 from napari_delad.settings.recipe import PRESETS
 
@@ -27,15 +27,15 @@ def test_any_order_of_actions_leaves_run_working_and_leaks_nothing(user, seed):
         shape = rng.choice(SHAPES)
         image = blurred(blocks(shape, rng.randrange(9)), bell((3, 3), 1))
         images.append(weakref.ref(image))
-        user.open().bench.choose_image(viewer.add_image(image, rgb=shape[-1] == 3))
+        user.open().state.choose_image(viewer.add_image(image, rgb=shape[-1] == 3))
 
     def run():
         main = user.open()
-        if main.bench.image is None:
+        if main.state.image is None:
             add()
         if not main.runs.active:
-            main.bench.choose_preset("standard")
-            main.bench.choose_psf("gaussian", sigma_px=1, steps=rng.choice([2, 10**5, 10**5]))
+            main.state.choose_preset("standard")
+            main.state.choose_psf("gaussian", sigma_px=1, steps=rng.choice([2, 10**5, 10**5]))
             user.click(main, "Run")
 
     def pause():
@@ -46,11 +46,11 @@ def test_any_order_of_actions_leaves_run_working_and_leaks_nothing(user, seed):
 
     def change_layer():
         if choices := user.open().layer_options(None, "result"):
-            user.open().bench.choose_image(rng.choice(choices)[1])
+            user.open().state.choose_image(rng.choice(choices)[1])
 
     def change_settings():
-        user.open().bench.choose_preset(rng.choice(list(PRESETS)))
-        user.open().bench.choose_psf("gaussian", sigma_px=rng.choice([1, 2, None]))
+        user.open().state.choose_preset(rng.choice(list(PRESETS)))
+        user.open().state.choose_psf("gaussian", sigma_px=rng.choice([1, 2, None]))
 
     def delete():
         if viewer.layers:
@@ -81,9 +81,9 @@ def test_any_order_of_actions_leaves_run_working_and_leaks_nothing(user, seed):
     stop()
     add()
     main = user.open()
-    main.bench.choose_preset("standard")
-    main.bench.choose_psf("gaussian", sigma_px=1, steps=1)
-    assert user.run(main).data.shape == main.bench.image.data.shape
+    main.state.choose_preset("standard")
+    main.state.choose_psf("gaussian", sigma_px=1, steps=1)
+    assert user.run(main).data.shape == main.state.image.data.shape
 
     viewer.layers.clear()
     user.wait_for_workers()
@@ -93,4 +93,4 @@ def test_any_order_of_actions_leaves_run_working_and_leaks_nothing(user, seed):
     assert not any(type(thing) is Job for thing in gc.get_objects())
     for dock in list(user.docks):
         user.close(dock)
-    assert not bench._BENCHES
+    assert not state._STATES

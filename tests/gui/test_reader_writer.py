@@ -8,8 +8,7 @@ import pytest
 import zarr
 from napari.layers import Image, Layer
 
-from napari_delad.gui.reader import get_reader
-from napari_delad.gui.writer import write_layer
+from napari_delad.gui.files import get_reader, write_layer
 from napari_delad.io.header import Header
 from napari_delad.io.images import read_image, write_image
 from napari_delad.io.recipes import recipe_to_toml

@@ -9,8 +9,8 @@ from qtpy.QtWidgets import QLineEdit
 from simulated import bell, blocks, blurred
 
 from napari_delad import deconvolve
-from napari_delad.gui.workers import explain
-from napari_delad.gui.writer import write_layer
+from napari_delad.gui.files import write_layer
+from napari_delad.gui.workers import error_message
 from napari_delad.io.header import Header
 from napari_delad.io.images import read_image, write_image
 
@@ -22,7 +22,7 @@ HEADER = Header("CYX", 0.1, None, 1.2, 1.333, wavelengths_nm=(525, 632))
 @pytest.fixture
 def dock(user):
     dock = user.open()
-    dock.bench.set(method="fast", iterations=3)
+    dock.state.set(method="fast", iterations=3)
     return dock
 
 
@@ -39,7 +39,7 @@ def saved(layer, path):
 def test_typed_optics_stay_with_their_image_and_go_into_its_result(user, dock, tmp_path):
     first = opened(user, tmp_path / "a.ome.tif", PAIR, HEADER)
     second = opened(user, tmp_path / "b.ome.tif", PAIR, HEADER)
-    bench, box = dock.bench, dock.native.findChild(QLineEdit, "na")
+    state, box = dock.state, dock.native.findChild(QLineEdit, "na")
     for name, text in {
         "na": "1,1",
         "pixel_um": "0,13",
@@ -52,19 +52,19 @@ def test_typed_optics_stay_with_their_image_and_go_into_its_result(user, dock, t
     header = saved(result, tmp_path / "c.ome.tif").header
     assert (header.na, header.pixel_um, header.wavelengths_nm) == (1.1, 0.13, (500, 600))
 
-    bench.choose_image(second)
-    assert (box.text(), bench.origin("na"), bench.values["strength"]) == ("1.2", "read", 1)
-    assert bench.values["channel_wavelengths_nm"] == (525, 632)
+    state.choose_image(second)
+    assert (box.text(), state.origin("na"), state.values["strength"]) == ("1.2", "read", 1)
+    assert state.values["channel_wavelengths_nm"] == (525, 632)
     assert not (dock.message.value or dock.runs.plot.isVisible() or dock.runs.warnings.value)
-    bench.choose_image(first)
-    assert (box.text(), bench.origin("na")) == ("1.1", "typed")
+    state.choose_image(first)
+    assert (box.text(), state.origin("na")) == ("1.1", "typed")
     box.clear()
-    assert (box.placeholderText(), bench.values["na"], bench.origin("na")) == ("1.2", 1.2, "read")
+    assert (box.placeholderText(), state.values["na"], state.origin("na")) == ("1.2", 1.2, "read")
     user.qtbot.keyClick(box, Qt.Key.Key_Return)
     assert box.text() == "1.2"
-    bench.choose_preset("confocal")
-    assert bench.values["strength"] == 1
-    bench.choose_image(result)
+    state.choose_preset("confocal")
+    assert state.values["strength"] == 1
+    state.choose_image(result)
     assert "already a result" in dock.runs.warnings.value
 
 
@@ -86,8 +86,8 @@ def test_a_split_channel_keeps_its_own_wavelength(user, dock, tmp_path):
     _split_stack(user.viewer.layers)
     red = user.viewer.layers[1]
     red.name = "red"
-    dock.bench.choose_image(red)
-    assert (dock.bench.values["wavelength_nm"], dock.bench.origin("wavelength_nm")) == (632, "read")
+    dock.state.choose_image(red)
+    assert (dock.state.values["wavelength_nm"], dock.state.origin("wavelength_nm")) == (632, "read")
     header = saved(user.run(dock), tmp_path / "b.ome.tif").header
     assert (header.axes, header.pixel_um, header.wavelengths_nm) == ("YX", 0.1, (632,))
 
@@ -100,7 +100,7 @@ def test_a_tiff_that_napari_opened_is_saved_calibrated(user, dock, tmp_path, alo
     if not alone:
         user.viewer.add_points()
     (source,) = user.viewer.open(path, plugin="napari")
-    dock.bench.choose_psf("gaussian", sigma_px=1)
+    dock.state.choose_psf("gaussian", sigma_px=1)
     header = saved(user.run(dock), tmp_path / "b.ome.tif").header
     assert (header.axes, header.pixel_um, header.z_step_um) == ("ZCYX", 0.25, 0.5)
     assert list(source.scale) == ([0.5, 1, 0.25, 0.25] if alone else [1] * 4)
@@ -111,7 +111,7 @@ def test_a_tiff_that_napari_opened_is_saved_calibrated(user, dock, tmp_path, alo
 def test_the_line_profile_follows_a_side_view(user, dock):
     volume = np.random.default_rng(0).random((9, 10, 12), np.float32)
     user.viewer.add_image(volume, scale=(2, 1, 1), name="v")
-    dock.bench.choose_psf("gaussian", sigma_px=1)
+    dock.state.choose_psf("gaussian", sigma_px=1)
     user.run(dock)
     judge = user.open("Judge")
     user.viewer.dims.order = (1, 0, 2)
@@ -129,13 +129,13 @@ def test_a_psf_with_channels_is_drawn_and_used_channel_by_channel(user, dock, tm
     viewer = user.open("PSF")
     user.viewer.dims.set_point(0, 1)
     for choice in ({"psf_file": str(tmp_path / "psf.ome.tif")}, {"layer": layer}):
-        dock.bench.choose_psf(**choice)
-        user.finish(viewer.lane)
-        np.testing.assert_allclose(viewer.drawing.psf, psfs[1], atol=1e-6)
+        dock.state.choose_psf(**choice)
+        user.finish(viewer.runner)
+        np.testing.assert_allclose(viewer.view.psf, psfs[1], atol=1e-6)
     np.testing.assert_allclose(user.run(dock).metadata["delad_psf"], psfs, atol=1e-6)
 
 
 def test_only_running_out_of_memory_is_reported_as_such(caplog):
-    assert "not enough memory" in explain(MemoryError())
-    assert "ValueError: bad memoryview" in explain(ValueError("bad memoryview"))
+    assert "not enough memory" in error_message(MemoryError())
+    assert "ValueError: bad memoryview" in error_message(ValueError("bad memoryview"))
     assert caplog.records.pop().message == "A worker failed"

@@ -125,7 +125,10 @@ def test_a_shipped_sample_is_its_seeds_and_sharpens(name, simulate):
 
 def test_the_package_and_its_docks_import_without_torch_and_the_api_without_qt():
     for modules, absent in (
-        ("napari_delad.cli, napari_delad.gui.deconvolve, napari_delad.gui.judge_dock", "torch"),
+        (
+            "napari_delad.cli, napari_delad.gui.docks.deconvolve, napari_delad.gui.docks.judge",
+            "torch",
+        ),
         ("napari_delad.batch.run", "qtpy"),
     ):
         code = f"import sys, {modules}; print({absent!r} in sys.modules)"

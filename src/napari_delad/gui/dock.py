@@ -1,4 +1,4 @@
-"""What every dock shares: the bench, a message line, scrolling, and an orderly end."""
+"""What every dock shares: the state, a message line, scrolling, and an orderly end."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,14 +11,14 @@ from qtpy.QtWidgets import QApplication, QComboBox, QDockWidget, QFrame, QScroll
 
 from napari_delad.errors import InputError
 from napari_delad.gui import layers
-from napari_delad.gui.bench import join_bench, leave_bench
-from napari_delad.gui.controls import Menu, Message, column
+from napari_delad.gui.state import acquire_state, release_state
+from napari_delad.gui.widgets import Dropdown, Message, column
 
 WIDTH, HEIGHT = 340, 560
-OURS = "napari_delad"  # a property of the frames around our docks
+OUR_DOCK = "napari_delad"  # a property of the frames around our docks
 
 
-class _Scroller(QScrollArea):  # type: ignore[misc]
+class _ScrollArea(QScrollArea):  # type: ignore[misc]
     def sizeHint(self) -> QSize:
         return QSize(WIDTH, HEIGHT)
 
@@ -26,17 +26,17 @@ class _Scroller(QScrollArea):  # type: ignore[misc]
 class Dock(Container[Any]):
     def __init__(self, napari_viewer: Viewer) -> None:
         super().__init__(labels=False)
-        self.bench = join_bench(napari_viewer)
-        self.viewer = self.bench.viewer
+        self.state = acquire_state(napari_viewer)
+        self.viewer = self.state.viewer
         self._message = Message()
-        self._refreshers: list[Callable[[], object]] = []
-        self._closers: list[Callable[[], object]] = [lambda: leave_bench(self.bench)]
-        self._tidiers: list[Callable[[], object]] = []
+        self._on_change: list[Callable[[], object]] = []
+        self._on_close: list[Callable[[], object]] = [lambda: release_state(self.state)]
+        self._on_undock: list[Callable[[], object]] = []
         self.on_close(self._empty_menus)
         self.native_parent_changed.connect(self._watch_parent)
-        self.listen(self.bench.changed, self._refresh)
+        self.listen(self.state.changed, self._refresh)
         self.listen(self.viewer.layers.events.removing, self._guard_canvas)
-        QApplication.instance().aboutToQuit.connect(self.shut)
+        QApplication.instance().aboutToQuit.connect(self.shut_down)
 
     @property
     def message(self) -> Message:
@@ -46,7 +46,7 @@ class Dock(Container[Any]):
         self._body = column(*widgets)
         self._body.native.layout().addStretch()
         self._body.margins = (2, 0, 4, 0)
-        scroller = _Scroller()
+        scroller = _ScrollArea()
         scroller.setFrameShape(QFrame.Shape.NoFrame)
         scroller.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         scroller.setWidgetResizable(True)
@@ -57,16 +57,16 @@ class Dock(Container[Any]):
         self.native.layout().addWidget(scroller)
         self._refresh()
 
-    def keep_fresh(self, *refreshers: Callable[[], object]) -> None:
-        """Call these whenever the bench changes."""
-        self._refreshers += refreshers
+    def on_change(self, *refreshers: Callable[[], object]) -> None:
+        """Call these whenever the state changes."""
+        self._on_change += refreshers
 
     def on_close(self, *closers: Callable[[], object]) -> None:
-        self._closers += closers
+        self._on_close += closers
 
-    def on_dismissal(self, tidy: Callable[[], object]) -> None:
+    def on_undock(self, tidy: Callable[[], object]) -> None:
         """Call this if the dock is closed and the viewer stays."""
-        self._tidiers.append(tidy)
+        self._on_undock.append(tidy)
 
     def listen(self, signal: Any, slot: Callable[..., object]) -> None:
         """Connect to something that outlives the dock."""
@@ -74,32 +74,32 @@ class Dock(Container[Any]):
         self.on_close(lambda: signal.disconnect(slot))
 
     @contextmanager
-    def reporting(self) -> Iterator[None]:
+    def showing_errors(self) -> Iterator[None]:
         """Show a bad input as a message."""
         try:
             yield
         except InputError as error:
-            self.message.complain(str(error))
+            self.message.error(str(error))
 
-    def image_menu(self) -> Menu:
-        menu = Menu(
+    def image_menu(self) -> Dropdown:
+        menu = Dropdown(
             "Image",
             "The image to restore. It is never changed.",
             lambda: self.layer_options(None, "result", "derived"),
-            lambda: self.bench.image,
-            self.bench.choose_image,
+            lambda: self.state.image,
+            self.state.choose_image,
         )
-        self.keep_fresh(menu.reset_choices)
+        self.on_change(menu.reset_choices)
         return menu
 
     def layer_options(self, *roles: str | None) -> list[tuple[str, Any]]:
         return [(layer.name, layer) for layer in layers.images(self.viewer, *roles)]
 
-    def shut(self, *_: object) -> None:
+    def shut_down(self, *_: object) -> None:
         """End all work. Closing a dock sends no close event, so its destruction calls this."""
-        closers, self._closers, self._refreshers = self._closers, [], []
+        closers, self._on_close, self._on_change = self._on_close, [], []
         if closers:
-            QApplication.instance().aboutToQuit.disconnect(self.shut)
+            QApplication.instance().aboutToQuit.disconnect(self.shut_down)
         for close in reversed(closers):
             with suppress(RuntimeError):  # at exit, Qt may have deleted the object already
                 close()
@@ -109,7 +109,7 @@ class Dock(Container[Any]):
         self._refresh()
 
     def _refresh(self) -> None:
-        for refresh in self._refreshers:
+        for refresh in self._on_change:
             refresh()
 
     def _empty_menus(self) -> None:
@@ -128,19 +128,19 @@ class Dock(Container[Any]):
         """napari leaves a closed dock's widgets to the garbage collector, which may run in a worker
         and takes their Python side apart while Qt still calls it.
         """
-        tidiers, self._tidiers = self._tidiers, []
+        tidiers, self._on_undock = self._on_undock, []
         with suppress(RuntimeError):  # they went with the window
             for tidy in tidiers if self.native.parent() is None else ():
                 tidy()
             self.native.deleteLater()
-        self.shut()
+        self.shut_down()
 
     def _watch_parent(self, *_: object) -> None:
         parent = self.native.parent()
         while parent is not None and not isinstance(parent, QDockWidget):
             parent = parent.parent()
         if parent is not None:
-            parent.setProperty(OURS, True)
+            parent.setProperty(OUR_DOCK, True)
             parent.destroyed.connect(lambda *_: self._discard())
             QTimer.singleShot(0, lambda: _share_a_tab_bar(parent))
 
@@ -150,7 +150,7 @@ def _share_a_tab_bar(new: QDockWidget) -> None:
     with suppress(RuntimeError):  # it was closed at once
         window = new.parent()
         for other in window.findChildren(QDockWidget) if window is not None else ():
-            if other is not new and other.isVisible() and other.property(OURS):
+            if other is not new and other.isVisible() and other.property(OUR_DOCK):
                 window.tabifyDockWidget(other, new)
                 new.show()
                 new.raise_()

@@ -1,4 +1,4 @@
-"""Forms made from the settings models, and kept in step with a sheet."""
+"""Forms made from the settings models, and kept in step with a model."""
 
 from collections.abc import Callable, Iterable
 from math import log
@@ -7,8 +7,8 @@ from typing import Any, Literal, get_args, get_origin
 from magicgui.widgets import CheckBox, Container, LineEdit, Slider, Widget
 from qtpy.QtWidgets import QLabel
 
-from napari_delad.gui.controls import Menu, column, labelled
-from napari_delad.gui.sheet import Sheet
+from napari_delad.gui.state import FormModel
+from napari_delad.gui.widgets import Dropdown, column, labelled
 from napari_delad.settings.base import from_text
 from napari_delad.settings.psf import BY_CHANNEL
 
@@ -33,9 +33,9 @@ class Form:
     """The controls of the named settings, of which `shown` picks those that now apply."""
 
     def __init__(
-        self, sheet: Sheet, names: Iterable[str], shown: Callable[[str], bool] = lambda _: True
+        self, model: FormModel, names: Iterable[str], shown: Callable[[str], bool] = lambda _: True
     ) -> None:
-        self._sheet, self._names, self._shown = sheet, list(dict.fromkeys(names)), shown
+        self._model, self._names, self._shown = model, list(dict.fromkeys(names)), shown
         self._controls: dict[str, tuple[Widget, Callable[[], None]]] = {}
         self.widget: Container[Any] = column()
         self.refresh()
@@ -44,7 +44,7 @@ class Form:
         for name in self._names:
             # Made on first use: most are never seen, and making them is most of a dock's start-up.
             if self._shown(name) and name not in self._controls:
-                self._controls[name] = _control(self._sheet, name)
+                self._controls[name] = _control(self._model, name)
                 place = sum(
                     other in self._controls for other in self._names[: self._names.index(name)]
                 )
@@ -55,33 +55,33 @@ class Form:
                 refresh()
 
 
-def _control(sheet: Sheet, name: str) -> tuple[Widget, Callable[[], None]]:
-    field = sheet.fields[name]
+def _control(model: FormModel, name: str) -> tuple[Widget, Callable[[], None]]:
+    field = model.fields[name]
     if field.annotation is bool:
-        box = CheckBox(value=sheet.values[name], text=str(field.title), tooltip=field.description)
+        box = CheckBox(value=model.values[name], text=str(field.title), tooltip=field.description)
         box.native.setObjectName(name)
-        box.changed.connect(lambda ticked: sheet.set(**{name: ticked}))
-        return box, lambda: setattr(box, "value", sheet.values[name])
+        box.changed.connect(lambda ticked: model.set(**{name: ticked}))
+        return box, lambda: setattr(box, "value", model.values[name])
     if get_origin(field.annotation) is not Literal:
-        entry = _Entry(sheet, name)
+        entry = _TextField(model, name)
         return entry.widget, entry.refresh
-    menu = Menu(
+    menu = Dropdown(
         str(field.title),
         str(field.description),
         lambda: [(option, option) for option in get_args(field.annotation)],
-        lambda: sheet.values[name],
-        lambda option: sheet.set(**{name: option}),
+        lambda: model.values[name],
+        lambda option: model.set(**{name: option}),
     )
     menu.native.setObjectName(name)
     return menu.with_label(), menu.reset_choices
 
 
-class _Entry:
+class _TextField:
     """A text box, which unlike a spin box keeps every digit and can be left empty."""
 
-    def __init__(self, sheet: Sheet, name: str) -> None:
-        self._sheet, self._name = sheet, name
-        self._field = field = sheet.fields[name]
+    def __init__(self, model: FormModel, name: str) -> None:
+        self._model, self._name = model, name
+        self._field = field = model.fields[name]
         self._text = LineEdit(value=as_text(field.default), tooltip=field.description)
         self._text.native.setObjectName(name)
         self._text.native.setMinimumWidth(48)
@@ -89,7 +89,7 @@ class _Entry:
         self._text.native.editingFinished.connect(self._left)
         # While the user has emptied the box, the value beneath shows only as a placeholder.
         self._emptied = False
-        self._beneath: Any = None
+        self._fallback: Any = None
         parts: list[Widget] = [self._text]
         self._slider: Slider | None = None
         if name in SLIDER_RANGES:
@@ -107,9 +107,9 @@ class _Entry:
             self.widget.native.layout().addWidget(self._origin)
 
     def refresh(self) -> None:
-        name, value = self._name, self._sheet.values[self._name]
-        guess = self._sheet.guess(name)
-        self._emptied &= value == self._beneath
+        name, value = self._name, self._model.values[self._name]
+        guess = self._model.guess(name)
+        self._emptied &= value == self._fallback
         if self._emptied:
             guess = as_text(value) or guess
         elif self._parsed(self._text.value) != value:
@@ -120,7 +120,7 @@ class _Entry:
         self._text.native.setPlaceholderText(guess or blank)
         if self._origin is not None:
             unstated = "assumed" if guess else ""
-            self._origin.setText(unstated if value is None else self._sheet.origin(name))
+            self._origin.setText(unstated if value is None else self._model.origin(name))
         if self._slider is not None and isinstance(value, int | float) and 0 < value < 1e30:
             low, high = SLIDER_RANGES[name]
             if self._at(self._slider.value) != value:
@@ -134,18 +134,18 @@ class _Entry:
         return round(value) if self._field.annotation is int else float(f"{value:.3g}")
 
     def _dragged(self, step: int) -> None:
-        if self._at(step) != self._sheet.values[self._name]:
-            self._sheet.set(**{self._name: self._at(step)})
+        if self._at(step) != self._model.values[self._name]:
+            self._model.set(**{self._name: self._at(step)})
 
     def _typed(self, text: str) -> None:
         if text.strip():
             self._emptied = False
-            self._sheet.set(**{self._name: self._parsed(text)})
+            self._model.set(**{self._name: self._parsed(text)})
             return
-        with self._sheet.changed.blocked():
-            self._sheet.set(**{self._name: None})
-        self._emptied, self._beneath = True, self._sheet.values[self._name]
-        self._sheet.changed.emit()
+        with self._model.changed.blocked():
+            self._model.set(**{self._name: None})
+        self._emptied, self._fallback = True, self._model.values[self._name]
+        self._model.changed.emit()
 
     def _left(self) -> None:
         if self._emptied:

@@ -1,13 +1,22 @@
-"""What the docks need to know about napari layers."""
+"""What the docks need to know about napari layers.
 
-from collections.abc import Sequence
-from typing import Any
+A layer that a dock adds and keeps up to date.
+
+Which part of a layer a dock looks at, so that a large lazy one is never loaded whole.
+"""
+
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import Any, NamedTuple
+from weakref import ref
 
 import numpy as np
 from napari import Viewer
-from napari.layers import Image
+from napari.layers import Image, Shapes
 
-from napari_delad.image import Array, guess_axes
+from napari_delad.errors import InputError
+from napari_delad.image import Array, box_shape, guess_axes, is_lazy
+from napari_delad.pipeline import stack
 
 # Keys of `layer.metadata`.
 ROLE = "delad_role"  # "result", "stage", "psf", "derived", or "aid" for what only serves to look at
@@ -98,3 +107,184 @@ def placement(source: Image, offset: tuple[int, ...] | None = None) -> dict[str,
 def appearance(source: Image) -> dict[str, Any]:
     look = {"contrast_limits": list(source.contrast_limits), "gamma": source.gamma}
     return look if source.rgb else look | {"colormap": source.colormap, "blending": source.blending}
+
+
+class ManagedLayer:
+    """A layer that is added when first shown, updated in place, and added again if deleted."""
+
+    def __init__(self, viewer: Viewer, role: str = "aid") -> None:
+        self._viewer, self._role = viewer, role
+        self._layer: ref[Image] | None = None
+
+    @property
+    def layer(self) -> Image | None:
+        layer = None if self._layer is None else self._layer()
+        return layer if layer is not None and layer in self._viewer.layers else None
+
+    def owns(self, layer: Image) -> bool:
+        """Whether `layer` is this slot's, even if it has just been deleted."""
+        return self._layer is not None and self._layer() is layer
+
+    def show(self, data: Any, name: str, refit: bool = False, **arguments: Any) -> Image:
+        """Show an array, or a list of pyramid levels.
+
+        The name and `arguments` apply when the layer is added, or with `refit`.
+        """
+        arrays = data if isinstance(data, list) else [data]
+        multiscale, layer = len(arrays) > 1, self.layer
+        data, kind = arrays if multiscale else arrays[0], (multiscale, arguments["rgb"])
+        if (
+            layer is None
+            or (layer.multiscale, layer.rgb) != kind
+            or layer.ndim + layer.rgb != arrays[0].ndim
+        ):
+            return self._add(data, name=name, multiscale=multiscale, **arguments)
+        layer.data = data
+        for attribute, value in (arguments | {"name": name}).items() if refit else ():
+            if attribute not in ("rgb", "visible") and not _same(getattr(layer, attribute), value):
+                setattr(layer, attribute, value)
+        return layer
+
+    def raise_to_top(self) -> None:
+        stack = self._viewer.layers
+        if self.layer is not None and stack[-1] is not self.layer:
+            stack.move(stack.index(self.layer), len(stack))
+
+    def remove(self) -> None:
+        layer, self._layer = self.layer, None
+        if layer is not None:
+            self._viewer.layers.remove(layer)
+
+    def _add(self, data: Any, **arguments: Any) -> Image:
+        self.remove()
+        stack, selected = self._viewer.layers, self._viewer.layers.selection.active
+        # Selecting a layer takes napari as long as adding it, and together they stall the GUI.
+        stack._activate_on_insert = False
+        try:
+            # napari's dask cache would go on showing what a store held before a tile was written.
+            layer = self._viewer.add_image(
+                data, metadata={ROLE: self._role}, cache=False, **arguments
+            )
+        finally:
+            stack._activate_on_insert = True
+        if selected is not None and stack.selection.active is not selected:
+            stack.selection.active = selected
+        self._layer = ref(layer)
+        return layer
+
+
+def _same(old: Any, new: Any) -> bool:
+    return old is new or np.array_equal(getattr(old, "affine_matrix", old), new)
+
+
+MOST_LOADED_PIXELS = 2**25
+MOST_PLANES = 64
+MARGIN = 64
+
+Region = tuple[slice, slice]
+
+
+class Crop(NamedTuple):
+    """A box of a layer, with all of the layer's axes."""
+
+    box: tuple[slice, ...]
+
+    @property
+    def start(self) -> tuple[int, ...]:
+        return tuple(side.start for side in self.box)
+
+    def read(self, data: Any) -> Any:
+        """Read the box from `data`. That may be slow, so it is for workers."""
+        whole = all(side == slice(0, n) for side, n in zip(self.box, data.shape, strict=False))
+        return np.asarray(data if whole else data[self.box])
+
+    def inside(self, at: tuple[int, ...]) -> tuple[int, ...]:
+        """The position in the part that is nearest to one in the layer."""
+        sides = zip(at, self.box, strict=True)
+        return tuple(min(max(n, side.start), side.stop - 1) - side.start for n, side in sides)
+
+    def frame_start(self, at: tuple[int, ...], axes: str, volume: bool) -> tuple[int, ...]:
+        """Where in the layer the frame begins that holds `at`, a position in the part."""
+        spanned = "ZYX" if volume else "YX"
+        places = zip(self.start, at, axes, strict=False)
+        return tuple(start + (0 if axis in spanned else n) for start, n, axis in places)
+
+
+def is_large(data: Any) -> bool:
+    """Whether `data` is not in memory, and too large to bring in unasked."""
+    return (is_lazy(data) or isinstance(data, np.memmap)) and prod(data.shape) > MOST_LOADED_PIXELS
+
+
+def data_if_small(layer: Image, use: str) -> Any:
+    """The layer's data, for a use that needs all of it at once."""
+    if is_large(data := full_data(layer)):
+        raise InputError(
+            f"{layer.name} has shape {data.shape}, past the limit of {MOST_LOADED_PIXELS:,} pixels "
+            f"for loading it as {use}. Crop it first."
+        )
+    return data
+
+
+def context_sizes(settings: Mapping[str, Any]) -> dict[str, int]:
+    """How many entries along each axis it takes to restore the plane on show."""
+    rolling = settings["background"] == "rolling"
+    return {
+        "C": MOST_LOADED_PIXELS,  # each channel's settings go by its place among the others
+        "Z": MOST_PLANES if settings["stacks"] == "volume" else 1,
+        "T": int(settings["rolling_frames"]) + 1 if rolling else 1,
+    }
+
+
+def visible_crop(viewer: Viewer, layer: Image, axes: str, context_sizes: Mapping[str, int]) -> Crop:
+    """All of a layer; of a large one, only what is around the plane or region on show."""
+    data = full_data(layer)
+    box = [slice(0, n) for n in data.shape[: layer.ndim]]
+    if not is_large(data):
+        return Crop(tuple(box))
+    at = position(viewer, layer)
+    for number, axis in enumerate(axes.ljust(layer.ndim, "T")[: layer.ndim - 2]):
+        box[number] = around(at[number], context_sizes.get(axis, 1), box[number].stop)
+    if prod(box_shape(tuple(box))) > MOST_LOADED_PIXELS and (
+        region := visible_region(viewer, layer)
+    ):
+        box[-2:] = (
+            slice(max(side.start - MARGIN, 0), min(side.stop + MARGIN, whole.stop))
+            for side, whole in zip(region, box[-2:], strict=True)
+        )
+    if prod(box_shape(tuple(box))) > MOST_LOADED_PIXELS:
+        raise InputError(
+            f"{layer.name} is too large to load whole. Zoom in on a part of it, or draw a "
+            "rectangle in a Shapes layer."
+        )
+    return Crop(tuple(box))
+
+
+def around(middle: int, count: int, size: int) -> slice:
+    """`count` entries on an axis of `size`: `middle`, and the neighbours that a run would take."""
+    near = [middle, *stack.around(middle, size, count - 1)]
+    return slice(min(near), max(near) + 1)
+
+
+def visible_region(viewer: Viewer, layer: Image) -> Region | None:
+    """The rows and columns in the newest rectangle drawn, or else on screen; None if none are."""
+    size, ndim = full_data(layer).shape[: layer.ndim][-2:], viewer.dims.ndim
+    corners = _rectangle(viewer)
+    if corners is None:
+        if tuple(viewer.dims.displayed) != (ndim - 2, ndim - 1):
+            return slice(0, size[0]), slice(0, size[1])  # a view in 3D, or along another axis
+        camera = viewer.scene.camera
+        half = np.array(viewer.canvas.viewbox_size(viewer.layers)) / camera.zoom / 2
+        corners = camera.center[-2:] + half * np.array([(-1, -1), (-1, 1), (1, -1), (1, 1)])
+    pixels = to_pixels(viewer, layer, corners) + 0.5
+    top, left = np.clip(np.floor(pixels.min(0)), 0, size).astype(int).tolist()
+    bottom, right = np.clip(np.ceil(pixels.max(0)), 0, size).astype(int).tolist()
+    return (slice(top, bottom), slice(left, right)) if bottom > top and right > left else None
+
+
+def _rectangle(viewer: Viewer) -> Any:
+    for shapes in reversed(viewer.layers):
+        if isinstance(shapes, Shapes) and shapes.visible:
+            for outline, kind in zip(shapes.data[::-1], shapes.shape_type[::-1], strict=True):
+                if kind == "rectangle":
+                    return np.array([shapes.data_to_world(point)[-2:] for point in outline])
+    return None

@@ -7,13 +7,13 @@ import pyqtgraph as pg
 from qtpy.QtCore import QSize
 from qtpy.QtWidgets import QSizePolicy
 
-from napari_delad.gui.controls import INK
+from napari_delad.gui.widgets import AXIS_COLOUR
 from napari_delad.image import Array
 
 DECADES = 4
 
 
-class _Compact(pg.PlotWidget):  # type: ignore[misc]
+class _SmallPlot(pg.PlotWidget):  # type: ignore[misc]
     def __init__(self, tooltip: str, height: int) -> None:
         super().__init__(background=None, enableMenu=False)
         self.setToolTip(tooltip)
@@ -27,18 +27,18 @@ class _Compact(pg.PlotWidget):  # type: ignore[misc]
         return QSize(120, self.height())  # pyqtgraph's own 640x480 would squeeze the canvas
 
 
-class Curves(_Compact):
+class LinePlot(_SmallPlot):
     """A few named curves."""
 
     def __init__(self, tooltip: str, x_label: str, height: int = 130, log_y: bool = False) -> None:
         super().__init__(tooltip, height)
         self.setLogMode(y=log_y)
-        self.setLabel("bottom", x_label, color=INK)
+        self.setLabel("bottom", x_label, color=AXIS_COLOUR)
         for side in ("left", "bottom"):
-            self.getAxis(side).setPen(INK)
-            self.getAxis(side).setTextPen(INK)
+            self.getAxis(side).setPen(AXIS_COLOUR)
+            self.getAxis(side).setTextPen(AXIS_COLOUR)
             self.getAxis(side).enableAutoSIPrefix(False)
-        self.addLegend(offset=(-2, 1), labelTextColor=INK, verSpacing=-8)
+        self.addLegend(offset=(-2, 1), labelTextColor=AXIS_COLOUR, verSpacing=-8)
         self._curves: dict[str, pg.PlotDataItem] = {}
         self.hide()  # until there is something to draw
 
@@ -49,14 +49,14 @@ class Curves(_Compact):
         self.show()
 
 
-class Picture(_Compact):
+class ImagePlot(_SmallPlot):
     def __init__(self, tooltip: str, height: int, title: str = "") -> None:
         super().__init__(tooltip, height)
         self.hideAxis("left")
         self.hideAxis("bottom")
         self.invertY(True)
         if title:
-            self.setTitle(title, color=INK, size="9pt")
+            self.setTitle(title, color=AXIS_COLOUR, size="9pt")
         self.item = pg.ImageItem(axisOrder="row-major")
         self.addItem(self.item)
 

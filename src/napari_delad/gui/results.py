@@ -1,7 +1,12 @@
-"""Show iterates as layers: the estimate, the Landweber stages and a blind run's kernel."""
+"""Show iterates as layers: the estimate, the Landweber stages and a blind run's kernel.
 
+Where the result of a layer goes that is too large to hold: a new OME-Zarr on the disk.
+"""
+
+import os
 import re
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -9,19 +14,20 @@ import numpy as np
 from napari import Viewer
 from napari.layers import Image
 
+from napari_delad.errors import InputError
 from napari_delad.events import Result
 from napari_delad.gui import layers
-from napari_delad.gui.controls import timer
-from napari_delad.gui.headers import header_of
-from napari_delad.gui.slot import Slot
+from napari_delad.gui.files import header_of, with_placement
+from napari_delad.gui.layers import ManagedLayer
+from napari_delad.gui.widgets import timer
 from napari_delad.image import Array, is_lazy
 from napari_delad.io.recipes import recipe_to_toml
 from napari_delad.pipeline.outputs import result_header
 
 STAGES = 3
-BREATH_MS = 15
+DEFER_MS = 15
 UNFINISHED = "napari-delad, unfinished"
-MARKS = re.compile(r" \((iterate \d+|unfinished|iterate \d+, unfinished)\)")
+NAME_MARKS = re.compile(r" \((iterate \d+|unfinished|iterate \d+, unfinished)\)")
 
 
 class ResultLayers:
@@ -30,12 +36,12 @@ class ResultLayers:
     def __init__(self, viewer: Viewer) -> None:
         self._viewer = viewer
         self.source: Image | None = None
-        self.estimate = Slot(viewer, "result")
-        self.stages = [Slot(viewer, "stage") for _ in range(STAGES)]
+        self.estimate = ManagedLayer(viewer, "result")
+        self.stages = [ManagedLayer(viewer, "stage") for _ in range(STAGES)]
         self.shown: Result | None = None
         self._step: int | None = None
         self._selected = self._hidden_too = False
-        self._timer = timer(self._catch_up)
+        self._timer = timer(self._update_one)
 
     def begin(self, source: Image) -> None:
         # Stage layers are disowned and later refitted, since napari is slow to delete a layer.
@@ -44,7 +50,7 @@ class ResultLayers:
                 layer.visible = False
             layer.metadata.pop(layers.SOURCE, None)
         self.source, self.shown, self._selected = source, None, False
-        self.estimate = Slot(self._viewer, "result")
+        self.estimate = ManagedLayer(self._viewer, "result")
 
     def show(
         self, result: Result, levels: list[Any] | None = None, step: int | None = None
@@ -56,31 +62,31 @@ class ResultLayers:
         self.shown, self._step = result, step
         layer = self._put(self.estimate, levels or result.image, "deconvolved")
         if layers.HEADER in layer.metadata:  # it must not be saved under an earlier recipe
-            self.label()
+            self.attach_recipe()
         for number, slot in enumerate(self.stages[: len(result.stages)]):
             if slot.layer is not None and slot.layer.visible:
                 self._put_stage(number)
 
-    def catch_up(self, hidden_too: bool = True) -> None:
+    def update_later(self, hidden_too: bool = True) -> None:
         """Soon, select the estimate and add its stages; `hidden_too` renews those out of sight.
 
         Each is slow enough to be felt, so a short run leaves them until it has ended.
         """
         self._hidden_too = hidden_too
-        self._timer.start(BREATH_MS)
+        self._timer.start(DEFER_MS)
 
     @property
-    def behind(self) -> bool:
+    def pending(self) -> bool:
         return bool(self._timer.isActive())
 
-    def label(self) -> None:
+    def attach_recipe(self) -> None:
         """Attach the recipe of the iterate on show, and have the name tell if it is one."""
         if (layer := self.estimate.layer) is None or self.shown is None:
             return
         self._describe(layer, self.shown)
         marks = [] if self._step is None else [f"iterate {self._step}"]
         marks += [] if self.shown.finished else ["unfinished"]
-        name = MARKS.sub("", layer.name) + f" ({', '.join(marks)})" * bool(marks)
+        name = NAME_MARKS.sub("", layer.name) + f" ({', '.join(marks)})" * bool(marks)
         if name != layer.name:
             layer.name = name
 
@@ -88,10 +94,10 @@ class ResultLayers:
         if self.estimate.layer is not None:
             self.estimate.layer.metadata[layers.FILE] = str(path)
 
-    def settle(self) -> None:
+    def finish(self) -> None:
         """After a run: attach the recipe, and make room for the sharper peaks."""
-        self.label()
-        self.catch_up()
+        self.attach_recipe()
+        self.update_later()
         if self.estimate.layer is not None and self.shown is not None:
             self._widen_contrast(self.estimate.layer, self.shown.image)
 
@@ -99,42 +105,42 @@ class ResultLayers:
         """Copy the iterate on show to a layer of its own."""
         if self.shown is not None:
             suffix = "kept" if self.shown.finished else "kept (unfinished)"
-            layer = self._put(Slot(self._viewer, "result"), self.shown.image.copy(), suffix)
+            layer = self._put(ManagedLayer(self._viewer, "result"), self.shown.image.copy(), suffix)
             self._describe(layer, self.shown)
 
     def show_psf(self, psf: Array) -> None:
         assert self.source is not None
         scale, units = self.source.scale[-2:], self.source.units[-2:]
         name = f"{self.source.name} PSF"
-        slot = Slot(self._viewer, "psf")
+        slot = ManagedLayer(self._viewer, "psf")
         slot.show(psf, name, rgb=False, scale=scale, units=units, colormap="inferno", visible=False)
 
     def close(self) -> None:
         self._timer.stop()
         self.source = self.shown = None
 
-    def _catch_up(self) -> None:
+    def _update_one(self) -> None:
         if self.shown is None or self.estimate.layer is None:
             return
         if not self._selected:
             self._viewer.layers.selection.active, self._selected = self.estimate.layer, True
-            self._timer.start(BREATH_MS)
+            self._timer.start(DEFER_MS)
             return
         for number, (slot, stage) in enumerate(zip(self.stages, self.shown.stages, strict=False)):
             layer = slot.layer
-            if layer is None or _disowned(layer) or (self._hidden_too and layer.data is not stage):
+            if layer is None or _is_stale(layer) or (self._hidden_too and layer.data is not stage):
                 self._put_stage(number)
-                self._timer.start(BREATH_MS)  # one slow thing at a time
+                self._timer.start(DEFER_MS)  # one slow thing at a time
                 return
 
     def _put_stage(self, number: int) -> None:
         assert self.shown is not None and self.source is not None
         slot, stage = self.stages[number], self.shown.stages[number]
-        refit = slot.layer is not None and _disowned(slot.layer)
+        refit = slot.layer is not None and _is_stale(slot.layer)
         layer = self._put(slot, stage, f"x({number + 1})", visible=False, refit=refit)
         layer.metadata[layers.SOURCE] = str(self.source.unique_id)
 
-    def _put(self, slot: Slot, image: Any, suffix: str, **options: bool) -> Image:
+    def _put(self, slot: ManagedLayer, image: Any, suffix: str, **options: bool) -> Image:
         source = self.source
         assert source is not None
         like = self.estimate.layer or source
@@ -175,5 +181,39 @@ class ResultLayers:
                     other.contrast_limits = limits
 
 
-def _disowned(stage: Image) -> bool:
+def _is_stale(stage: Image) -> bool:
     return layers.SOURCE not in stage.metadata
+
+
+STORE_SUFFIX, UNFINISHED_MARK = ".ome.zarr", ".unfinished"
+LONGEST_NAME = 60
+
+
+class ResultStore:
+    """The store's name says that it is unfinished for as long as it is."""
+
+    def __init__(self, folder: Path, source: Image, axes: str) -> None:
+        name = re.sub(r'[<>:"/\\|?*\x00-\x1f]', "_", source.name).lstrip(". ")[:LONGEST_NAME]
+        self._folder, self._stem = folder, f"{name}_deconvolved"
+        self.path = self._free(UNFINISHED_MARK + STORE_SUFFIX)
+        self.header = with_placement(header_of(source), axes, layers.placement(source))
+
+    def finish(self) -> list[Any]:
+        """Give the store its final name, and return its levels there.
+
+        This is for the GUI's thread, so that the layer is never drawn from a name that has gone.
+        """
+        from napari_delad.io.canvas import Canvas
+
+        try:
+            self.path = self.path.rename(self._free(STORE_SUFFIX))
+        except OSError as error:
+            raise InputError(
+                f"The result is complete, but {self.path} could not be renamed: {error.strerror}."
+            ) from error
+        return list(Canvas.reopen(self.path).levels)
+
+    def _free(self, suffix: str) -> Path:
+        stems = (self._stem + (f"_{number}" if number > 1 else "") for number in count(1))
+        paths = (self._folder / (stem + suffix) for stem in stems)
+        return next(path for path in paths if not os.path.lexists(path))

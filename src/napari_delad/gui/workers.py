@@ -1,20 +1,33 @@
-"""Run generators in napari thread workers, safely."""
+"""Run generators in napari thread workers, safely.
+
+Hold an optional chore to a share of the time, whatever it costs on this computer.
+
+The worker's side of a run: pausing, keeping iterates, and pacing the reports.
+"""
 
 import logging
+import shutil
 import sys
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import islice
+from math import inf
 from threading import Event
-from time import monotonic
-from typing import Any, Generic, NamedTuple, TypeVar
+from time import monotonic, perf_counter
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from napari.qt.threading import create_worker
 
 from napari_delad.errors import InputError
+from napari_delad.events import Result, Step
+from napari_delad.gui.results import ResultStore
+from napari_delad.gui.state import RunInput
+from napari_delad.image import Array
+from napari_delad.pipeline.history import Entry, History
 
 T = TypeVar("T")
-Work = Callable[[], Generator[T | None, None, None]]
+Task = Callable[[], Generator[T | None, None, None]]
 """Yields replies, and None wherever it may be interrupted."""
 HEARTBEAT_S = 0.25
 
@@ -23,7 +36,7 @@ class _Failure(NamedTuple):
     message: str
 
 
-def explain(error: BaseException) -> str:
+def error_message(error: BaseException) -> str:
     if isinstance(error, InputError):
         return str(error)
     # torch cannot have run out of memory unless it is loaded, which takes seconds.
@@ -37,7 +50,7 @@ def explain(error: BaseException) -> str:
     return f"Something went wrong: {type(error).__name__}: {error}"
 
 
-def _guarded(
+def _catch_errors(
     replies: Generator[T | None, None, None], superseded: Event, dropped: Event
 ) -> Generator[T | _Failure | None, None, None]:
     """napari swallows a RuntimeError, which is how torch reports that memory ran out."""
@@ -54,7 +67,7 @@ def _guarded(
             if answered and superseded.is_set():
                 return
     except Exception as error:
-        yield _Failure(explain(error))
+        yield _Failure(error_message(error))
     finally:
         replies.close()
 
@@ -68,7 +81,7 @@ def _in_a_new_thread(replies: Iterator[T]) -> Iterator[T]:
             yield from found
 
 
-class Lane(Generic[T]):
+class LatestTaskRunner(Generic[T]):
     """Runs one piece of work at a time. A new request replaces the one waiting and ends the one
     running, so replies never go stale."""
 
@@ -80,7 +93,7 @@ class Lane(Generic[T]):
     ) -> None:
         self._on_reply, self._on_failure, self._on_idle = on_reply, on_failure, on_idle
         self._worker: Any = None
-        self._waiting: Work[T] | None = None
+        self._waiting: Task[T] | None = None
         self._superseded, self._dropped = Event(), Event()
         self._closed = False
 
@@ -88,7 +101,7 @@ class Lane(Generic[T]):
     def busy(self) -> bool:
         return self._worker is not None
 
-    def request(self, work: Work[T]) -> None:
+    def request(self, work: Task[T]) -> None:
         """Start `work` once the running work has given its next reply.
 
         That reply is still shown, or a slider that keeps moving would never get one.
@@ -122,7 +135,9 @@ class Lane(Generic[T]):
             elif not superseded.is_set():
                 self._on_failure(reply.message)
 
-        self._worker = create_worker(_guarded, work(), superseded, dropped, _start_thread=False)
+        self._worker = create_worker(
+            _catch_errors, work(), superseded, dropped, _start_thread=False
+        )
         self._worker.yielded.connect(deliver)
         self._worker.finished.connect(self._finished)
         self._worker.start()
@@ -135,3 +150,156 @@ class Lane(Generic[T]):
             self._start()
         elif not self._closed:
             self._on_idle()
+
+
+Clock = Callable[[], float]
+
+
+class TimeBudget:
+    """Due at once, and again after a rest in proportion to what the chore last cost."""
+
+    def __init__(
+        self, share: float, least: float = 0, most: float = inf, clock: Clock = perf_counter
+    ) -> None:
+        """`least` and `most` bound the rest, in seconds."""
+        self._share, self._least, self._most, self._clock = share, least, most, clock
+        self._next = -inf
+        self.total = 0.0
+        """The seconds spent so far."""
+
+    @property
+    def due(self) -> bool:
+        return self._clock() >= self._next
+
+    def spent(self, seconds: float) -> None:
+        self.total += seconds
+        rest = seconds / self._share - seconds
+        self._next = self._clock() + min(max(rest, self._least), self._most)
+
+    @contextmanager
+    def spending(self) -> Iterator[None]:
+        began = self._clock()
+        yield
+        self.spent(self._clock() - began)
+
+
+if TYPE_CHECKING:
+    from napari_delad.pipeline.job import Job
+    from napari_delad.pipeline.outputs import DiskStore
+
+# The shares of a run's time that watching it may take. PsfView counts although it has a thread of
+# its own, since it holds the interpreter's lock and, without a GPU, the solver's cores.
+LOSS_SHARE, SNAPSHOT_SHARE, PICTURE_SHARE, PROGRESS_SHARE = 0.015, 0.025, 0.05, 0.015
+SHORTEST_GAP_S, LONGEST_SILENCE_S = 0.08, 1.0
+FIRST_LOSSES_S = 0.15  # spent on losses before their share applies, so that a short run has a curve
+LONGEST_LOSS_GAP = 0.12  # of the progress, so that every phase has a curve however slow it is
+FIRST_PICTURE_S = 0.02
+"""What the first picture counts as. It adds the layer, so it says nothing of the later ones."""
+
+
+class RunUpdate(NamedTuple):
+    step: int
+    phase: str
+    progress: float
+    losses: list[tuple[str, int, float]]
+    picture: Result | None
+    kernel: Array | None
+
+
+class MonitoredRun:
+    def __init__(
+        self, given: RunInput, destination: ResultStore | None = None, clock: Clock = perf_counter
+    ) -> None:
+        self._given, self.destination = given, destination
+        self.history = History()
+        """Stays empty with a `destination`, which holds no iterates but the last."""
+        self.newest: Entry | None = None
+        self._store: DiskStore | None = None
+        self.unpaused = Event()
+        """Cleared to pause."""
+        self.unpaused.set()
+        self.job: Job | None = None
+        self._steps_done, self._pictured, self._filled = 0, False, False
+        self._undrawn: RunUpdate | None = None
+        self._losses = TimeBudget(LOSS_SHARE, clock=clock)
+        self._snapshots = TimeBudget(SNAPSHOT_SHARE, clock=clock)
+        self._pictures = TimeBudget(PICTURE_SHARE, SHORTEST_GAP_S, clock=clock)
+        self._progress = TimeBudget(PROGRESS_SHARE, 2 * SHORTEST_GAP_S, LONGEST_SILENCE_S, clock)
+
+    def start(self) -> Generator[RunUpdate | None, None, None]:
+        """Started again, a run with a destination skips what is already there."""
+        # Imported in the worker, so that opening a dock does not wait for torch.
+        from napari_delad.io.files import make_folder
+        from napari_delad.pipeline.job import Job
+        from napari_delad.pipeline.outputs import DiskStore
+        from napari_delad.pipeline.scene import Scene
+
+        resolved = self._given.resolver().resolved()
+        recipe = resolved.recipe
+        scene = Scene(self._given.data, recipe)
+        if self.destination is not None:
+            make_folder(self.destination.path.parent)
+            self._store = DiskStore(self.destination.path, self.destination.header)
+        self.job = Job(scene, recipe, resolved.notes, self._store)
+        try:
+            yield from self.follow(self.job.steps())
+        finally:
+            if self._store is not None and self.newest is None and hasattr(self._store, "canvas"):
+                shutil.rmtree(self._store.path, ignore_errors=True)  # it was made, and is empty
+        if self._store is not None:
+            self._store.close()
+
+    @property
+    def levels(self) -> list[Any] | None:
+        """The pyramid of a result on the disk, once there is a picture of it."""
+        return None if self._store is None else list(self._store.canvas.levels)
+
+    def more_steps(self, count: int) -> Generator[RunUpdate | None, None, None]:
+        assert self.job is not None
+        yield from self.follow(self.job.more(count))
+
+    def drawn(self, seconds: float) -> None:
+        """The GUI took this long over the last report. Until it says so, none other is due."""
+        if self._undrawn is not None and self._undrawn.picture is not None:
+            self._pictures.spent(seconds if self._pictured else FIRST_PICTURE_S)
+            self._pictured = True
+        self._progress.spent(seconds)
+        self._undrawn = None
+
+    def follow(self, steps: Iterator[Step]) -> Generator[RunUpdate | None, None, None]:
+        losses: list[tuple[str, int, float]] = []
+        unseen: Result | None = None
+        phase, plotted_at = "", 0.0
+        for step in steps:
+            yield None
+            self._steps_done += 1
+            held = step.progress == 1 or not self.unpaused.is_set()
+            early = self._losses.total < FIRST_LOSSES_S
+            overdue = step.phase != phase or step.progress > plotted_at + LONGEST_LOSS_GAP
+            plotted = held or early or overdue or self._losses.due
+            # The last step's loss takes most of a further step, and would hold up the result.
+            if step.loss is not None and plotted and not self._filled and step.progress < 1:
+                with self._losses.spending():
+                    losses.append((step.phase, self._steps_done, step.loss()))
+                phase, plotted_at = step.phase, step.progress
+            self._filled |= step.filled  # each tile has a loss of its own; the first stands for all
+            if self.destination is None:
+                wanted = held or step.stage or self._snapshots.due
+            else:
+                wanted = step.filled or step.progress == 1
+            if step.snapshot is not None and wanted:
+                with self._snapshots.spending():
+                    unseen = step.snapshot()
+                self.newest = Entry(self._steps_done, unseen)
+                if self.destination is None:
+                    self.history.add(self.newest)
+            picture = unseen if held or step.stage or self._pictures.due else None
+            if held or (self._undrawn is None and (picture is not None or self._progress.due)):
+                kernel = None if step.kernel is None else step.kernel()
+                report = RunUpdate(
+                    self._steps_done, step.phase, step.progress, losses, picture, kernel
+                )
+                self._undrawn, losses, unseen = report, [], unseen if picture is None else None
+                yield report
+            while held and step.progress < 1 and not self.unpaused.wait(0.05):
+                yield None

@@ -1,18 +1,24 @@
-"""Small magicgui controls that the docks share."""
+"""Small magicgui controls that the docks share.
+
+The loss of a run. It is painted here, as pyqtgraph takes as long to load as the whole dock.
+"""
 
 import os
 from collections.abc import Callable, Sequence
 from html import escape
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from magicgui.widgets import ComboBox, Container, Label, LineEdit, ProgressBar, PushButton, Widget
-from qtpy.QtCore import Qt, QTimer
-from qtpy.QtWidgets import QComboBox, QFileDialog, QLabel, QSizePolicy
+from qtpy.QtCore import QLineF, QPointF, QRectF, Qt, QTimer
+from qtpy.QtGui import QColor, QPainter, QPen, QPolygonF
+from qtpy.QtWidgets import QComboBox, QFileDialog, QLabel, QSizePolicy, QWidget
 
 SPACING, LABEL_WIDTH = 3, 108
 # Legible on both of napari's themes.
-ERROR_COLOUR, WARNING_COLOUR, INK = "#e5534b", "#d2901e", "#8a8f98"
+ERROR_COLOUR, WARNING_COLOUR, AXIS_COLOUR = "#e5534b", "#d2901e", "#8a8f98"
 BEFORE, AFTER, THIRD = "#e08a2e", "#2e9be0", "#4fae62"
 
 
@@ -46,7 +52,7 @@ def button(text: str, tooltip: str, action: Callable[[], object]) -> PushButton:
     return pushed
 
 
-def folded(title: str, tooltip: str, content: Widget) -> Container[Any]:
+def collapsible(title: str, tooltip: str, content: Widget) -> Container[Any]:
     """A section that starts closed."""
 
     def toggle() -> None:
@@ -60,7 +66,7 @@ def folded(title: str, tooltip: str, content: Widget) -> Container[Any]:
     return section
 
 
-def wrapped(native: Any) -> Container[Any]:
+def as_widget(native: Any) -> Container[Any]:
     """Put a plain Qt widget where a magicgui one is expected."""
     holder = column()
     holder.native.layout().addWidget(native)
@@ -100,12 +106,12 @@ class PathBox(LineEdit):
             self.value = folder
 
 
-class Bar(ProgressBar):
+class PercentBar(ProgressBar):
     def __init__(self, tooltip: str) -> None:
         super().__init__(max=100, tooltip=tooltip)
         self.max_height = 16
 
-    def fill(self, share: float) -> None:
+    def set_fraction(self, share: float) -> None:
         if int(100 * share) != self.value:
             # Left to itself the bar repaints the whole window at once, ahead of all that follows.
             self.native.setUpdatesEnabled(False)
@@ -123,13 +129,13 @@ class Message(Label):
         self.native.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
         self.native.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Minimum)
 
-    def say(self, text: str) -> None:
+    def info(self, text: str) -> None:
         self._show(text, "")
 
     def add(self, line: str) -> None:
         self.native.setText(f"{self.native.text()}\n{line}")
 
-    def complain(self, text: str) -> None:
+    def error(self, text: str) -> None:
         self._show(text, f"color: {ERROR_COLOUR};")
 
     def warn(self, warnings: Sequence[str]) -> None:
@@ -143,7 +149,7 @@ class Message(Label):
         self.native.setText(text)
 
 
-class Menu(ComboBox):
+class Dropdown(ComboBox):
     """A drop-down that reports only the user's choices, and whose long names do not widen it."""
 
     def __init__(
@@ -180,3 +186,72 @@ class Menu(ComboBox):
             native.setCurrentIndex(values.index(current) if current in values else -1)
         finally:
             self._syncing = False
+
+
+PLOT_HEIGHT, PLOT_MARGIN = 100, 4
+
+
+class LossPlot(QWidget):  # type: ignore[misc]
+    """Each phase has a loss of its own, so each curve is scaled to fill the height."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setToolTip("The loss against the step, scaled within each phase of the run.")
+        self.setFixedHeight(PLOT_HEIGHT)
+        self.losses: dict[str, dict[int, float]] = {}
+        self.marked = self._reached = 0
+
+    def extend(self, points: Sequence[tuple[str, int, float]]) -> None:
+        for phase, step, loss in points:
+            if np.isfinite(loss):
+                self.losses.setdefault(phase, {})[step] = loss
+        self.update()
+
+    def mark(self, step: int) -> None:
+        self.marked, self._reached = step, max(step, self._reached)
+        self.update()
+
+    def reset(self) -> None:
+        self.losses.clear()
+        self.marked = self._reached = 0
+        self.update()
+
+    @property
+    def caption(self) -> str:
+        known = [losses[self.marked] for losses in self.losses.values() if self.marked in losses]
+        return f"step {self.marked}" + "".join(f", loss {loss:.4g}" for loss in known)
+
+    def paintEvent(self, event: object) -> None:
+        if not self.losses:
+            return
+        line = self.fontMetrics().height()
+        area = QRectF(self.rect()).adjusted(
+            PLOT_MARGIN, line + PLOT_MARGIN, -PLOT_MARGIN, -line - PLOT_MARGIN
+        )
+        last = max(self._reached, *map(max, self.losses.values()))
+
+        def across(step: int) -> float:
+            return float(area.left() + area.width() * (step - 1) / max(last - 1, 1))
+
+        with QPainter(self) as painter:
+            painter.setPen(QColor(AXIS_COLOUR))
+            painter.drawLine(QLineF(area.bottomLeft(), area.bottomRight()))
+            painter.drawLine(QLineF(at := across(self.marked), area.top(), at, area.bottom()))
+            corner = Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignBottom
+            painter.drawText(self.rect(), corner, self.caption)
+            painter.setRenderHint(QPainter.RenderHint.Antialiasing)
+            left, colours = PLOT_MARGIN, cycle((BEFORE, AFTER, THIRD))
+            for (phase, losses), colour in zip(self.losses.items(), colours, strict=False):
+                painter.setPen(QPen(QColor(colour), 2))
+                painter.drawText(left, self.fontMetrics().ascent(), phase)
+                left += self.fontMetrics().horizontalAdvance(phase) + line
+                heights = area.bottom() - area.height() * _normalised(list(losses.values()))
+                points = list(map(QPointF, map(across, losses), heights))
+                painter.drawPolyline(QPolygonF(points))
+                painter.drawEllipse(points[-1], 1.5, 1.5)  # a single loss makes no line
+
+
+def _normalised(losses: list[float]) -> np.ndarray:
+    """From 0 to 1, and on a log scale if there can be one."""
+    values = np.log(losses) if min(losses) > 0 else np.array(losses)
+    return np.asarray((values - values.min()) / (np.ptp(values) or 1))

@@ -1,32 +1,35 @@
-"""The Batch dock: restore folders of files with the settings tuned on one image."""
+"""The Batch dock: restore folders of files with the settings tuned on one image.
 
+What a batch has come to so far, in words. A worker adds to it, and the GUI reads it.
+"""
+
+from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from magicgui.widgets import Widget
 from napari import Viewer
 from qtpy.QtWidgets import QFileDialog, QPlainTextEdit
 
-from napari_delad.errors import InputError
-from napari_delad.gui.controls import (
-    Bar,
-    Menu,
+from napari_delad.errors import WARNING, InputError, is_warning
+from napari_delad.gui.dock import Dock
+from napari_delad.gui.forms import Form, as_text
+from napari_delad.gui.state import FormModel
+from napari_delad.gui.widgets import (
+    Dropdown,
     Message,
     PathBox,
+    PercentBar,
+    as_widget,
     button,
-    folded,
+    collapsible,
     labelled,
     row,
     timer,
-    wrapped,
 )
-from napari_delad.gui.dock import Dock
-from napari_delad.gui.forms import Form, as_text
-from napari_delad.gui.sheet import Sheet
-from napari_delad.gui.tally import Tally
-from napari_delad.gui.workers import Lane
+from napari_delad.gui.workers import LatestTaskRunner
 from napari_delad.io.recipes import load_recipe
 from napari_delad.settings.batch import BatchSettings
 from napari_delad.settings.recipe import FIELDS, Recipe
@@ -39,21 +42,23 @@ MOST_WARNINGS = 6  # the results table has them all
 class BatchDock(Dock):
     def __init__(self, napari_viewer: Viewer) -> None:
         super().__init__(napari_viewer)
-        self.sheet = Sheet(BatchSettings.model_fields)
-        self.tally = Tally()
+        self.model = FormModel(BatchSettings.model_fields)
+        self.status = BatchStatus()
         self._files: list[Path] = []
         self._recipe_file: Path | None = None
-        self._complaint = ""
+        self._error = ""
         self._stopped = False
-        self.lane: Lane[None] = Lane(lambda _: None, self._failed, self._ended)
-        self._ticker = timer(self._tick)
+        self.runner: LatestTaskRunner[None] = LatestTaskRunner(
+            lambda _: None, self._failed, self._ended
+        )
+        self._timer = timer(self._tick)
 
         self.inputs = PathBox(
             "Inputs", "A folder, a file, or a pattern such as cruise/**/*.png.", "inputs"
         )
         self.inputs.changed.connect(lambda: self._set_files([]))
         self.output = PathBox("Output", "The folder for the results and their table.", "output")
-        self.recipes = Menu(
+        self.recipes = Dropdown(
             "Recipe",
             "The docks' settings leave out what was read from or fitted to the open image. Each "
             "file's own axes and optics take its place.",
@@ -63,20 +68,20 @@ class BatchDock(Dock):
         )
         self.summary, self.warnings = Message(), Message()
         self.warnings.warn([])
-        main = Form(self.sheet, [name for name in self.sheet.fields if name not in CLUSTER])
-        cluster = Form(self.sheet, CLUSTER)
-        self.listen(self.sheet.changed, self._refresh)
+        main = Form(self.model, [name for name in self.model.fields if name not in CLUSTER])
+        cluster = Form(self.model, CLUSTER)
+        self.listen(self.model.changed, self._refresh)
         self.run_button = button("Run", "Restore the files that are not yet done.", self.run)
         self.stop_button = button("Stop", "End the batch. Run goes on from there.", self.stop)
         self.stop_button.enabled = False
-        self.progress = Bar("How much of the batch is done.")
+        self.progress = PercentBar("How much of the batch is done.")
         self.outcomes = QPlainTextEdit()
         self.outcomes.setReadOnly(True)
         self.outcomes.setToolTip("The failures with their causes, and then the latest files.")
         self.outcomes.setMaximumHeight(170)
         self._set_files([])
-        self.keep_fresh(main.refresh, cluster.refresh, self._summarise)
-        self.on_close(self.lane.close, self._ticker.stop)
+        self.on_change(main.refresh, cluster.refresh, self._summarise)
+        self.on_close(self.runner.close, self._timer.stop)
         self.lay_out(
             labelled("Inputs", self.inputs),
             self._pickers(),
@@ -84,66 +89,66 @@ class BatchDock(Dock):
             self.recipes.with_label(),
             self.summary,
             main.widget,
-            folded("Cluster", "Share the work among processes or machines.", cluster.widget),
+            collapsible("Cluster", "Share the work among processes or machines.", cluster.widget),
             self.warnings,
             row(self.run_button, self.stop_button),
             self.progress,
             self.message,
-            wrapped(self.outcomes),
+            as_widget(self.outcomes),
         )
 
     def run(self) -> None:
-        with self.reporting():
+        with self.showing_errors():
             typed_input, output = self.inputs.path, self.output.path
             inputs = self._files if typed_input is None else [typed_input]
             if not inputs:
                 raise InputError("Choose the inputs: a folder, some files or a pattern.")
             if output is None:
                 raise InputError("Choose a folder for the output.")
-            options = BatchSettings.checked(self.sheet.values)
+            options = BatchSettings.checked(self.model.values)
             recipe = self._recipe()
-            tally = self.tally = Tally()
-            self._complaint, self._stopped = "", False
+            status = self.status = BatchStatus()
+            self._error, self._stopped = "", False
             self.run_button.enabled, self.stop_button.enabled = False, True
-            self.lane.request(lambda: _work(inputs, output, recipe, options, tally))
+            self.runner.request(lambda: _work(inputs, output, recipe, options, status))
             self._tick()
 
     def stop(self) -> None:
-        self.lane.cancel()
-        self._ticker.stop()
+        self.runner.cancel()
+        self._timer.stop()
         self._stopped, self.stop_button.enabled = True, False
-        self.message.say("Stopping…")
+        self.message.info("Stopping…")
 
     def _recipe(self) -> Callable[[], Recipe]:
         file = self._recipe_file
-        return self.bench.for_other_files() if file is None else lambda: load_recipe(file)
+        return self.state.for_other_files() if file is None else lambda: load_recipe(file)
 
     def _tick(self) -> None:
         self._draw()
-        self.message.say(self.tally.status())
-        self._ticker.start(REFRESH_MS)
+        self.message.info(self.status.summary())
+        self._timer.start(REFRESH_MS)
 
     def _draw(self) -> None:
-        self.progress.fill(self.tally.progress)
-        self.warnings.warn(self.tally.warnings[:MOST_WARNINGS])
-        if (text := self.tally.listing()) != self.outcomes.toPlainText():
+        self.progress.set_fraction(self.status.progress)
+        self.warnings.warn(self.status.warnings[:MOST_WARNINGS])
+        if (text := self.status.listing()) != self.outcomes.toPlainText():
             scrolled = self.outcomes.verticalScrollBar().value()
             self.outcomes.setPlainText(text)
             self.outcomes.verticalScrollBar().setValue(scrolled)
 
     def _failed(self, message: str) -> None:
-        self._complaint = message
+        self._error = message
 
     def _ended(self) -> None:
-        self._ticker.stop()
+        self._timer.stop()
         self._draw()
         self.run_button.enabled, self.stop_button.enabled = True, False
-        tally = self.tally
-        how = self._complaint or ("Stopped. Run goes on from here." if self._stopped else "Done.")
-        tell = self.message.complain if self._complaint or tally.failures else self.message.say
-        tell(f"{how} {tally.counted()}".strip())
-        if tally.table is not None and tally.counts:
-            self.message.add(f"The results table is {tally.table}")
+        status = self.status
+        how = self._error or ("Stopped. Run goes on from here." if self._stopped else "Done.")
+        tell = self.message.error if self._error or status.failures else self.message.info
+        tell(f"{how} {status.counted()}".strip())
+        if status.table is not None and status.counts:
+            self.message.add(f"The results table is {status.table}")
 
     def _pickers(self) -> Widget:
         files = button("Files…", "Choose some files.", self._pick_files)
@@ -173,14 +178,16 @@ class BatchDock(Dock):
         self._summarise()
 
     def _summarise(self) -> None:
-        bench, chosen = self.bench, self.bench.chosen()
+        state, chosen = self.state, self.state.chosen()
         said = [
             f"{FIELDS[name].title}: {'stored' if name.endswith('_pixels') else as_text(value)}"
             for name, value in chosen.items()
             if value != FIELDS[name].default
         ]
-        said += [] if bench.psf_layer is None else [f"PSF: {bench.psf_layer.name}"]
-        self.summary.say("; ".join(said) or "Nothing is set yet. Use the Deconvolve dock for that.")
+        said += [] if state.psf_layer is None else [f"PSF: {state.psf_layer.name}"]
+        self.summary.info(
+            "; ".join(said) or "Nothing is set yet. Use the Deconvolve dock for that."
+        )
         self.summary.visible = self._recipe_file is None
 
 
@@ -189,7 +196,7 @@ def _work(
     output: Path,
     recipe: Callable[[], Recipe],
     options: BatchSettings,
-    tally: Tally,
+    status: "BatchStatus",
 ) -> Generator[None, None, None]:
     # Imported in the worker, so that opening a dock does not wait for torch.
     from napari_delad.batch.report import TABLE_NAME
@@ -200,8 +207,68 @@ def _work(
     settings, box = recipe(), f'tick "{BatchSettings.model_fields["overwrite"].title}"'
     if output.suffix.lower() not in WRITERS:
         make_folder(output)  # or, with a dot in it, it could be taken for a file's name
-        tally.table = output / TABLE_NAME
+        status.table = output / TABLE_NAME
     with closing(run_batch(inputs, output, settings, options, overwrite_name=box)) as reports:
         for report in reports:
-            tally.add(report)
+            status.add(report)
             yield
+
+
+if TYPE_CHECKING:
+    from napari_delad.batch.report import Outcome, Progress
+
+MOST_FAILURES, MOST_OTHERS = 500, 100  # that are listed; the results table has them all
+STATUS_WORDS = {"done": "restored", "kept": "kept from an earlier run", "failed": "failed"}
+
+
+class BatchStatus:
+    def __init__(self) -> None:
+        self.progress = 0.0
+        self.table: Path | None = None
+        self.counts: dict[str, int] = {}
+        self.failures: list[str] = []
+        self.warnings: list[str] = []
+        self._others: deque[str] = deque(maxlen=MOST_OTHERS)
+        self._phase = "Starting…"
+        self._seconds_left: float | None = None
+
+    def add(self, report: "Progress") -> None:
+        if is_warning(report.phase):
+            self.warnings.append(report.phase)
+            return
+        self._phase, self.progress = report.phase, report.progress
+        self._seconds_left = report.seconds_left
+        if (outcome := report.outcome) is not None:
+            self.counts[outcome.status] = self.counts.get(outcome.status, 0) + 1
+            if outcome.status != "failed":
+                self._others.appendleft(_line(outcome))
+            elif len(self.failures) < MOST_FAILURES:
+                self.failures.append(_line(outcome))
+
+    def summary(self) -> str:
+        left = self._seconds_left
+        waiting = "" if left is None else f", about {duration(left)} left"
+        return f"{self._phase}{waiting}\n{self.counted()}".strip()
+
+    def counted(self) -> str:
+        known = (status for status in STATUS_WORDS if status in self.counts)
+        text = ", ".join(f"{self.counts[status]:,} {STATUS_WORDS[status]}" for status in known)
+        return text and f"{text}."
+
+    def listing(self) -> str:
+        return "\n".join([*self.failures, *self._others.copy()])
+
+
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def _line(outcome: "Outcome") -> str:
+    name = outcome.source.name
+    if outcome.status == "failed":
+        return f"{name} failed: {outcome.message}"
+    if outcome.status == "kept":
+        return f"{name}: kept"
+    return f"{name}: {outcome.seconds:.1f} s" + ", with a warning" * (WARNING in outcome.message)

@@ -7,23 +7,22 @@ from napari import Viewer
 
 from napari_delad.errors import InputError
 from napari_delad.gui import layers
-from napari_delad.gui.bench import Order
-from napari_delad.gui.controls import Menu, button, folded, row, wrapped
 from napari_delad.gui.dock import Dock
+from napari_delad.gui.files import header_of
 from napari_delad.gui.forms import Form
-from napari_delad.gui.headers import header_of
-from napari_delad.gui.parts import small_data
-from napari_delad.gui.plots import DECADES, Picture
-from napari_delad.gui.psf_chooser import OTHER, PsfChooser
-from napari_delad.gui.slot import Slot
-from napari_delad.gui.workers import Lane
+from napari_delad.gui.layers import ManagedLayer, data_if_small
+from napari_delad.gui.panels.psf import MORE_PSF_SETTINGS, PsfPanel
+from napari_delad.gui.plots import DECADES, ImagePlot
+from napari_delad.gui.state import RunInput
+from napari_delad.gui.widgets import Dropdown, as_widget, button, collapsible, row
+from napari_delad.gui.workers import LatestTaskRunner
 from napari_delad.image import Array
 from napari_delad.settings.psf import FITTED_SETTING, PsfSettings
 
 PLANES_WITHOUT_AN_IMAGE = 32
 
 
-class Drawing(NamedTuple):
+class PsfView(NamedTuple):
     psf: Array
     side_view: Array | None
     spacing: tuple[float | None, ...]
@@ -33,18 +32,20 @@ class Drawing(NamedTuple):
 class PsfDock(Dock):
     def __init__(self, napari_viewer: Viewer) -> None:
         super().__init__(napari_viewer)
-        self.chooser = PsfChooser(self)
+        self.chooser = PsfPanel(self)
         scale = f"on a log scale over {DECADES} decades."
-        self.top = Picture(f"The PSF's brightest plane, {scale}", 160, "XY")
-        self.side = Picture(f"A cut along the optical axis, {scale}", 160, "XZ")
-        self.drawing: Drawing | None = None
-        self._asked: tuple[Any, ...] = ()
+        self.top = ImagePlot(f"The PSF's brightest plane, {scale}", 160, "XY")
+        self.side = ImagePlot(f"A cut along the optical axis, {scale}", 160, "XZ")
+        self.view: PsfView | None = None
+        self._requested: tuple[Any, ...] = ()
         self._beads: Any = None
-        self.lane: Lane[Drawing] = Lane(self._draw, self._failed)
-        self.distilling: Lane[Drawing] = Lane(self._distilled, self.message.complain)
+        self.runner: LatestTaskRunner[PsfView] = LatestTaskRunner(self._draw, self._failed)
+        self.bead_runner: LatestTaskRunner[PsfView] = LatestTaskRunner(
+            self._distilled, self.message.error
+        )
         self.add_button = button("Add as layer", "Add this PSF to the viewer.", self._add)
-        more = Form(self.bench, OTHER, self.chooser.applies)
-        beads = Menu(
+        more = Form(self.state, MORE_PSF_SETTINGS, self.chooser.applies)
+        beads = Dropdown(
             "Beads",
             "An image or stack of fluorescent beads smaller than the resolution.",
             lambda: self.layer_options(None),
@@ -52,80 +53,82 @@ class PsfDock(Dock):
             lambda layer: setattr(self, "_beads", layer.unique_id),
         )
         distil = button("Distil", "Average the isolated beads into a PSF, and use it.", self.distil)
-        self.keep_fresh(more.refresh, beads.reset_choices, self._request)
+        self.on_change(more.refresh, beads.reset_choices, self._request)
         self.listen(self.viewer.dims.events.point, self._request)
-        self.on_close(self.lane.close, self.distilling.close)
+        self.on_close(self.runner.close, self.bead_runner.close)
         self.lay_out(
             self.chooser.row,
             self.chooser.essentials.widget,
-            row(wrapped(self.top), wrapped(self.side)),
+            row(as_widget(self.top), as_widget(self.side)),
             self.message,
             self.add_button,
-            folded("More optics", "Sample, coverslip and design values.", more.widget),
-            folded("From beads", "Measure the PSF on beads.", beads.with_label(distil)),
+            collapsible("More optics", "Sample, coverslip and design values.", more.widget),
+            collapsible("From beads", "Measure the PSF on beads.", beads.with_label(distil)),
         )
 
     def _request(self, *_: object) -> None:
-        bench = self.bench
+        state = self.state
         channel = self._channel_on_show()
-        asked = (dict(bench.values), bench.psf_layer, bench.image, channel, id(bench.found_psf))
-        if asked == self._asked:
+        asked = (dict(state.values), state.psf_layer, state.image, channel, id(state.found_psf))
+        if asked == self._requested:
             return
-        self._asked = asked
-        if (found := bench.found_psf) is not None and not bench.has_psf:
-            self.lane.request(lambda: _estimated(found, channel, bench.values["pixel_um"]))
+        self._requested = asked
+        if (found := state.found_psf) is not None and not state.has_psf:
+            self.runner.request(lambda: _estimated(found, channel, state.values["pixel_um"]))
             return
-        width = FITTED_SETTING.get(bench.values["psf_model"])
-        if not bench.has_psf or (width and bench.values[width] is None):
-            self.lane.cancel()
+        width = FITTED_SETTING.get(state.values["psf_model"])
+        if not state.has_psf or (width and state.values[width] is None):
+            self.runner.cancel()
             self._clear()
-            self.message.say(
+            self.message.info(
                 "Drag the slider, or press Fit." if width else "Choose a PSF to see it."
             )
             return
         planes = PLANES_WITHOUT_AN_IMAGE
-        if bench.image is not None:
-            sizes = dict(zip(bench.axes, layers.full_data(bench.image).shape, strict=False))
-            planes = sizes.get("Z", 0) * (bench.values["stacks"] == "volume")
+        if state.image is not None:
+            sizes = dict(zip(state.axes, layers.full_data(state.image).shape, strict=False))
+            planes = sizes.get("Z", 0) * (state.values["stacks"] == "volume")
         try:
-            order = bench.order(needs_image=False)
+            given = state.run_input(needs_image=False)
         except InputError as error:
-            self.lane.cancel()
+            self.runner.cancel()
             self._failed(str(error))
         else:
-            self.lane.request(lambda: _simulate(order, planes, channel))
+            self.runner.request(lambda: _simulate(given, planes, channel))
 
     def _channel_on_show(self) -> int:
-        image, axes = self.bench.image, self.bench.axes
+        image, axes = self.state.image, self.state.axes
         if image is None or not 0 <= axes.find("C") < image.ndim:
             return 0
         return layers.position(self.viewer, image)[axes.index("C")]
 
     def _clear(self) -> None:
-        self.drawing, self.add_button.enabled = None, False
+        self.view, self.add_button.enabled = None, False
         self.top.item.clear()
         self.side.item.clear()
 
     def _failed(self, message: str) -> None:
         self._clear()
-        self.message.complain(message)
+        self.message.error(message)
 
-    def _draw(self, drawing: Drawing) -> None:
+    def _draw(self, view: PsfView) -> None:
         self._clear()
-        self.drawing, self.add_button.enabled, psf = drawing, True, drawing.psf
+        self.view, self.add_button.enabled, psf = view, True, view.psf
         self.top.draw_psf(psf[psf.max((1, 2)).argmax()] if psf.ndim == 3 else psf)
-        self.side.setVisible(drawing.side_view is not None)
-        if drawing.side_view is not None:
-            step, _, pixel = drawing.spacing
-            self.side.draw_psf(drawing.side_view, step / pixel if step and pixel else 1)
-        self.message.say(drawing.text)
+        self.side.setVisible(view.side_view is not None)
+        if view.side_view is not None:
+            step, _, pixel = view.spacing
+            self.side.draw_psf(view.side_view, step / pixel if step and pixel else 1)
+        self.message.info(view.text)
 
     def _add(self, name: str = "PSF") -> Any:
-        assert self.drawing is not None
-        psf = self.drawing.psf
-        steps = self.drawing.spacing[-psf.ndim :]
+        assert self.view is not None
+        psf = self.view.psf
+        steps = self.view.spacing[-psf.ndim :]
         size: dict[str, Any] = {} if None in steps else {"scale": steps, "units": ["um"] * psf.ndim}
-        return Slot(self.viewer, "psf").show(psf, name, rgb=False, colormap="inferno", **size)
+        return ManagedLayer(self.viewer, "psf").show(
+            psf, name, rgb=False, colormap="inferno", **size
+        )
 
     def _bead_layer(self) -> Any:
         choices = layers.images(self.viewer, None)
@@ -133,38 +136,38 @@ class PsfDock(Dock):
         return next(chosen, next(reversed(choices), None))
 
     def distil(self) -> None:
-        with self.reporting():
+        with self.showing_errors():
             layer = self._bead_layer()
             if layer is None:
                 raise InputError("Open an image of beads first.")
-            data, header = small_data(layer, "an image of beads"), header_of(layer)
-            self.message.say("Looking for beads…")
+            data, header = data_if_small(layer, "an image of beads"), header_of(layer)
+            self.message.info("Looking for beads…")
             spacing = (header.z_step_um, header.pixel_um, header.pixel_um)
-            self.distilling.request(lambda: _distil(data, spacing))
+            self.bead_runner.request(lambda: _distil(data, spacing))
 
-    def _distilled(self, drawing: Drawing) -> None:
-        self._draw(drawing)
+    def _distilled(self, view: PsfView) -> None:
+        self._draw(view)
         layer = self._add("PSF from beads")
         layer.visible = False
-        self.bench.choose_psf(layer=layer)
-        self.lane.cancel()  # its drawing would replace the count of beads
+        self.state.choose_psf(layer=layer)
+        self.runner.cancel()  # its drawing would replace the count of beads
 
 
-def _simulate(order: Order, planes: int, channel: int) -> Generator[Drawing, None, None]:
+def _simulate(given: RunInput, planes: int, channel: int) -> Generator[PsfView, None, None]:
     """Draw the PSF that a run would give this channel."""
     # Imported in the worker, so that opening a dock does not wait for SciPy.
     from napari_delad.pipeline.given import one_point, read_given
     from napari_delad.psf.build import build_psf, side_view
     from napari_delad.psf.measure import describe
 
-    recipe = order.recipe()
+    recipe = given.recipe()
     whole, given = recipe.psf, read_given(recipe.psf, recipe.stacks == "planes")
     count = len(given.psfs) if given else whole.channel_count
     settings = whole if given else whole.of_channel(min(channel, count - 1))
     spacing: tuple[float | None, ...] = (settings.z_step_um, settings.pixel_um, settings.pixel_um)
     if whole.passes_through(channel):
         text = f"Channel {channel} is transmitted light, so it is left as it is."
-        yield Drawing(one_point(2), None, spacing, text)
+        yield PsfView(one_point(2), None, spacing, text)
         return
     if given is not None:
         psf, notes, spacing = given.psfs[min(channel, count - 1)], given.notes, given.spacing
@@ -175,18 +178,18 @@ def _simulate(order: Order, planes: int, channel: int) -> Generator[Drawing, Non
         side, step = side_view(settings, psf.shape[1])
         spacing = (step, *spacing[1:])
     which = [f"Channel {min(channel, count - 1)} of 0 to {count - 1}."] if count > 1 else []
-    yield Drawing(psf, side, spacing, " ".join([*which, describe(psf, settings), *notes]))
+    yield PsfView(psf, side, spacing, " ".join([*which, describe(psf, settings), *notes]))
 
 
-def _estimated(psf: Array, channel: int, pixel: float | None) -> Generator[Drawing, None, None]:
+def _estimated(psf: Array, channel: int, pixel: float | None) -> Generator[PsfView, None, None]:
     from napari_delad.psf.measure import describe
 
     plane = psf if psf.ndim == 2 else psf[min(channel, len(psf) - 1)]
     text = f"Estimated by the last run. {describe(plane, PsfSettings())}"
-    yield Drawing(plane, None, (None, pixel, pixel), text)
+    yield PsfView(plane, None, (None, pixel, pixel), text)
 
 
-def _distil(data: Any, spacing: tuple[float | None, ...]) -> Generator[Drawing, None, None]:
+def _distil(data: Any, spacing: tuple[float | None, ...]) -> Generator[PsfView, None, None]:
     from napari_delad.psf.beads import distil_psf
 
     known = [step for step in spacing[-data.ndim :] if step is not None]
@@ -195,4 +198,4 @@ def _distil(data: Any, spacing: tuple[float | None, ...]) -> Generator[Drawing, 
     text = f"Averaged {found.beads_used} of {found.beads_found} beads. FWHM "
     text += " by ".join(f"{width:.3g}" for width in widths) + f" {unit}."
     side = found.psf[:, found.psf.shape[1] // 2] if found.psf.ndim == 3 else None
-    yield Drawing(found.psf, side, spacing, text)
+    yield PsfView(found.psf, side, spacing, text)

@@ -1,18 +1,21 @@
-"""The settings and chosen layers that one viewer's docks share."""
+"""Settings as they stand in a form: as typed, and so not always valid.
 
-from collections.abc import Callable
+The settings and chosen layers that one viewer's docks share.
+"""
+
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from napari import Viewer
 from napari.layers import Image
 from psygnal import Signal
+from pydantic.fields import FieldInfo
 
 from napari_delad.errors import InputError
 from napari_delad.gui import layers
-from napari_delad.gui.headers import adopt, header_of
-from napari_delad.gui.parts import is_large, small_data
-from napari_delad.gui.sheet import Sheet
+from napari_delad.gui.files import attach_header, header_of
+from napari_delad.gui.layers import data_if_small, is_large
 from napari_delad.image import Array, StoredArray, as_array, guess_axes
 from napari_delad.pipeline.excerpt import Excerpt
 from napari_delad.pipeline.resolve import Resolver
@@ -21,19 +24,43 @@ from napari_delad.settings.effects import GIVEN_PSF, MODEL_SPECIFIC
 from napari_delad.settings.psf import BY_CHANNEL, FITTED_SETTING, MODEL_SETTINGS
 from napari_delad.settings.recipe import CHOSEN, FIELDS, PRESETS, Origin, Recipe
 
+
+class FormModel:
+    changed = Signal()
+
+    def __init__(self, fields: Mapping[str, FieldInfo]) -> None:
+        self.fields = fields
+        self.values: dict[str, Any] = {name: field.default for name, field in fields.items()}
+        self.origins: dict[str, Origin] = {}
+
+    def set(self, origin: Origin = "typed", /, **values: Any) -> None:
+        """A value of None clears the setting."""
+        for name, value in values.items():
+            self.values[name] = self.fields[name].default if value is None else value
+            self.origins[name] = "assumed" if value is None else origin
+        self.changed.emit()
+
+    def origin(self, name: str) -> Origin:
+        return self.origins.get(name, "assumed")
+
+    def guess(self, name: str) -> str:
+        """What will be assumed for a setting that is left empty, if that is known."""
+        return ""
+
+
 PRESET_SETTINGS = {name for preset in PRESETS.values() for name in preset.settings}
 WIDTHS = set(FITTED_SETTING.values())
 # These describe or were tuned on one image, so each image has its own.
 IMAGE_SETTINGS = {"axes", "pixel_um", "strength", "noise", "camera_offset"} | (
     MODEL_SPECIFIC - WIDTHS - {"sweep"}
 )
-NOT_A_SPECIMEN = ("psf", "kernel", "flat", "truth")
-STAND_IN = StoredArray([[1]])  # for a layer's pixels, which only a worker may read
+ACCESSORY_WORDS = ("psf", "kernel", "flat", "truth")
+PLACEHOLDER = StoredArray([[1]])  # for a layer's pixels, which only a worker may read
 
 Entries = dict[str, tuple[Any, Origin]]
 
 
-class Order(NamedTuple):
+class RunInput(NamedTuple):
     """What a worker needs. Both may be slow to evaluate, since layers can be lazy."""
 
     data: Any
@@ -43,7 +70,7 @@ class Order(NamedTuple):
         return self.resolver().resolved().recipe
 
 
-class Bench(Sheet):
+class ViewerState(FormModel):
     """It keeps what was typed or fitted. `values` are those, as the resolver completes them."""
 
     restarted = Signal()
@@ -59,18 +86,18 @@ class Bench(Sheet):
         self.found_psf: Array | None = None
         """What a blind run found in this image."""
         self.warnings: tuple[str, ...] = ()
-        self.refusal = ""
+        self.error = ""
         """Why a run could not start with these settings, if it could not."""
         self.docks = 0
         self._shared: Entries = {}
         self._by_image: dict[object, Entries] = {}
         self._excerpt: Excerpt | None = None
-        self._excerpted: Any = None
+        self._excerpt_data: Any = None
         for layer in layers.images(viewer, None):
-            self._consider(layer)
+            self._offer_image(layer)
         active = viewer.layers.selection.active
         if active in layers.images(viewer, None):
-            self._consider(active)
+            self._offer_image(active)
         viewer.layers.events.inserted.connect(self._inserted)
         viewer.layers.events.removed.connect(self._removed)
 
@@ -90,20 +117,20 @@ class Bench(Sheet):
         """Resolve the settings again, and tell the docks."""
         entries = self._entries()
         try:
-            asked, self.refusal = _recipe(entries), ""
+            asked, self.error = _recipe(entries), ""
         except InputError as error:
             valid = {n: entry for n, entry in entries.items() if accepts(FIELDS[n], entry[0])}
-            asked, self.refusal = _usable(valid), str(error)
+            asked, self.error = _usable(valid), str(error)
         self.warnings = ()
         large = self.image is not None and is_large(layers.full_data(self.image))
         resolver = self._resolver(None if large else self._current_excerpt())(asked)
         try:
             self.warnings = resolver.resolved().warnings
         except InputError as error:
-            self.refusal = self.refusal or str(error)
+            self.error = self.error or str(error)
         typed = {n: entry for n, entry in (self._own | self._shared).items() if entry[1] != "read"}
         self.values = resolver.values | {name: value for name, (value, _) in typed.items()}
-        self.values |= {n: None for n, value in self.values.items() if value is STAND_IN}
+        self.values |= {n: None for n, value in self.values.items() if value is PLACEHOLDER}
         self.origins = resolver.origins | {name: origin for name, (_, origin) in typed.items()}
         self.changed.emit()
 
@@ -118,7 +145,7 @@ class Bench(Sheet):
         self._drop_blind_choice()
         early = self._by_image.pop(None, {})
         self.image, self.found_psf = layer, None
-        self._excerpt = self._excerpted = None
+        self._excerpt = self._excerpt_data = None
         self._own.update(early)
         if layer is not None and layers.PRESET in layer.metadata:
             self.psf_layer = None
@@ -140,15 +167,15 @@ class Bench(Sheet):
         elif self._psf_supplied():
             del values["psf_model"]  # a measured PSF beats a simulated one
         if "psf_model" in values:
-            values = self._leaving(values["psf_model"]) | values
+            values = self._unused_by(values["psf_model"]) | values
         with self.changed.blocked():
             self.set(**values)
 
     def choose_psf(self, model: str = "given", layer: Image | None = None, **values: Any) -> None:
         self.psf_layer = layer
-        self.set(psf_model=model, **(dict.fromkeys(GIVEN_PSF) | self._leaving(model) | values))
+        self.set(psf_model=model, **(dict.fromkeys(GIVEN_PSF) | self._unused_by(model) | values))
 
-    def _leaving(self, model: Any) -> dict[str, None]:
+    def _unused_by(self, model: Any) -> dict[str, None]:
         """The settings to clear for `model`: the widths that it lacks, and all that was fitted."""
         lacking = {*WIDTHS, "sweep"} - {*MODEL_SETTINGS.get(model, ())}
         fitted = (name for name, (_, origin) in self._own.items() if origin == "fitted")
@@ -201,7 +228,7 @@ class Bench(Sheet):
         entries = (self._own | self._shared).items()
         return {name: value for name, (value, how) in entries if how in CHOSEN}
 
-    def order(self, needs_image: bool = True) -> Order:
+    def run_input(self, needs_image: bool = True) -> RunInput:
         """Check the settings as they now stand."""
         if self.image is None and needs_image:
             raise InputError("Open an image first, or try File > Open Sample > DELAD.")
@@ -212,7 +239,7 @@ class Bench(Sheet):
             self._with_layers(self._entries()),
             self._resolver(self._current_excerpt()),
         )
-        return Order(image, lambda: resolver(asked()))
+        return RunInput(image, lambda: resolver(asked()))
 
     def for_other_files(self) -> Callable[[], Recipe]:
         """Check what was typed. The recipe holds nothing that was read or fitted."""
@@ -227,11 +254,11 @@ class Bench(Sheet):
         """All that was typed or fitted, with stand-ins for the pixels of the chosen layers."""
         entries = self._own | self._shared
         if (psf := self.psf_layer) is not None:
-            entries["psf_pixels"] = STAND_IN, "typed"
+            entries["psf_pixels"] = PLACEHOLDER, "typed"
             if axes := self._psf_axes(psf):
                 entries["psf_axes"] = axes, "typed"
         if self.flat_layer is not None and self._shared.get("background", "?")[0] == "flat-field":
-            entries["flat_pixels"] = STAND_IN, "typed"
+            entries["flat_pixels"] = PLACEHOLDER, "typed"
         return entries
 
     @staticmethod
@@ -242,8 +269,8 @@ class Bench(Sheet):
 
     def _current_excerpt(self) -> Excerpt | None:
         data = None if self.image is None else layers.full_data(self.image)
-        if data is not self._excerpted:
-            self._excerpt, self._excerpted = None, data
+        if data is not self._excerpt_data:
+            self._excerpt, self._excerpt_data = None, data
             with suppress(InputError):  # a run names the cause
                 self._excerpt = None if data is None else Excerpt(data)
         return self._excerpt
@@ -270,9 +297,9 @@ class Bench(Sheet):
                 entries = entries | {"psf_spacing_um": (tuple(steps), "typed")}
             channels_at = (header.axes or "").find("C") if axes else None
         _recipe(entries)
-        flat = self.flat_layer if entries.get("flat_pixels", "?")[0] is STAND_IN else None
-        psf_data = None if psf is None else small_data(psf, "a PSF")
-        flat_data = None if flat is None else small_data(flat, "a flat field")
+        flat = self.flat_layer if entries.get("flat_pixels", "?")[0] is PLACEHOLDER else None
+        psf_data = None if psf is None else data_if_small(psf, "a PSF")
+        flat_data = None if flat is None else data_if_small(flat, "a flat field")
 
         def complete() -> Recipe:
             # Imported here so that opening a dock does not wait for SciPy.
@@ -287,17 +314,17 @@ class Bench(Sheet):
 
         return complete
 
-    def _consider(self, layer: Image) -> None:
+    def _offer_image(self, layer: Image) -> None:
         """Take a newly opened image as the one to restore, unless it looks like an accessory."""
         small = max(layers.full_data(layer).shape) < 128
-        accessory = small or any(word in layer.name.lower() for word in NOT_A_SPECIMEN)
-        adopt(self.viewer, layer)
+        accessory = small or any(word in layer.name.lower() for word in ACCESSORY_WORDS)
+        attach_header(self.viewer, layer)
         if self.image is None or not accessory:
             self.choose_image(layer)
 
     def _inserted(self, event: Any) -> None:
         if event.value in layers.images(self.viewer, None):
-            self._consider(event.value)
+            self._offer_image(event.value)
         self.changed.emit()
 
     def _removed(self, event: Any) -> None:
@@ -324,21 +351,21 @@ def _usable(entries: Entries) -> Recipe:
     return _recipe({n: entry for n, entry in entries.items() if n not in ("na", "axes")})
 
 
-_BENCHES: list[Bench] = []
+_STATES: list[ViewerState] = []
 
 
-def join_bench(viewer: Viewer) -> Bench:
+def acquire_state(viewer: Viewer) -> ViewerState:
     viewer = getattr(viewer, "__wrapped__", viewer)
-    bench = next((bench for bench in _BENCHES if bench.viewer is viewer), None)
-    if bench is None:
-        _BENCHES.append(bench := Bench(viewer))
-    bench.docks += 1
-    return bench
+    state = next((state for state in _STATES if state.viewer is viewer), None)
+    if state is None:
+        _STATES.append(state := ViewerState(viewer))
+    state.docks += 1
+    return state
 
 
-def leave_bench(bench: Bench) -> None:
-    bench.docks -= 1
-    if bench.docks == 0:
-        _BENCHES.remove(bench)
-        bench.viewer.layers.events.inserted.disconnect(bench._inserted)
-        bench.viewer.layers.events.removed.disconnect(bench._removed)
+def release_state(state: ViewerState) -> None:
+    state.docks -= 1
+    if state.docks == 0:
+        _STATES.remove(state)
+        state.viewer.layers.events.inserted.disconnect(state._inserted)
+        state.viewer.layers.events.removed.disconnect(state._removed)

@@ -1,0 +1,178 @@
+"""The Deconvolve dock.
+
+Save, load and copy the settings.
+"""
+
+from contextlib import suppress
+from pathlib import Path
+
+from napari import Viewer
+from qtpy.QtWidgets import QApplication, QFileDialog
+
+from napari_delad.errors import InputError
+from napari_delad.gui import layers
+from napari_delad.gui.dock import Dock
+from napari_delad.gui.files import header_of
+from napari_delad.gui.forms import Form
+from napari_delad.gui.panels.preview import PreviewPanel
+from napari_delad.gui.panels.psf import MORE_PSF_SETTINGS, PsfPanel
+from napari_delad.gui.panels.run import RunPanel
+from napari_delad.gui.widgets import Dropdown, button, collapsible, column, row
+from napari_delad.io.images import open_image
+from napari_delad.io.recipes import (
+    as_command,
+    as_python,
+    load_recipe,
+    recipe_from_toml,
+    save_recipe,
+)
+from napari_delad.pipeline.resolve import Resolver
+from napari_delad.settings.recipe import CHOSEN, FIELDS, PRESETS, SECTIONS, Recipe
+
+GENERAL = ("method", "memory_gb", "background", "rolling_frames", "objects", "sparsity", "noise")
+ENGINE_OF = {
+    name: engine
+    for engine in ("delad", "hs", "rl", "fast")
+    for name in SECTIONS[engine].model_fields
+}
+
+
+class DeconvolveDock(Dock):
+    def __init__(self, napari_viewer: Viewer) -> None:
+        super().__init__(napari_viewer)
+        state = self.state
+        presets = Dropdown(
+            "Preset",
+            "Sets the PSF, background and sparsity for a kind of image.",
+            lambda: [(preset.title, name) for name, preset in PRESETS.items()],
+            lambda: state.preset,
+            state.choose_preset,
+        )
+        self.psf = PsfPanel(self)
+        self.runs = RunPanel(self)
+        self.preview = PreviewPanel(self)
+        self.recipes = RecipePanel(self)
+        self.runs.run_button.changed.connect(self.preview.end)
+        main = Form(state, ("axes", "stacks", "strength"), self._applies)
+        more = Form(state, (*GENERAL, *ENGINE_OF, *MORE_PSF_SETTINGS, "device"), self._applies)
+        self.on_change(presets.reset_choices, main.refresh, more.refresh)
+        self.lay_out(
+            self.image_menu().with_label(),
+            presets.with_label(),
+            self.psf.row,
+            self.psf.essentials.widget,
+            main.widget,
+            self.preview.switch,
+            self.runs.widget,
+            collapsible("More settings", "The method, background, and all else.", more.widget),
+            collapsible("Recipe", "Save, load or copy the settings.", self.recipes.widget),
+        )
+
+    def _applies(self, name: str) -> bool:
+        state, method = self.state, str(self.state.values["method"])
+        if name in state.chosen() and state.values[name] != FIELDS[name].default:
+            return True  # so that it can be cleared
+        if name == "axes":
+            return state.image is not None and state.image.ndim > 2
+        if name == "stacks":
+            return "Z" in state.axes
+        if name == "rolling_frames":
+            return bool(state.values["background"] == "rolling")
+        if name in MORE_PSF_SETTINGS:
+            return self.psf.applies(name)
+        return {
+            "delad": method == "delad" or (method == "auto" and state.has_psf),
+            "hs": method == "hs" or not state.has_psf,
+            "rl": method == "rl" or (method == "auto" and state.has_psf),
+            "fast": method != "rl",
+        }.get(ENGINE_OF.get(name, ""), True)
+
+
+LONGEST_COMMAND = 8000  # what Windows' command prompt takes
+
+
+class RecipePanel:
+    def __init__(self, dock: Dock) -> None:
+        self._dock, self._state = dock, dock.state
+        self.widget = column(
+            row(
+                button("Save…", "Save these settings as a TOML recipe.", self.save),
+                button("Load…", "Take the settings from a TOML recipe.", self.load),
+                button("From layer", "Take the settings of the selected result.", self.from_layer),
+            ),
+            row(
+                button("Copy as Python", "Copy code that does what Run does.", self.copy_python),
+                button("Copy as command", "Copy a `delad run` line for this.", self.copy_command),
+            ),
+        )
+
+    def save(self) -> Path | None:
+        with self._dock.showing_errors():
+            recipe = self._recipe()
+            name, _ = QFileDialog.getSaveFileName(
+                self._dock.native, "Save the recipe", "recipe.toml", "*.toml"
+            )
+            if name:
+                save_recipe(recipe, name, overwrite=True)  # the dialog has asked
+                self._dock.message.info(f"Saved {Path(name).name}.")
+                return Path(name)
+        return None
+
+    def load(self) -> None:
+        name, _ = QFileDialog.getOpenFileName(self._dock.native, "Load a recipe", "", "*.toml")
+        with self._dock.showing_errors():
+            if name:
+                self._state.load(load_recipe(name))
+                self._dock.message.info(f"Loaded {Path(name).name}.")
+
+    def from_layer(self) -> None:
+        viewer = self._dock.viewer
+        with self._dock.showing_errors():
+            layer = viewer.layers.selection.active
+            recipe = None
+            if layer in layers.images(viewer, None, "result"):
+                text = layer.metadata.get(layers.RECIPE)
+                recipe = recipe_from_toml(text) if text else header_of(layer).recipe
+            if recipe is None:
+                raise InputError("Select a result in the layer list first.")
+            self._state.load(recipe)
+            self._dock.message.info(f"Took the settings of {layer.name}.")
+
+    def copy_python(self) -> None:
+        with self._dock.showing_errors():
+            self._copy(as_python(self._beside_the_file(), self._source_file()))
+
+    def copy_command(self) -> None:
+        with self._dock.showing_errors():
+            recipe, source = self._beside_the_file(), self._source_file()
+            if source is None:
+                raise InputError("A command needs the image in a file. Save it and open it again.")
+            output = f"{Path(source).stem}_deconvolved.ome.tif"
+            command = as_command(recipe, source, output)
+            if len(command) > LONGEST_COMMAND:
+                if (saved := self.save()) is None:
+                    return
+                command = as_command(recipe, source, output, str(saved))
+            self._copy(command)
+
+    def _recipe(self) -> Recipe:
+        return self._state.run_input(needs_image=False).recipe()
+
+    def _beside_the_file(self) -> Recipe:
+        """The recipe without what the image's file states, which code would give as if typed."""
+        recipe, file = self._recipe(), self._source_file()
+        if file is not None:
+            with suppress(InputError):  # another plugin's format
+                pixels, header = open_image(file)
+                brief = recipe.only(*CHOSEN, "fitted")
+                if Resolver(brief, pixels.shape, header, own=True).resolved().recipe == recipe:
+                    return brief
+        return recipe
+
+    def _source_file(self) -> str | None:
+        image = self._state.image
+        return None if image is None else layers.file_of(image)
+
+    def _copy(self, text: str) -> None:
+        QApplication.clipboard().setText(text)
+        self._dock.message.info("Copied to the clipboard.")

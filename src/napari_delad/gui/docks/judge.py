@@ -1,0 +1,348 @@
+"""The Judge dock: compare a result with its input, and weigh the evidence on it.
+
+Two ways to see a result beside its input: a curtain, and a grid.
+
+A line that the user drags across the image, with the grey levels along it.
+"""
+
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any
+
+import dask.array
+import numpy as np
+from magicgui.widgets import CheckBox, Slider
+from napari import Viewer
+from napari.layers import Image, Shapes
+
+from napari_delad.errors import InputError
+from napari_delad.gui import layers
+from napari_delad.gui.dock import Dock
+from napari_delad.gui.layers import ManagedLayer, context_sizes, visible_crop
+from napari_delad.gui.plots import LinePlot
+from napari_delad.gui.widgets import AFTER, BEFORE, Dropdown, as_widget, button, column, row, timer
+from napari_delad.gui.workers import LatestTaskRunner
+from napari_delad.image import Array, as_array
+from napari_delad.measure.diagnostics import line_profile
+
+if TYPE_CHECKING:
+    from napari_delad.measure.diagnostics import Judgement
+
+
+class JudgeDock(Dock):
+    def __init__(self, napari_viewer: Viewer) -> None:
+        super().__init__(napari_viewer)
+        self._result: Image | None = None
+        self._truth: Image | None = None
+        self._residual_name = ""
+        self._residual_place: dict[str, Any] = {}
+        self.judgement: Judgement | None = None
+        self.residual = ManagedLayer(self.viewer)
+        self.runner: LatestTaskRunner[Judgement] = LatestTaskRunner(self._show, self.message.error)
+        self.compare = ComparePanel(self, self._pair)
+        results = Dropdown(
+            "Result",
+            "The result to look into.",
+            lambda: self.layer_options("result"),
+            self._chosen_result,
+            self._choose_result,
+        )
+        self.truths = Dropdown(
+            "Truth",
+            "A sharp image of the same scene, if there is one, for PSNR and SSIM.",
+            lambda: [("None", "none"), *self.layer_options(None)],
+            lambda: "none" if self._truth is None else self._truth,
+            self._choose_truth,
+        )
+        self.judge_button = button("Judge", "Measure the frame on show.", self.judge)
+        self.residual_button = button(
+            "Residual", "Add what the result leaves unexplained as a layer.", self._add_residual
+        )
+        self.residual_button.enabled = False
+        self.profile = ProfilePanel(self, self._pair)
+        self.spectrum = LinePlot("Power at each fineness of detail.", "cycles per pixel", 150, True)
+        self.on_change(self._forget_deleted, results.reset_choices, self.truths.reset_choices)
+        self.on_close(self.runner.close)
+        self.lay_out(
+            results.with_label(),
+            self.truths.with_label(),
+            self.compare.widget,
+            row(self.judge_button, self.residual_button, self.profile.button),
+            self.message,
+            as_widget(self.profile.curves),
+            as_widget(self.spectrum),
+        )
+
+    def _forget_deleted(self) -> None:
+        """Forget deleted layers, which hands their memory back."""
+        self._result, self._truth = (
+            layer if layer in self.viewer.layers else None for layer in (self._result, self._truth)
+        )
+
+    def _chosen_result(self) -> Image | None:
+        results = layers.images(self.viewer, "result")
+        return self._result if self._result in results else next(reversed(results), None)
+
+    def _choose_result(self, layer: Image) -> None:
+        self.compare.end()
+        self._result = layer
+        self.judge()
+
+    def _choose_truth(self, choice: Any) -> None:
+        self._truth = None if isinstance(choice, str) else choice
+        self.judge()
+
+    def _pair(self) -> tuple[Image, Image]:
+        result = self._chosen_result()
+        if result is None or layers.SOURCE not in result.metadata:
+            raise InputError("There is no finished result yet. Run the Deconvolve dock first.")
+        for layer in self.viewer.layers:
+            if str(layer.unique_id) == result.metadata[layers.SOURCE]:
+                return layer, result
+        raise InputError("The image that this result came from is no longer open.")
+
+    def judge(self) -> None:
+        with self.showing_errors():
+            source, result = self._pair()
+            recipe, psf = result.metadata[layers.HEADER].recipe, result.metadata[layers.PSF]
+            if recipe is None:
+                raise InputError("This result is unfinished: some frames are not restored yet.")
+            data, restored = layers.full_data(source), layers.full_data(result)
+            truth = None if self._truth is None else layers.full_data(self._truth)
+            for what, other in (("result", restored), ("truth", truth)):
+                if other is not None and other.shape != data.shape:
+                    raise InputError(
+                        f"The {what} has shape {other.shape}, but the input has {data.shape}."
+                    )
+            volume = psf.ndim > 2 and recipe.stacks == "volume"
+            crop = visible_crop(self.viewer, source, recipe.axes, context_sizes(recipe.flat()))
+            at = crop.inside(layers.position(self.viewer, source))
+
+            def measure() -> Generator["Judgement", None, None]:
+                # Imported in the worker, so that opening a dock does not wait for torch.
+                from napari_delad.measure.diagnostics import judge
+                from napari_delad.pipeline.scene import Scene
+
+                scene = Scene(crop.read(data), recipe)
+                sharp = None if truth is None else as_array(crop.read(truth), "truth")
+                index = scene.stack.index_of(at)
+                yield judge(scene, crop.read(restored), psf, index, recipe.strength, sharp)
+
+            start = crop.frame_start(at, recipe.axes, volume)
+            self._residual_name = f"{source.name} residual"
+            self._residual_place = layers.placement(source, start) | {"rgb": False}
+            self.residual_button.enabled = False
+            self.message.info("Measuring…")
+            self.runner.cancel()
+            self.runner.request(measure)
+            self.profile.plot()
+
+    def _show(self, judgement: "Judgement") -> None:
+        self.judgement, self.residual_button.enabled = judgement, True
+        lines = [
+            judgement.verdict,
+            f"Residual: {judgement.residual_to_noise:.2f} times the noise",
+            f"Noise gain: {judgement.noise_gain:.2f}    Flux ratio: {judgement.flux_ratio:.3f}",
+        ]
+        if judgement.psnr and judgement.ssim:
+            lines.append("PSNR: {:.1f} → {:.1f} dB".format(*judgement.psnr))
+            lines[-1] += "    SSIM: {:.3f} → {:.3f}".format(*judgement.ssim)
+        self.message.info("\n".join(lines))
+        cycles, before, after = judgement.spectra
+        for name, colour, power in (("input", BEFORE, before), ("result", AFTER, after)):
+            self.spectrum.draw(name, colour, cycles, np.where(power > 0, power, np.nan))
+        if self.residual.layer is not None:
+            self._add_residual()
+
+    def _add_residual(self) -> None:
+        assert self.judgement is not None
+        residual = self.judgement.residual
+        if residual.ndim < len(self._residual_place["scale"]):
+            residual = residual[..., None]  # colour that the layer shows as an axis
+        reach = 4 * float(residual.std()) or 1
+        self.residual.show(
+            residual,
+            self._residual_name,
+            **self._residual_place,
+            contrast_limits=(-reach, reach),
+            refit=True,
+        )
+
+
+LINKED = ("contrast_limits", "gamma")
+CURTAIN_STEPS = 1000
+
+
+class ComparePanel:
+    def __init__(self, dock: Dock, pair: Callable[[], tuple[Image, Image]]) -> None:
+        """`pair` gives the input and the result, or raises an `InputError`."""
+        self._dock, self._viewer, self._pair = dock, dock.viewer, pair
+        self.before = ManagedLayer(self._viewer)
+        self._linked: list[Image] = []
+        self._visibility: dict[Any, bool] = {}
+        self._gridded = False
+        self.curtain = CheckBox(text="Curtain", tooltip="Show the input left of a movable edge.")
+        self.edge = Slider(
+            value=CURTAIN_STEPS // 2, max=CURTAIN_STEPS, readout=False, tooltip="Move the curtain."
+        )
+        self.grid = CheckBox(text="Grid", tooltip="Show input, stages and result side by side.")
+        self.widget = column(row(self.grid, self.curtain, self.edge))
+        self.curtain.changed.connect(lambda on: self._switch(on, self.grid, self._draw_curtain))
+        self.grid.changed.connect(lambda on: self._switch(on, self.curtain, self._lay_grid))
+        self.edge.changed.connect(self._moved)
+        self._ending = timer(self.end)
+        dock.listen(self._viewer.layers.events.removed, self._layer_removed)
+        dock.on_undock(self.end)
+        dock.on_close(self._unlink, self._ending.stop)
+
+    def end(self) -> None:
+        self.curtain.value = self.grid.value = False
+
+    def _switch(self, on: bool, other: CheckBox, begin: Callable[[], None]) -> None:
+        if on:
+            other.value = False
+            with self._dock.showing_errors():
+                begin()
+            return
+        self._unlink()
+        self.before.remove()
+        for layer, visible in self._visibility.items():
+            layer.visible = visible
+        if self._gridded:
+            self._viewer.canvas.grid.enabled = False
+            self._viewer.fit_to_view()
+        self._visibility, self._gridded = {}, False
+
+    def _moved(self) -> None:
+        if self.curtain.value:
+            with self._dock.showing_errors():
+                self._draw_curtain()
+        else:
+            self.curtain.value = True
+
+    def _draw_curtain(self) -> None:
+        source, result = self._pair()
+        left = [self._left_of_edge(level, source.ndim - 1) for level in layers.levels(source)]
+        arguments = layers.placement(source) | layers.appearance(result)
+        arguments["blending"] = "opaque"
+        before = self.before.show(left, f"{source.name} before", **arguments)
+        self.before.raise_to_top()
+        if not self._linked:
+            result.visible = True
+            self._link([result, before])
+
+    def _left_of_edge(self, level: Any, axis: int) -> Any:
+        width = max(1, level.shape[axis] * self.edge.value // CURTAIN_STEPS)
+        # Slicing a zarr array would read it.
+        if not isinstance(level, np.ndarray | dask.array.Array):
+            level = dask.array.from_array(level, name=False)
+        return level[(slice(None),) * axis + (slice(width),)]
+
+    def _layer_removed(self, event: Any) -> None:
+        if event.value in self._linked:
+            self._ending.start(0)  # napari is still in the middle of removing it
+        self._visibility.pop(event.value, None)
+
+    def _lay_grid(self) -> None:
+        source, result = self._pair()
+        stages = [
+            layer
+            for layer in layers.images(self._viewer, "stage")
+            if layer.metadata.get(layers.SOURCE) == str(source.unique_id)
+        ]
+        shown, order = [source, *stages, result], self._viewer.layers
+        self._visibility = {layer: layer.visible for layer in order}
+        for layer in order:
+            layer.visible = layer in shown
+        if stages and order.index(result) < order.index(stages[-1]):
+            order.move(order.index(result), order.index(stages[-1]) + 1)
+        self._link([result, source, *stages])
+        self._viewer.canvas.grid.enabled = self._gridded = True
+        self._viewer.fit_to_view()
+
+    def _link(self, group: list[Image]) -> None:
+        self._linked = group
+        for layer in group[1:]:
+            for name in LINKED:
+                setattr(layer, name, getattr(group[0], name))
+        self._viewer.layers.link_layers(group, LINKED)
+
+    def _unlink(self) -> None:
+        if self._linked:
+            self._viewer.layers.unlink_layers(self._linked, LINKED)
+        self._linked = []
+
+
+class ProfilePanel:
+    def __init__(self, dock: Dock, pair: Callable[[], tuple[Image, Image]]) -> None:
+        """`pair` gives the input and the result, or raises an `InputError`."""
+        self._dock, self._viewer, self._pair = dock, dock.viewer, pair
+        self._line: Shapes | None = None
+        self.button = button("Line profile", "Add a line to plot along; drag it.", self._add)
+        self.curves = LinePlot("Grey levels along the line.", "pixels along the line", 150)
+        dock.listen(self._viewer.dims.events.point, self.plot)
+        dock.on_close(self._drop)
+
+    def plot(self, *_: object) -> None:
+        line = self._line
+        if line is None or line not in self._viewer.layers or not line.data:
+            return
+        with self._dock.showing_errors():
+            source, result = self._pair()
+            vertices, axes = self._vertices(line, source)
+            for name, colour, layer in (("input", BEFORE, source), ("result", AFTER, result)):
+                levels = self._levels(layer, vertices, axes)
+                self.curves.draw(name, colour, np.arange(len(levels)), levels)
+
+    def _vertices(self, line: Shapes, layer: Image) -> tuple[Array, list[int]]:
+        """The line's vertices in pixels of the layer's two axes on show, and those axes."""
+        dims = self._viewer.dims
+        shown = list(dims.displayed)
+        axes = sorted(axis - (dims.ndim - layer.ndim) for axis in shown)
+        if len(axes) != 2 or axes[0] < 0:
+            raise InputError("The line profile needs a 2D view of the image.")
+        world = np.tile(dims.point, (len(line.data[-1]), 1)).astype(float)
+        drawn = np.array([line.data_to_world(point) for point in line.data[-1]])
+        world[:, shown] = drawn[:, self._on_canvas()]
+        return np.array([layer.world_to_data(point)[axes] for point in world]), axes
+
+    def _on_canvas(self) -> list[int]:
+        """Which of a 2D layer's axes napari draws down the canvas, and which across it."""
+        dims = self._viewer.dims
+        return [axis - (dims.ndim - 2) for axis in dims.order if axis >= dims.ndim - 2]
+
+    def _levels(self, layer: Image, vertices: Array, axes: list[int]) -> Array:
+        """Reads only the box around the line."""
+        data = layers.full_data(layer)
+        last = np.array(data.shape)[axes] - 1
+        low = np.clip(np.floor(vertices.min(0)), 0, last).astype(int)
+        high = np.clip(np.ceil(vertices.max(0)), 0, last).astype(int) + 1
+        if layers.is_large(data) and np.prod(high - low) > layers.MOST_LOADED_PIXELS:
+            raise InputError("The line context_sizes too much of this large image. Shorten it.")
+        box: list[int | slice] = list(layers.position(self._viewer, layer))
+        for axis, start, stop in zip(axes, low.tolist(), high.tolist(), strict=True):
+            box[axis] = slice(start, stop)
+        return line_profile(np.asarray(data[tuple(box)]), vertices - low)
+
+    def _add(self) -> None:
+        with self._dock.showing_errors():
+            source = self._pair()[0]
+            if self._line not in self._viewer.layers:
+                self._drop()
+                camera = self._viewer.scene.camera
+                reach = np.array([0, self._viewer.canvas.size[1] / camera.zoom / 6])
+                ends = np.array([camera.center[-2:] - reach, camera.center[-2:] + reach])
+                self._line = self._viewer.add_shapes(
+                    [ends[:, self._on_canvas()]],
+                    shape_type="line",
+                    name="Line profile",
+                    edge_color=BEFORE,
+                    edge_width=2 / camera.zoom,
+                    units=source.units[-2:],
+                )
+                self._line.mode = "direct"
+                self._line.events.set_data.connect(self.plot)
+            self.plot()
+
+    def _drop(self) -> None:
+        if self._line is not None:
+            self._line.events.set_data.disconnect(self.plot)

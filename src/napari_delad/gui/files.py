@@ -1,0 +1,249 @@
+"""Open microscope files in napari, with their axes, scale and units.
+
+Save an image layer with its axes, scale, units, channel names and recipe.
+
+What a layer's file says of it, after napari has opened, split or projected it.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from math import isclose
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from napari import Viewer
+from napari.layers import Image
+
+from napari_delad.errors import InputError
+from napari_delad.gui import layers
+from napari_delad.image import Shape, guess_axes
+from napari_delad.io.header import CHANNEL_FIELDS, Header, micrometres, seconds
+from napari_delad.io.images import READERS, Pyramid, read_header, read_pyramids, write_image
+from napari_delad.io.recipes import recipe_from_toml, recipe_to_toml
+
+Paths = str | Sequence[str]
+
+
+def get_reader(path: Paths) -> Callable[[Paths], list[layers.LayerData]] | None:
+    known = all(each.suffix.lower() in READERS for each in _listed(path))
+    return read_layers if known else None
+
+
+def read_layers(path: Paths) -> list[layers.LayerData]:
+    """One layer for each image in each file, holding all its channels."""
+    found = []
+    for file in _listed(path):
+        images = read_pyramids(file)
+        stem = file.stem.removesuffix(".ome")
+        found += [
+            _layer(image, stem if len(images) == 1 else f"{stem}: {image.name}") for image in images
+        ]
+    return found
+
+
+def _listed(path: Paths) -> list[Path]:
+    return [Path(path)] if isinstance(path, str) else [Path(each) for each in path]
+
+
+def _layer(image: Pyramid, name: str) -> layers.LayerData:
+    _, levels, header = image
+    if header.axes and "S" in header.axes[:-1]:  # napari shows colour only from the last axis
+        levels = [np.moveaxis(level, header.axes.index("S"), -1) for level in levels]
+        header = replace(header, axes=header.axes.replace("S", "") + "S")
+    # Without stated axes, only the last two are known to be rows and columns.
+    axes = header.axes or "YX".rjust(levels[0].ndim, "?")
+    shown = axes.removesuffix("S")
+    steps = header.steps()
+    scale = dict(zip("ZYX", header.unitless_scale or (), strict=False)) | steps
+    origin = dict(zip("ZYX", header.origin or (), strict=False))
+    units = {axis: "s" if axis == "T" else "um" for axis in steps}
+    attributes: dict[str, Any] = {
+        "name": name,
+        "rgb": axes.endswith("S"),
+        "multiscale": len(levels) > 1,
+        "scale": [scale.get(axis, 1.0) for axis in shown],
+        "translate": [origin.get(axis, 0.0) for axis in shown],
+        "units": [units.get(axis, "pixel") for axis in shown],
+        "metadata": {layers.HEADER: header},
+    }
+    if header.axes:
+        attributes["axis_labels"] = list(shown)
+    if header.recipe is not None:
+        attributes["metadata"][layers.RECIPE] = recipe_to_toml(header.recipe)
+    return (levels if len(levels) > 1 else levels[0]), attributes, "image"
+
+
+def write_layer(path: str, data: Any, attributes: dict[str, Any]) -> list[str]:
+    pixels = data[0] if attributes.get("multiscale") else data
+    metadata = attributes["metadata"]
+    whole = metadata.get(layers.HEADER) or Header()
+    header = header_of_part(whole, attributes["name"], pixels.shape, attributes["scale"])
+    if layers.RECIPE in metadata and header is whole:
+        header = replace(header, recipe=recipe_from_toml(metadata[layers.RECIPE]))
+    axes = _axes(header, pixels.shape, attributes)
+    steps, header = header.steps(), with_placement(header, axes, attributes)
+    if metadata.get(layers.SCALE) == tuple(
+        attributes["scale"]
+    ):  # a typed step beats the source's scale
+        header = header.with_steps(header.steps() | steps)
+    # napari's dialog has already asked about overwriting.
+    write_image(pixels, path, header, overwrite=True)
+    return [path]
+
+
+def _axes(header: Header, shape: tuple[int, ...], attributes: dict[str, Any]) -> str:
+    """Metadata outlives a split or a projection of the layer, so its axes may no longer fit."""
+    for axes in (header.axes, header.recipe and header.recipe.axes):
+        if axes and len(axes) == len(shape):
+            return axes
+    shown = shape[: len(attributes["scale"])]
+    colour = "S" * (len(shape) - len(shown))
+    if (stated := layers.stated_axes(attributes["axis_labels"], attributes["units"])) is not None:
+        return stated + colour
+    if len(shown) > 2 and micrometres(1, str(attributes["units"][-3])):
+        spatial = "ZYX"
+    else:  # three or four planes are more often channels than a volume
+        spatial = "ZYX" if len(shown) > 2 and shown[-3] > 4 else "YX"
+    # The layer knows whether it is colour, so the guess is shown only the leading axes.
+    leading = guess_axes((*shown[: -len(spatial)], 1, 1), 2)[:-2]
+    return leading + spatial + colour
+
+
+def with_placement(header: Header, axes: str, attributes: dict[str, Any]) -> Header:
+    """The header with the layer's own scale and position in place of those it was read with.
+
+    napari drops the units of a layer that it splits, and the scale too of a TIFF that it opens.
+    """
+    known = header.steps()
+    steps: dict[str, float | None] = {}
+    scale, origin = dict.fromkeys("ZYX", 1.0), dict.fromkeys("ZYX", 0.0)
+    placement = (attributes[name] for name in ("scale", "translate", "units"))
+    for axis, step, start, unit in zip(axes, *placement, strict=False):
+        if str(unit) == "pixel" and axis in known and (step == 1 or isclose(step, known[axis])):
+            steps[axis] = known[axis]
+            if axis in origin:
+                origin[axis] = float(start * known[axis] / step)
+        elif axis == "T":
+            steps[axis] = seconds(float(step), str(unit))
+        elif axis in "ZYX":
+            steps[axis] = micrometres(abs(float(step)), str(unit))
+            scale[axis] = 1.0 if steps[axis] else float(step)
+            origin[axis] = float(start) * (micrometres(1, str(unit)) or 1)
+    return replace(
+        header.with_steps(steps),
+        axes=axes,
+        stamp=None,  # or a batch would take the file for one of its own outputs
+        unitless_scale=None if set(scale.values()) == {1} else (scale["Z"], scale["Y"], scale["X"]),
+        origin=(origin["Z"], origin["Y"], origin["X"]) if any(origin.values()) else None,
+    )
+
+
+def header_of(layer: Image) -> Header:
+    """What the layer's file said, corrected by what the layer now says."""
+    header = _file_header(layer) or Header()
+    axes = header.axes if len(header.axes or "") == layer.ndim + layer.rgb else None
+    if (stated := layers.stated_axes(layer.axis_labels, layer.units)) is not None:
+        axes = stated + "S" * layer.rgb
+    letters = axes or "ZYX".rjust(layer.ndim)[-layer.ndim :]
+    steps = dict(zip(letters, layers.spacing_um(layer), strict=False))
+    height, width = steps.get("Y"), steps.get("X")
+    square = height and width and np.isclose(height, width, rtol=0.01)
+    pixel, z_step = width if square else header.pixel_um, steps.get("Z") or header.z_step_um
+    return replace(header, axes=axes, pixel_um=pixel, z_step_um=z_step)
+
+
+def _file_header(layer: Image) -> Header | None:
+    header: Header | None = layer.metadata.get(layers.HEADER)
+    if header is None and layer.source.path:
+        with suppress(InputError):  # another plugin's format
+            header = read_header(layer.source.path)
+    return header and header_of_part(header, layer.name, layers.full_data(layer).shape, layer.scale)
+
+
+def header_of_part(header: Header, name: str, shape: Shape, scale: Sequence[float]) -> Header:
+    """Return the header of a layer that was split off, or projected from, the header's own.
+
+    napari copies the metadata, takes away an axis, and ends each part's name in "layer 0",
+    "layer 1" and so on. That number is all that tells which channel a part is.
+    """
+    axes, rgb = header.axes or "", len(shape) > len(scale)
+    if "S" in axes and not rgb and len(axes) > len(scale):
+        return replace(
+            header, axes=axes.replace("S", ""), recipe=None, deconvolved=_deconvolved_by(header)
+        )
+    lost = len(axes) - rgb - len(scale)
+    if lost <= 0:
+        return header
+    steps = header.steps()
+    count = len(header.channel_names or header.wavelengths_nm or ())
+
+    def misfit(start: int) -> tuple[bool, bool]:
+        left = axes[:start] + axes[start + lost :]
+        channels = shape[left.index("C")] if "C" in left and count else count
+        own = [steps.get(axis, 1) for axis in left[: len(scale)]]
+        return channels != count, not np.allclose(own, scale)
+
+    start = min(range(max(len(scale) - 1, 1)), key=misfit)
+    gone, left = axes[start : start + lost], axes[:start] + axes[start + lost :]
+    lists: dict[str, Any] = {}
+    if "C" in gone:
+        ending = re.search(r"( layer \d+)+$", name)
+        numbers = re.findall(r"\d+", ending[0] if ending else "")[-lost:]
+        number = int(numbers[gone.index("C")]) if len(numbers) == lost else None
+        lists = {field: _entry(getattr(header, field), number) for field in CHANNEL_FIELDS}
+    return replace(header, axes=left, recipe=None, deconvolved=_deconvolved_by(header), **lists)
+
+
+def _deconvolved_by(header: Header) -> str | None:
+    """A part of a result is still deconvolved, though the whole's recipe does not give it."""
+    return header.deconvolved if header.recipe is None else "napari-delad"
+
+
+def _entry(values: tuple[Any, ...] | None, number: int | None) -> tuple[Any, ...] | None:
+    """Of an unknown channel, only what all channels share is known."""
+    if values is None:
+        return None
+    own = values if number is None else values[number : number + 1]
+    return own[:1] if len(set(own)) == 1 and own[0] else None
+
+
+def attach_header(viewer: Viewer, layer: Image) -> None:
+    """Keep the header with the layer, and show the layer as our own reader would.
+
+    napari's TIFF reader drops the voxel size. It is put back only if that moves the layer against
+    no other.
+    """
+    if (header := _file_header(layer)) is None:
+        return
+    stale = {layers.RECIPE} if header.recipe is None else set()
+    kept = {key: value for key, value in layer.metadata.items() if key not in stale}
+    layer.metadata = kept | {layers.HEADER: header}
+    axes, steps = (header.axes or "").removesuffix("S"), header.steps()
+    if len(axes) != layer.ndim:
+        return
+    alone = all(other is layer or not _in_pixels(other) for other in viewer.layers)
+    untouched = _in_pixels(layer) and not np.any(layer.translate) and set(layer.scale) == {1}
+    if layer.source.path and "X" in steps and untouched and alone:
+        shown = layers.position(viewer, layer)
+        layer.scale = [steps.get(axis, 1.0) for axis in axes]
+        layer.units = [("s" if a == "T" else "um") if a in steps else "pixel" for a in axes]
+        layer.axis_labels = tuple(axes)
+        viewer.dims.set_point(range(-layer.ndim, 0), layer.data_to_world(shown))
+        viewer.reset_view()
+    dims = viewer.dims
+    if (
+        "Z" in axes[:-3]
+        and tuple(dims.order) == tuple(range(dims.ndim))
+        and dims.ndim >= layer.ndim
+    ):
+        # In 3D napari shows the last three of these.
+        depth = dims.ndim - layer.ndim + axes.index("Z")
+        others = [axis for axis in dims.order[:-2] if axis != depth]
+        dims.order = (*others, depth, *dims.order[-2:])
+
+
+def _in_pixels(layer: Any) -> bool:
+    return all(str(unit) == "pixel" for unit in layer.units)

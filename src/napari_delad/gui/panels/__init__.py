@@ -1,0 +1,1 @@
+"""Groups of controls that do one job, from which the docks are put together."""

@@ -1,0 +1,386 @@
+"""Run, Pause and Stop, with the progress bar and the loss plot.
+
+Go back through a run's iterates, keep one, or save them as an animation.
+
+Where the result of a layer goes that is too large to hold: a new OME-Zarr on the disk.
+"""
+
+import os
+import sys
+from collections.abc import Callable, Generator
+from dataclasses import replace
+from functools import cached_property, partial
+from math import prod
+from pathlib import Path
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from magicgui.widgets import PushButton, Slider
+from qtpy.QtWidgets import QFileDialog
+
+from napari_delad.errors import is_warning
+from napari_delad.events import Result
+from napari_delad.gui import layers
+from napari_delad.gui.dock import Dock
+from napari_delad.gui.layers import is_large
+from napari_delad.gui.results import ResultLayers, ResultStore
+from napari_delad.gui.state import ViewerState
+from napari_delad.gui.widgets import (
+    LossPlot,
+    Message,
+    PathBox,
+    PercentBar,
+    button,
+    column,
+    row,
+    timer,
+)
+from napari_delad.gui.workers import LatestTaskRunner, MonitoredRun, RunUpdate, Task
+from napari_delad.image import MOST_IMAGE_PIXELS, is_lazy
+from napari_delad.pipeline.history import BUDGET_BYTES, Entry
+from napari_delad.settings.psf import FITTED_SETTING
+
+if TYPE_CHECKING:
+    from napari_delad.gui.plots import ImagePlot
+
+MORE_STEPS = 25
+LONG_RUN_S = 8  # by then, adding the stage layers is a small share of the run
+REPAINT_MS = 5
+METHOD_NAMES = {
+    "auto": "a method for each channel",
+    "delad": "DELAD",
+    "fast": "the fast solver",
+    "hs": "blind HS",
+    "rl": "Richardson-Lucy",
+}
+
+
+class RunPanel:
+    def __init__(self, dock: Dock) -> None:
+        self._dock, self._state = dock, dock.state
+        self.results = ResultLayers(dock.viewer)
+        self.runner: LatestTaskRunner[RunUpdate] = LatestTaskRunner(
+            self._draw, self._failed, self._ended
+        )
+        self._run: MonitoredRun | None = None
+        self._began = self._drawing_began = 0.0
+        self.active = self._blind = self._finished = False
+        self._repainted = timer(self._drawn)
+
+        self.run_button = button("Run", "Restore the image into a new layer.", self.run)
+        self.pause_button = button("Pause", "Hold the run, or let it go on.", self.toggle_pause)
+        self.stop_button = button("Stop", "End the run and keep the current estimate.", self.stop)
+        self.more_button = button(
+            "More steps",
+            f"Take {MORE_STEPS} more steps, or finish a stopped store.",
+            self.more_steps,
+        )
+        self.progress = PercentBar("How far the run has come.")
+        self.warnings = Message()
+        self._run_warnings: tuple[str, ...] = ()
+        """The last run's warnings, beyond those that were known before it."""
+        self._known_warnings: tuple[str, ...] = ()
+        self.plot = LossPlot()
+        self.history = HistoryPanel(dock, self.results, self.plot.mark, self.more_button)
+        self.store = StorePanel(self._state)
+        self._plots = row()
+        self._plots.native.layout().addWidget(self.plot)
+        self.plot.hide()  # until there is a run
+        self.widget = column(
+            self.store.widget,
+            self.warnings,
+            row(self.run_button, self.pause_button, self.stop_button),
+            self.progress,
+            dock.message,
+            self._plots,
+            self.history.widget,
+        )
+        dock.on_change(self.store.refresh, self._warn)
+        dock.listen(self._state.restarted, self._clear)
+        dock.listen(dock.viewer.layers.events.removed, self._layer_removed)
+        dock.on_close(self._forget, self.runner.close, self._repainted.stop)
+        self._enable()
+
+    @cached_property
+    def kernel(self) -> "ImagePlot":
+        from napari_delad.gui.plots import ImagePlot
+
+        picture = ImagePlot("The blur found so far, on a log scale.", self.plot.height())
+        picture.setFixedWidth(self.plot.height())
+        self._plots.native.layout().addWidget(picture)
+        return picture
+
+    def run(self) -> None:
+        with self._dock.showing_errors():
+            self._run_warnings = ()
+            self._state.refresh()  # the layer's scale or pixels may have changed
+            self._known_warnings = self._state.warnings
+            self._run = MonitoredRun(self._state.run_input(), self.store.new())
+            self._blind = not self._state.has_psf or self._state.values["method"] == "hs"
+            if "kernel" in vars(self):
+                self.kernel.hide()
+            self.plot.reset()
+            self.plot.show()
+            self.results.begin(self._state.image)
+            self._launch(self._run.start)
+
+    def more_steps(self) -> None:
+        if (run := self._run) is not None:
+            self._launch(run.start if run.destination else partial(run.more_steps, MORE_STEPS))
+
+    def toggle_pause(self) -> None:
+        if self._run is not None:
+            going = self._run.unpaused
+            going.clear() if going.is_set() else going.set()
+            self._enable()
+
+    def stop(self) -> None:
+        """Keep the newest iterate at once; the worker ends by itself after its step."""
+        self.runner.cancel()
+        if (run := self._run) is not None and self.active:
+            entries = run.history.entries  # the worker may yet add to its own
+            self._show_newest(run, entries[-1] if entries else run.newest)
+            self._conclude(run)
+            self.history.set_entries(entries)
+            self._run = run if run.destination else None
+        self._enable()
+
+    def _warn(self) -> None:
+        refusal = [f"Cannot run: {self._state.error}"] if self._state.error else []
+        self.warnings.warn(
+            list(dict.fromkeys([*refusal, *self._state.warnings, *self._run_warnings]))
+        )
+
+    def _clear(self) -> None:
+        """What the last run left on show says nothing of another image or preset."""
+        if self.active:
+            return
+        self._run_warnings = ()
+        self._dock.message.info("")
+        self.progress.set_fraction(0)
+        self.plot.reset()
+        self.plot.hide()
+        if "kernel" in vars(self):
+            self.kernel.hide()
+        self.history.set_entries([])
+        if self._run is not None and self._run.destination is None:
+            self._run = None
+        self._enable()
+
+    def _show_newest(self, run: MonitoredRun, newest: Entry | None) -> None:
+        if newest is not None:
+            self.results.show(newest.result, run.levels, newest.step)
+            self.plot.mark(newest.step)
+
+    def _launch(self, work: Task[RunUpdate]) -> None:
+        assert self._run is not None
+        self._run.unpaused.set()
+        self._began, self._finished, self.active = perf_counter(), False, True
+        self.progress.set_fraction(0)
+        self.history.set_entries([])
+        self._dock.message.info("Starting…")
+        self.runner.request(work)
+        self._enable()
+
+    def _draw(self, report: RunUpdate) -> None:
+        assert self._run is not None
+        self._drawing_began, self._finished = perf_counter(), report.progress == 1
+        self.progress.set_fraction(report.progress)
+        self.plot.extend(report.losses)
+        self.plot.mark(report.step)
+        place = f"\nWriting {self._run.destination.path}" if self._run.destination else ""
+        # No step count here: a new text is laid out again, and the window painted for each box.
+        self._dock.message.info(f"{report.phase}…{place}")
+        if report.kernel is not None:
+            self.kernel.draw_psf(report.kernel, decades=2)
+            self.kernel.show()
+        if report.picture is not None:
+            step = None if self._finished else report.step
+            self.results.show(report.picture, self._run.levels, step)
+            if not self._run.unpaused.is_set():  # a paused iterate may be saved
+                self.results.attach_recipe()
+        self._repainted.start(REPAINT_MS)  # Qt paints first, so the cost includes that
+
+    def _drawn(self) -> None:
+        if self._run is not None:
+            now, paused = perf_counter(), not self._run.unpaused.is_set()
+            self._run.drawn(now - self._drawing_began - REPAINT_MS / 1000)
+            if self.active and (paused or now - self._began > LONG_RUN_S):
+                self.results.update_later(hidden_too=paused)
+
+    def _failed(self, message: str) -> None:
+        if (run := self._run) is not None:
+            self.history.set_entries(run.history.entries)
+            # After a full disk, what is in the store is worth going on with.
+            self._run = run if run.destination and run.newest else None
+        self.active = False
+        self.results.finish()
+        self._dock.message.error(message)
+
+    def _ended(self) -> None:
+        if (run := self._run) is not None and self.active:
+            self._conclude(run)
+            self.history.set_entries(run.history.entries, self._finished)
+            with self._dock.showing_errors():
+                self._finish_store(run)
+        self._enable()
+        if (device := sys.modules.get("napari_delad.device")) is not None:
+            device.release_device_memory()
+
+    def _conclude(self, run: MonitoredRun) -> None:
+        self.active = False
+        self.results.finish()
+        result = self.results.shown
+        if result is None:
+            self._dock.message.info("Stopped before the first estimate.")
+            return
+        how = "Done" if self._finished else "Stopped"
+        seconds, method = perf_counter() - self._began, METHOD_NAMES[result.recipe.method]
+        routine = (note for note in result.notes if not is_warning(note))
+        self._dock.message.info(" ".join([f"{how} in {seconds:.1f} s with {method}.", *routine]))
+        self._run_warnings = tuple(
+            each for each in result.warnings if each not in self._known_warnings
+        )
+        self._warn()
+        if run.destination is not None and not self._finished:
+            self._dock.message.add(f"What is done is in {run.destination.path}")
+        self._share_psf(result)
+
+    def _finish_store(self, run: MonitoredRun) -> None:
+        if run.destination is not None and self.results.shown is not None:
+            self._run, levels = None, run.destination.finish()
+            self.results.show(replace(self.results.shown, image=levels[0]), levels)
+            self.results.name_file(run.destination.path)
+            self._dock.message.add(f"The result is in {run.destination.path}")
+
+    def _share_psf(self, result: Result) -> None:
+        """Offer what the run found out about the blur to the next run."""
+        if self._blind and result.psf.size > 1:
+            self.results.show_psf(result.psf)
+            if self._state.image is self.results.source:
+                self._state.found_psf = result.psf
+                self._state.changed.emit()
+            if self._finished and "kernel" in vars(self):  # the last draft may have been rejected
+                self.kernel.draw_psf(result.psf, decades=2)
+            self._blind = False
+        state, name = self._state, FITTED_SETTING.get(result.recipe.psf.psf_model)
+        if name and state.values[name] is None and state.image is self.results.source:
+            found, origins = result.recipe.flat(), result.recipe.origins
+            names = (n for n in (name, "sharp_share") if n == name or origins.get(n) == "fitted")
+            state.set("fitted", **{each: found[each] for each in names})
+
+    def _layer_removed(self, event: Any) -> None:
+        """Without its source or its result a run has no point, and its memory is handed back."""
+        if event.value is self.results.source or self.results.estimate.owns(event.value):
+            if self.active:
+                self._dock.message.info("The run was ended because its layer was deleted.")
+            self._forget()
+            self._enable()
+
+    def _forget(self) -> None:
+        self.runner.cancel()
+        self.results.attach_recipe()
+        self.results.close()
+        self._run, self.active = None, False
+        self.history.set_entries([])
+
+    def _enable(self) -> None:
+        busy, run = self.active, self._run
+        self.run_button.enabled = not busy
+        self.pause_button.enabled = self.stop_button.enabled = busy
+        self.pause_button.text = "Resume" if busy and run and not run.unpaused.is_set() else "Pause"
+        stored = bool(run and run.destination)
+        more = stored or bool(run and run.job and run.job.can_continue)
+        self.more_button.enabled = more and not busy
+        self.more_button.text = "Go on" if stored else "More steps"
+
+
+class HistoryPanel:
+    def __init__(
+        self, dock: Dock, results: ResultLayers, mark: Callable[[int], None], more: PushButton
+    ) -> None:
+        """`mark` is told the step on show."""
+        self._dock, self._results, self._mark = dock, results, mark
+        self.entries: list[Entry] = []
+        self._exports: LatestTaskRunner[str] = LatestTaskRunner(
+            dock.message.info, dock.message.error
+        )
+        self.scrubber = Slider(
+            max=0,
+            readout=False,
+            tooltip=f"Go back through the run's iterates. Up to {BUDGET_BYTES >> 20} MiB are kept.",
+        )
+        self.scrubber.changed.connect(self._scrub)
+        self._keep = button("Keep", "Copy this iterate to a new layer.", results.keep)
+        self._gif = button("GIF…", "Save the history as an animation.", self._export)
+        self.widget = row(self.scrubber, self._keep, more, self._gif)
+        self.set_entries([])
+        dock.on_close(self._exports.close)
+
+    def set_entries(self, entries: list[Entry], complete: bool = False) -> None:
+        """The last of the entries is the run's result if they are `complete`."""
+        self.entries, self._complete = entries, complete
+        with self.scrubber.changed.blocked():
+            self.scrubber.max = self.scrubber.value = max(len(entries) - 1, 0)
+        for control in (self.scrubber, self._keep, self._gif):
+            control.enabled = bool(entries)
+
+    def _scrub(self, position: int) -> None:
+        entry = self.entries[position]
+        final = self._complete and entry is self.entries[-1]
+        self._results.show(entry.result, step=None if final else entry.step)
+        self._results.attach_recipe()
+        self._results.update_later()
+        self._mark(entry.step)
+
+    def _export(self) -> None:
+        name, _ = QFileDialog.getSaveFileName(self._dock.native, "Save GIF", "history.gif", "*.gif")
+        source = self._results.source
+        if not name or source is None:
+            return
+        planes = layers.position(self._dock.viewer, source)[:-2]
+        frames = [layers.full_data(source), *(entry.result.image for entry in self.entries)]
+        limits = (self._results.estimate.layer or source).contrast_limits
+
+        def export() -> Generator[str, None, None]:
+            from napari_delad.pipeline.history import write_gif
+
+            write_gif([np.asarray(frame[planes]) for frame in frames], limits, Path(name))
+            yield f"Saved {Path(name).name}."
+
+        self._exports.request(export)
+
+
+class StorePanel:
+    def __init__(self, state: ViewerState) -> None:
+        self._state = state
+        self.folder = PathBox(
+            "Store in",
+            "This image is restored into a new OME-Zarr in this folder, and not into memory.",
+            "store_folder",
+        )
+        self.widget = self.folder.with_label()
+
+    def refresh(self) -> None:
+        self.widget.visible = self._needed()
+        self.folder.native.setPlaceholderText(str(self._usual_folder()))
+
+    def new(self) -> ResultStore | None:
+        """A place for the next result, unless that can stay in memory."""
+        image, folder = self._state.image, self.folder.path or self._usual_folder()
+        return ResultStore(folder, image, self._state.axes) if self._needed() else None
+
+    def _needed(self) -> bool:
+        if self._state.image is None:
+            return False
+        data = layers.full_data(self._state.image)
+        budgeted = is_lazy(data) and self._state.values["memory_gb"] is not None
+        return budgeted or is_large(data) or prod(data.shape) > MOST_IMAGE_PIXELS
+
+    def _usual_folder(self) -> Path:
+        """Beside the image's file, whose disk is at least of the right size."""
+        file = None if self._state.image is None else layers.file_of(self._state.image)
+        if file is not None and os.access(Path(file).parent, os.W_OK):
+            return Path(file).absolute().parent
+        return Path.home() / "napari-delad"
