@@ -15,7 +15,7 @@ from torch.nn.functional import avg_pool2d
 
 from napari_delad.model.differences import power
 from napari_delad.model.noise import noise_bands
-from napari_delad.psf.build import swept_disc, with_sharp_share
+from napari_delad.psf.shapes import swept_disc, with_sharp_share
 from napari_delad.solvers.delad.network import (
     OUTLINE_STEP,
     Inputs,

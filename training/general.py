@@ -12,7 +12,7 @@ from torch.nn.functional import avg_pool2d
 
 from napari_delad.model.differences import power
 from napari_delad.model.noise import Periodogram, Statistics
-from napari_delad.psf import build
+from napari_delad.psf import shapes
 from napari_delad.solvers.delad.network import Inputs, general_conditions
 from training.loop import Batch, periodic_step, train
 from training.scenes import SIDE, general_scene, log_uniform
@@ -56,9 +56,9 @@ def lens(rng: Generator) -> tuple[np.ndarray, np.ndarray]:
     r = np.hypot(*np.mgrid[-15:16, -15:16]) + 1e-6
     shape, low, high = [
         (lambda w: (j1(3.8317 * r / w) / r) ** 2, 1.5, 8),
-        (build.gaussian, 0.4, 3.5),
-        (build.disc, 1, 9),
-        (lambda w: build.swept_disc(w, "sinusoidal"), 3, 20),
+        (shapes.gaussian, 0.4, 3.5),
+        (shapes.disc, 1, 9),
+        (lambda w: shapes.swept_disc(w, "sinusoidal"), 3, 20),
     ][rng.choice(4, p=[0.5, 0.32, 0.12, 0.06])]
     width = log_uniform(rng, low, high)
     return shape(width), shape(width * np.exp(rng.normal(0, 0.05) * (rng.random() < 0.5)))
