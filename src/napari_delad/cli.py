@@ -20,15 +20,26 @@ from napari_delad.settings.batch import BatchSettings
 from napari_delad.settings.recipe import FIELDS, PRESETS, SECTIONS, Recipe
 
 
+def use_huge_pages() -> None:
+    """Have torch ask Linux for huge pages, as NumPy does. Call this before importing torch.
+
+    Each FFT returns new memory, and on a large frame its page faults take a third of the time.
+    """
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
 def run_command() -> int:
+    """Run `main` as a whole process, which may set its own environment."""
+    use_huge_pages()
     status = main()
     gc.freeze()  # or the process would end with a slow sweep of all torch's objects
     return status
 
 
 @contextmanager
-def _loading() -> Iterator[None]:
-    """Sweeping up while torch loads finds nothing, and takes a fifth of the time."""
+def _gc_paused() -> Iterator[None]:
+    """Pause garbage collection, which frees nothing while torch loads and costs a fifth of it."""
     gc.disable()
     try:
         yield
@@ -123,8 +134,8 @@ def _demo() -> int:
     return 0
 
 
-def _say(line: str) -> None:
-    """The work goes on even if whatever read its reports has gone."""
+def _print(line: str) -> None:
+    """Print a line. If the pipe has closed, as after `| head`, the work goes on silently."""
     try:
         print(line, flush=True)
     except BrokenPipeError:
@@ -151,7 +162,7 @@ def _run(
 ) -> int:
     from tqdm import tqdm
 
-    with _loading():
+    with _gc_paused():
         from napari_delad.batch.report import TABLE_NAME
         from napari_delad.batch.run import run_batch
 
@@ -184,11 +195,13 @@ def _run(
                 where = f" [{phase}, {left}]" if bar.disable and progress < 1 and left else ""
                 news = f" {outcome.message}" * (outcome.message != last_message)
                 with bar.external_write_mode():
-                    _say(f"{outcome.source} -> {outcome.target}{where}{news}")
+                    _print(f"{outcome.source} -> {outcome.target}{where}{news}")
                 last_message = outcome.message
     if tally.total() > 1 or tally["kept"]:
         table = f" See {Path(output, TABLE_NAME)}." * Path(output, TABLE_NAME).exists()
-        _say(f"{tally['done']} done, {tally['kept']} done before, {tally['failed']} failed.{table}")
+        _print(
+            f"{tally['done']} done, {tally['kept']} done before, {tally['failed']} failed.{table}"
+        )
     return int(tally["failed"] > 0)
 
 
@@ -223,7 +236,7 @@ def _info(files: list[Path]) -> int:
     failed = False
     for path in files:
         try:
-            _say(describe_file(path))
+            _print(describe_file(path))
         except InputError as error:
             failed = True
             print(f"delad: {error}", file=sys.stderr)

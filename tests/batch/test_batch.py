@@ -10,7 +10,7 @@ import tifffile
 from simulated import DATA, needs_data
 
 from napari_delad import BatchSettings, InputError, Recipe, deconvolve, run_batch
-from napari_delad.batch import conveyor, plan
+from napari_delad.batch import executor, plan
 from napari_delad.cli import main
 from napari_delad.io import tiff
 from napari_delad.io.header import Header
@@ -241,7 +241,7 @@ def test_a_file_that_holds_planes_of_an_input_is_not_replaced():
 def test_a_large_image_goes_on_at_the_next_tile_and_only_with_its_recipe(
     folder, monkeypatch, capsys, output
 ):
-    for module in (conveyor, plan):
+    for module in (executor, plan):
         monkeypatch.setattr(module, "HELD_PIXELS", 1000)
     tifffile.imwrite("wide.tif", np.tile(tifffile.imread("in/f1.tif"), (5, 5)))
     recipe = Recipe().changed(psf_file="psf.tif", method="fast", memory_gb=0.004)

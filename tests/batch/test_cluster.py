@@ -1,5 +1,6 @@
 """Real worker processes, on loopback."""
 
+import os
 import shutil
 from contextlib import closing
 from pathlib import Path
@@ -8,6 +9,7 @@ import numpy as np
 import psutil
 import pytest
 import tifffile
+from distributed import Client
 from simulated import bell, blocks, blurred
 
 from napari_delad import BatchSettings, Recipe, run_batch
@@ -58,6 +60,23 @@ def test_the_tiles_of_one_image_are_shared_out_by_a_given_scheduler():
         assert main([*run, "-o", "out", "--scheduler", running.scheduler_address]) == 0
         assert running.scheduler.n_tasks > 4
     same_images("alone", "out")
+
+
+def test_a_cluster_sets_its_workers_threads_and_leaves_the_environment_to_the_caller(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 3)
+    for name in (*cluster.THREAD_VARIABLES, "PYTHONHASHSEED"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("DELAD_CHANGED", "before")
+    monkeypatch.setenv("DELAD_REMOVED", "before")
+    before = dict(os.environ)
+    with cluster.local_cluster(1) as running, Client(running, set_as_default=False) as client:
+        assert client.submit(os.getenv, "OPENBLAS_NUM_THREADS").result() == "3"
+        assert dict(os.environ) == before
+        for name in ("DELAD_CHANGED", "DELAD_ADDED", "OMP_NUM_THREADS"):
+            monkeypatch.setenv(name, "7")
+        monkeypatch.delenv("DELAD_REMOVED")
+        meanwhile = dict(os.environ)
+    assert dict(os.environ) == meanwhile
 
 
 def test_a_scheduler_that_is_gone_is_named(monkeypatch, capsys):

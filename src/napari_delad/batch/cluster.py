@@ -12,12 +12,15 @@ from napari_delad.pipeline.pool import Pool
 from napari_delad.settings.batch import BatchSettings
 
 CONNECT_S = 10
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+DASK_HASH_SEED = "6640"
 # A terminal sends Ctrl-C to the workers too, but it is this process that must stop them.
-LEAVE_CTRL_C = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"
+IGNORE_CTRL_C = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"
 
 
 @contextmanager
-def connected(options: BatchSettings) -> Iterator[Pool | None]:
+def connect(options: BatchSettings) -> Iterator[Pool | None]:
+    """Yield the workers that `options` ask for, or None to work in this process."""
     if not options.workers and not options.scheduler:
         yield None
         return
@@ -46,16 +49,24 @@ def connected(options: BatchSettings) -> Iterator[Pool | None]:
 
 @contextmanager
 def local_cluster(workers: int) -> Iterator[Any]:
+    """Start worker processes on loopback, which share the cores equally."""
     import dask
     from distributed import LocalCluster
 
     # dask's own choice is one thread, and an allocator that hands every large array back at once.
-    threads = max((os.cpu_count() or 1) // max(workers, 1), 1)
-    names = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-    environment, before = dict.fromkeys(names, threads), dict(os.environ)
+    threads = str(max((os.cpu_count() or 1) // max(workers, 1), 1))
+    variables = dict.fromkeys(THREAD_VARIABLES, threads) | {"PYTHONHASHSEED": DASK_HASH_SEED}
+    # dask passes a variable to a worker by setting it in this process, unless it is set already.
+    added = {name: value for name, value in variables.items() if name not in os.environ}
+
+    def remove_added() -> None:
+        for name, value in added.items():
+            if os.environ.get(name) == value:
+                del os.environ[name]
+
     try:
         with (
-            dask.config.set({"distributed.nanny.pre-spawn-environ": environment}),
+            dask.config.set({"distributed.nanny.pre-spawn-environ": variables}),
             LocalCluster(
                 n_workers=workers,
                 threads_per_worker=1,
@@ -63,12 +74,11 @@ def local_cluster(workers: int) -> Iterator[Any]:
                 dashboard_address=None,
                 scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
                 memory_limit=0,
-                preload=[LEAVE_CTRL_C],
+                preload=[IGNORE_CTRL_C],
                 silence_logs=logging.CRITICAL,
             ) as cluster,
         ):
+            remove_added()
             yield cluster
-    finally:  # dask sets the workers' variables in this process too
-        for name in os.environ.keys() - before.keys():
-            del os.environ[name]
-        os.environ.update(before)
+    finally:
+        remove_added()  # dask sets them again to replace a worker that died

@@ -1,20 +1,21 @@
-"""Pair each image with its output, and refuse a plan in which any file would be lost."""
+"""Decide what a batch has to do: which outputs are done, which cannot be made, and the rest."""
 
 import os
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from napari_delad.batch import stamps
+from napari_delad.batch import resume
+from napari_delad.batch.paths import OutputPaths
 from napari_delad.batch.report import Outcome, failure
-from napari_delad.batch.targets import Targets
 from napari_delad.device import choose_device
 from napari_delad.errors import InputError, is_warning
 from napari_delad.io.files import scratch_path, scratch_paths
 from napari_delad.io.header import Header
 from napari_delad.io.images import open_images
+from napari_delad.pipeline.calibration import Calibration
 from napari_delad.pipeline.excerpt import Excerpt
 from napari_delad.pipeline.outputs import has_finished_parts
 from napari_delad.pipeline.resolve import Resolver
@@ -30,30 +31,49 @@ class Source(NamedTuple):
     series: int
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Group:
-    """The images of one folder that have the same shape, type and settings."""
+    """What the images of one folder share if they have the same shape, type and metadata."""
 
     name: str
     recipe: Recipe
-    notes: list[str]
-    stamp: str
+    notes: tuple[str, ...]
+    recipe_hash: str
     dtype: str
     pixels: int
     fit_once: bool
-    sources: list[Source] = field(default_factory=list)
-    begun: bool = False
-    """Whether an earlier run has finished any of them."""
 
 
-class Entry(NamedTuple):
+class Task(NamedTuple):
+    """All that a process needs to restore one image. The plan fills in the first six fields."""
+
     source: Source
     target: Path
     stamp: str
     group: Group
+    overwrite: bool
+    done_since: float
+    """An output with this stamp counts as done if it was written at or after this time."""
+    neighbours: Sequence[Source] = ()
+    calibration: Calibration | None = None
+    budget: float | None = None
+    """The bytes that the process may use, unless the recipe says."""
+
+    def is_done(self, earlier: Header) -> bool:
+        """Tell whether the output, whose header is `earlier`, needs no more work."""
+        return earlier.stamp == self.stamp and self.target.stat().st_mtime >= self.done_since
+
+    def failure(self, error: BaseException) -> Outcome:
+        return failure(self.source.path, self.target, error)
 
 
 class Plan:
+    """The work of a batch, as `scan` finds it.
+
+    `settled` has the outcomes that need no work, and `pending` the tasks. `sources` lists all the
+    images of each group, and `resumed` the groups of which an earlier run finished some.
+    """
+
     def __init__(
         self,
         inputs: Sequence[str | Path],
@@ -62,19 +82,21 @@ class Plan:
         options: BatchSettings,
         overwrite_name: str,
     ) -> None:
-        """`overwrite_name` is what messages call the option to overwrite."""
         self._recipe, self._options, self._overwrite_name = recipe, options, overwrite_name
-        self._targets = Targets(inputs, output, recipe, options)
-        self.folder = self._targets.folder
+        self._outputs = OutputPaths(inputs, output, recipe, options)
+        self.folder = self._outputs.folder
         choose_device(recipe.device)
-        self._files_stamp = stamps.files_stamp(recipe)
+        self._files_hash = resume.files_hash(recipe)
         self._groups: dict[tuple[object, ...], Group] = {}
         self.settled: list[Outcome] = []
-        self.pending: list[Entry] = []
+        self.pending: list[Task] = []
+        self.sources: dict[Group, list[Source]] = {}
+        self.resumed: set[Group] = set()
 
-    def look(self) -> Generator[None, None, None]:
+    def scan(self) -> Generator[None, None, None]:
         """Open each input and any earlier output, to sort them into `settled` and `pending`."""
-        for path, first in self._targets.first.items():
+        since = self._done_since()
+        for path, first in self._outputs.first.items():
             yield
             try:
                 images = open_images(path)
@@ -82,23 +104,18 @@ class Plan:
                 self.settled.append(failure(path, first, error))
                 continue
             for series, (pixels, header) in enumerate(images if self.folder else images[:1]):
-                source, target = Source(path, series), self._targets.of(path, series)
+                source, target = Source(path, series), self._outputs.of(path, series)
                 try:
                     group = self._group(path.parent, pixels, header, target, len(images))
-                    stamp = f"{group.stamp}-{stamps.input_stamp(*source)}"
+                    stamp = f"{group.recipe_hash}-{resume.input_hash(*source)}"
                 except (InputError, OSError) as error:
                     self.settled.append(failure(path, target, InputError(error)))
                     continue
-                if self.folder is None and len(images) > 1:
-                    group.notes.append(
-                        f"This is the first of {len(images)} images in the file. With a folder as "
-                        "the output, all are restored."
-                    )
-                group.sources.append(source)
-                self._sort(Entry(source, target, stamp, group))
+                self.sources.setdefault(group, []).append(source)
+                self._sort(Task(source, target, stamp, group, self._options.overwrite, since))
 
-    def since(self) -> float:
-        """From when outputs count as done: for one who overwrites, only an unfinished run's do."""
+    def _done_since(self) -> float:
+        """With `overwrite`, only the outputs of a run that was cut short are kept."""
         if not self._options.overwrite:
             return -inf
         if self.folder is None or not (self.folder / UNFINISHED).exists():
@@ -106,54 +123,59 @@ class Plan:
         return (self.folder / UNFINISHED).stat().st_mtime
 
     def warnings(self) -> list[str]:
-        """Return those of the images that are still to be restored."""
-        groups = dict.fromkeys(entry.group for entry in self.pending)
+        """Return the warnings on the settings of the pending tasks."""
+        groups = dict.fromkeys(task.group for task in self.pending)
         return list(dict.fromkeys(n for group in groups for n in group.notes if is_warning(n)))
 
     def _group(self, folder: Path, pixels: Any, header: Header, target: Path, count: int) -> Group:
-        ours = None if header.recipe is None else Recipe()  # any recipe marks a result alike
+        ours = None if header.recipe is None else Recipe()  # only its presence matters here
         header = replace(header, recipe=ours, stamp=None, origin=None, time_step_s=None)
         key = (folder, pixels.shape, pixels.dtype, header)
         if key not in self._groups:
-            # A lone image may be the recipe's own. Of several, each is looked at in its turn.
-            lone = len(self._targets.first) == 1 and (count == 1 or self.folder is None)
+            # The pixels of a single image are checked now, and those of several in their turn.
+            lone = len(self._outputs.first) == 1 and (count == 1 or self.folder is None)
             cheap = pixels.reads_in_part or pixels.size <= HELD_PIXELS
             excerpt = Excerpt(pixels) if lone and (cheap or self._recipe.image) else None
             resolved = Resolver(self._recipe, pixels.shape, header, excerpt).resolved()
-            recipe, notes = resolved.recipe, list(resolved.notes)
+            recipe, notes = resolved.recipe, tuple(resolved.notes)
+            if self.folder is None and count > 1:
+                notes += (
+                    f"This is the first of {count} images in the file. With a folder as the "
+                    "output, all are restored.",
+                )
             series = recipe.psf.psf_model == "edof" or recipe.ground.background == "rolling"
             once = self._options.fit == "once" or (self._options.fit == "auto" and series)
             dtype = _output_type(self._options.dtype, pixels, target)
-            stamp = stamps.recipe_stamp(recipe, self._files_stamp, dtype, once)
-            self._groups[key] = Group(
-                stamps.digest(key, stamp), recipe, notes, stamp, dtype, pixels.size, once
-            )
+            hashed = resume.recipe_hash(recipe, self._files_hash, dtype, once)
+            name = resume.digest(key, hashed)
+            self._groups[key] = Group(name, recipe, notes, hashed, dtype, pixels.size, once)
         return self._groups[key]
 
-    def _sort(self, entry: Entry) -> None:
-        path, target = entry.source.path, entry.target
-        earlier = stamps.header_of_output(target)
+    def _sort(self, task: Task) -> None:
+        """Add `task` to `settled` or `pending`, by what is already there under its output name."""
+        path, target = task.source.path, task.target
+        earlier = resume.header_of_output(target)
         made_with, _, made_from = (earlier.stamp or "").partition("-")
-        if earlier.stamp == entry.stamp and target.stat().st_mtime >= self.since():
-            entry.group.begun = True
+        if task.is_done(earlier):
+            self.resumed.add(task.group)
             self.settled.append(Outcome(path, target, "kept"))
         elif self._options.overwrite:
-            self.pending.append(entry)
-        elif made_from and made_with != entry.group.stamp:
-            raise self._changed(f"{target} was made", earlier.recipe, entry.group.recipe)
+            self.pending.append(task)
+        elif made_from and made_with != task.group.recipe_hash:
+            raise self._recipe_changed(f"{target} was made", earlier.recipe, task.group.recipe)
         elif os.path.lexists(target):
             why = ", from another input or an earlier state of this one" if made_from else ""
             advice = f"Choose another name, or overwrite it ({self._overwrite_name})."
             message = f"{target} already exists{why}. {advice}"
             self.settled.append(Outcome(path, target, "failed", message=message))
         else:
-            for begun in scratch_paths(target) if entry.group.pixels > HELD_PIXELS else ():
-                if begun != scratch_path(target, entry.stamp) and has_finished_parts(begun):
-                    raise self._changed(f"{target} was begun", None, entry.group.recipe)
-            self.pending.append(entry)
+            for begun in scratch_paths(target) if task.group.pixels > HELD_PIXELS else ():
+                if begun != scratch_path(target, task.stamp) and has_finished_parts(begun):
+                    raise self._recipe_changed(f"{target} was begun", None, task.group.recipe)
+            self.pending.append(task)
 
-    def _changed(self, since: str, old: Recipe | None, new: Recipe) -> InputError:
-        what = stamps.differences(old, new) or (
+    def _recipe_changed(self, since: str, old: Recipe | None, new: Recipe) -> InputError:
+        what = resume.differences(old, new) or (
             "a setting, the PSF or flat field, the output's type, the kind of fit, or the release"
         )
         return InputError(

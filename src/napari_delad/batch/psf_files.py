@@ -1,10 +1,10 @@
-"""Make a PSF and write it to a file."""
+"""The work of `delad psf`: simulate a PSF, or find it from beads or an image, and write it."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from napari_delad.batch.guard import Guard
+from napari_delad.batch.paths import ProtectedFiles
 from napari_delad.errors import InputError
 from napari_delad.image import Array
 from napari_delad.io.header import Header
@@ -13,7 +13,7 @@ from napari_delad.settings.psf import FITTED_SETTING
 from napari_delad.settings.recipe import CHOSEN, Recipe
 
 
-class MadePsf(NamedTuple):
+class PsfFile(NamedTuple):
     psf: Array
     recipe: Recipe
     notes: Sequence[str] = ()
@@ -28,10 +28,10 @@ class MadePsf(NamedTuple):
 def check_output(output: Path, inputs: Sequence[Path | None], recipe: Recipe) -> None:
     check_output_name(output)
     used = (*inputs, recipe.psf.psf_file, recipe.ground.flat_file)
-    Guard([Path(path).absolute() for path in used if path]).check(output)
+    ProtectedFiles([Path(path).absolute() for path in used if path]).check(output)
 
 
-def simulated(recipe: Recipe, planes: int | None) -> MadePsf:
+def simulated(recipe: Recipe, planes: int | None) -> PsfFile:
     from napari_delad.pipeline.given import simulated_by_channel
     from napari_delad.pipeline.resolve import Resolver
 
@@ -44,10 +44,10 @@ def simulated(recipe: Recipe, planes: int | None) -> MadePsf:
     if planes is not None and recipe.psf.psf_model in FITTED_SETTING:
         raise InputError(f"The {recipe.psf.psf_model} PSF is 2D. Leave out --planes.")
     psf = simulated_by_channel(recipe.psf, planes)
-    return MadePsf(psf, recipe, resolved.notes, psf.ndim > (2 if planes is None else 3))
+    return PsfFile(psf, recipe, resolved.notes, psf.ndim > (2 if planes is None else 3))
 
 
-def from_beads(path: Path, recipe: Recipe) -> MadePsf:
+def from_beads(path: Path, recipe: Recipe) -> PsfFile:
     from napari_delad.psf.beads import distil_psf
 
     pixels, header = read_image(path)
@@ -61,11 +61,11 @@ def from_beads(path: Path, recipe: Recipe) -> MadePsf:
     found = distil_psf(pixels)
     widths = " x ".join(f"{width:.2f}" for width in found.fwhm_px)
     note = f"{found.beads_used} of {found.beads_found} beads were used. FWHM: {widths} px."
-    return MadePsf(found.psf, recipe.changed(pixel_um=pixel, z_step_um=step), [note])
+    return PsfFile(found.psf, recipe.changed(pixel_um=pixel, z_step_um=step), [note])
 
 
-def from_image(path: Path, recipe: Recipe) -> MadePsf:
-    """The PSF that a run would use: simulated from the file's optics, fitted, or found blind."""
+def from_image(path: Path, recipe: Recipe) -> PsfFile:
+    """Return the PSF that a run would use: simulated from the optics, fitted, or found blind."""
     from napari_delad.pipeline.api import opened
     from napari_delad.pipeline.calibration import calibrate
     from napari_delad.pipeline.relay import outcome
@@ -81,4 +81,4 @@ def from_image(path: Path, recipe: Recipe) -> MadePsf:
     if found.measures[0].sharp:
         raise InputError(f"No blur was found in {path}.")
     by_channel = found.psf.ndim > len(scene.stack.frame_shape)
-    return MadePsf(found.psf, found.recipe, [*notes, *scene.notes, *found.notes], by_channel)
+    return PsfFile(found.psf, found.recipe, [*notes, *scene.notes, *found.notes], by_channel)

@@ -1,7 +1,4 @@
-"""What a batch tells of itself.
-
-The results table: a row for each output of a folder, for a spreadsheet.
-"""
+"""The progress of a batch, the outcome of each image, and the table that lists the outcomes."""
 
 import csv
 import logging
@@ -46,8 +43,8 @@ COLUMNS = ["input", "output", "status", "seconds", "message"]
 FORMULA_SIGNS = ("=", "+", "-", "@", "\t", "\r")
 
 
-class Table:
-    """Rows are added as they come, so that a kill loses none, and tidied at the end."""
+class ResultsTable:
+    """A CSV file with a row for each output, appended at once so that a kill loses none."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / TABLE_NAME
@@ -84,11 +81,12 @@ class Table:
 
 
 def _write(path: Path, mode: str, rows: Iterable[list[str]]) -> None:
-    """With the mark by which Excel knows UTF-8."""
+    """Write rows with the byte-order mark by which Excel recognises UTF-8."""
     with path.open(mode, encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
         csv.writer(file).writerows(rows)
 
 
 def _as_text(cell: object) -> str:
+    """Quote a cell that a spreadsheet would otherwise run as a formula."""
     text = str(cell)
     return f"'{text}" if text.startswith(FORMULA_SIGNS) else text

@@ -6,23 +6,23 @@ from itertools import islice
 from pathlib import Path
 from time import perf_counter, sleep
 
-from napari_delad.batch.cluster import connected
-from napari_delad.batch.conveyor import Order, restore_files, restore_on_worker
-from napari_delad.batch.plan import UNFINISHED, Entry, Group, Plan
-from napari_delad.batch.report import Outcome, Progress, Table, failure
+from napari_delad.batch.cluster import connect
+from napari_delad.batch.executor import restore_files, restore_on_worker
+from napari_delad.batch.plan import UNFINISHED, Plan, Task
+from napari_delad.batch.report import Outcome, Progress, ResultsTable
 from napari_delad.batch.series import PHASE, Series
 from napari_delad.errors import InputError, WriteError
 from napari_delad.io.files import make_folder, remove_leftovers
-from napari_delad.pipeline.calibration import Calibration
 from napari_delad.pipeline.pool import PULSE_S, Pool
 from napari_delad.pipeline.relay import relayed
 from napari_delad.settings.batch import BatchSettings
 from napari_delad.settings.recipe import Recipe
 
 MOST_FAILED_WRITES = 10  # in a row; after that, going on would only waste the work
-LONGEST_RUN = 32  # of files for one worker, which share their neighbours, PSF and buffers
+MOST_FILES_AT_ONCE = 32  # for one worker, where they share their neighbours, PSF and buffers
+SCANNING = "Looking at the files"
 KILLED = "Each worker that took it was killed. If memory ran out, lower workers or memory_gb."
-Report = tuple[Order, float] | Outcome | None
+Report = tuple[Task, float] | Outcome | None
 
 
 def run_batch(
@@ -33,25 +33,52 @@ def run_batch(
     *,
     overwrite_name: str = "--overwrite",
 ) -> Generator[Progress, None, None]:
-    """Restore files, folders or patterns into `output`. Close the generator to stop.
+    """Restore image files, and write the results into a folder.
 
-    What each file says of itself fills in what the recipe leaves open. Raises `InputError` if
-    nothing can start; a bad file is only an outcome. `overwrite_name` is what messages call the
-    option to overwrite.
+    Outputs that an earlier run made from the same input and recipe are kept. A bad file is
+    reported in its outcome and the rest go on; `InputError` means that the batch itself cannot.
+
+    Parameters
+    ----------
+    inputs : sequence of str or Path
+        Files, folders or glob patterns.
+    output : str or Path
+        A folder or, for one input, a .tif, .zarr or .png file.
+    recipe : Recipe
+        The settings. Each file's metadata fills in what they leave open.
+    options : BatchSettings, optional
+        The output's format and type, whether to overwrite, and the workers.
+    overwrite_name : str
+        What messages call the option to overwrite.
+
+    Yields
+    ------
+    Progress
+        The `phase`, the `progress` from 0 to 1, the `seconds_left` and, whenever an image ends,
+        its `outcome`. Close the generator to stop.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> np.save("frame.npy", np.random.default_rng(0).poisson(100, (32, 32)))
+    >>> recipe = Recipe().changed(method="rl", psf_model="gaussian", sigma_px=1)
+    >>> reports = run_batch(["frame.npy"], "restored", recipe)
+    >>> [(r.outcome.target.name, r.outcome.status) for r in reports if r.outcome]
+    [('frame.ome.tif', 'done')]
     """
     options = options or BatchSettings()
     plan = Plan(inputs, output, recipe, options, overwrite_name)
-    yield from (Progress("Looking at the files", 0) for _ in plan.look())
+    yield from (Progress(SCANNING, 0) for _ in plan.scan())
     yield from (Progress(warning, 0) for warning in plan.warnings())
     with ExitStack() as stack:
         table = None
         if plan.folder is not None:
             make_folder(plan.folder)
-            table = stack.enter_context(closing(Table(plan.folder)))
+            table = stack.enter_context(closing(ResultsTable(plan.folder)))
             with suppress(OSError):  # if it is there, its time stays; a full disk shows later
                 (plan.folder / UNFINISHED).touch(exist_ok=False)
         unwritten, complete = 0, True
-        for progress in stack.enter_context(closing(_carry_out(plan, recipe, options))):
+        for progress in stack.enter_context(closing(_execute(plan, recipe, options))):
             if (outcome := progress.outcome) is not None:
                 unwritten = unwritten + 1 if outcome.unwritable else 0
                 complete &= not outcome.unwritable
@@ -67,75 +94,63 @@ def run_batch(
             (plan.folder / UNFINISHED).unlink(missing_ok=True)
 
 
-def _carry_out(
-    plan: Plan, recipe: Recipe, options: BatchSettings
-) -> Generator[Progress, None, None]:
-    yield from (Progress("Looking at the files", 0, outcome=each) for each in plan.settled)
-    series = {group: Series(group) for group in dict.fromkeys(e.group for e in plan.pending)}
-    calibrations: dict[Group, Calibration | None] = {}
-    pending = plan.pending
-    for group, each in series.items():
-        if group.fit_once and len(group.sources) > 1 and plan.folder is not None:
-            try:
-                search = each.calibration(plan.folder)
-                calibrations[group] = yield from relayed(search, lambda _: Progress(PHASE, 0))
-            except InputError as error:
-                for entry in filter(lambda entry: entry.group is group, pending):
-                    yield Progress(
-                        PHASE, 0, outcome=failure(entry.source.path, entry.target, error)
-                    )
-                pending = [entry for entry in pending if entry.group is not group]
-    stamps = {entry.target: entry.stamp for entry in pending}
-    remove_leftovers(stamps | {each.target: "" for each in plan.settled if each.status == "kept"})
-    if not pending:
-        yield Progress("Done", 1, 0)
-        return
-
-    with connected(options) as pool:
-        while pool is not None and not pool.size():
-            yield Progress("Waiting for workers", 0)
-            sleep(PULSE_S)
-        since = plan.since()
-        budget = None if pool is None else pool.budget()
-
-        def order(entry: Entry) -> Order:
-            source, target, stamp, group = entry
-            return Order(
-                source,
-                target,
-                stamp,
-                options.overwrite,
-                group.dtype,
-                group.recipe,
-                group.notes,
-                series[group].neighbours(source),
-                calibrations.get(group),
-                since,
-                budget,
-            )
-
-        reports: Generator[Report, None, None]
-        if pool is None or len(pending) < max(pool.size(), 2):
-            reports = restore_files(map(order, pending), recipe, pool)
-        else:
-            reports = _on_workers(map(order, pending), len(pending), pool)
-        with closing(reports):
-            yield from _timed(reports, {entry.target: entry.group.pixels for entry in pending})
-    if pool is not None:
-        remove_leftovers(stamps)  # of a worker that was killed
+def _execute(plan: Plan, recipe: Recipe, options: BatchSettings) -> Generator[Progress, None, None]:
+    yield from (Progress(SCANNING, 0, outcome=each) for each in plan.settled)
+    tasks = yield from _with_series(plan)
+    partial = {task.target: task.stamp for task in tasks}
+    remove_leftovers(partial | {each.target: "" for each in plan.settled if each.status == "kept"})
+    if tasks:
+        with connect(options) as pool:
+            while pool is not None and not pool.size():
+                yield Progress("Waiting for workers", 0)
+                sleep(PULSE_S)
+            budget = None if pool is None else pool.budget()
+            budgeted = (task._replace(budget=budget) for task in tasks)
+            reports: Generator[Report, None, None]
+            if pool is None or len(tasks) < max(pool.size(), 2):
+                reports = restore_files(budgeted, recipe, pool)
+            else:
+                reports = _on_workers(budgeted, len(tasks), pool)
+            with closing(reports):
+                yield from _timed(reports, {task.target: task.group.pixels for task in tasks})
+        if pool is not None:
+            remove_leftovers(partial)  # of a worker that was killed
     yield Progress("Done", 1, 0)
 
 
-def _on_workers(orders: Iterator[Order], count: int, pool: Pool) -> Generator[Report, None, None]:
-    def runs() -> Iterator[tuple[list[Order]]]:
-        """Shorter towards the end, so that all workers finish together."""
+def _with_series(plan: Plan) -> Generator[Progress, None, list[Task]]:
+    """Return the pending tasks, each with its neighbours and its series' calibration."""
+    calibrations = dict.fromkeys(task.group for task in plan.pending)
+    series = {group: Series(group, plan.sources[group]) for group in calibrations}
+    for group in list(series):
+        if group.fit_once and len(plan.sources[group]) > 1 and plan.folder is not None:
+            try:
+                steps = series[group].calibration(plan.folder, group in plan.resumed)
+                calibrations[group] = yield from relayed(steps, lambda _: Progress(PHASE, 0))
+            except InputError as error:
+                del series[group]
+                failed = (task.failure(error) for task in plan.pending if task.group is group)
+                yield from (Progress(PHASE, 0, outcome=outcome) for outcome in failed)
+    return [
+        task._replace(
+            neighbours=series[task.group].neighbours(task.source),
+            calibration=calibrations[task.group],
+        )
+        for task in plan.pending
+        if task.group in series
+    ]
+
+
+def _on_workers(tasks: Iterator[Task], count: int, pool: Pool) -> Generator[Report, None, None]:
+    def chunks() -> Iterator[tuple[list[Task]]]:
+        """Deal out fewer files towards the end, so that all workers finish together."""
         left = count
         while left:
-            length = min(-(-left // (3 * max(pool.size(), 1))), LONGEST_RUN)
+            length = min(-(-left // (3 * max(pool.size(), 1))), MOST_FILES_AT_ONCE)
             left -= length
-            yield (list(islice(orders, length)),)
+            yield (list(islice(tasks, length)),)
 
-    for finished in pool.as_finished(restore_on_worker, runs()):
+    for finished in pool.as_finished(restore_on_worker, chunks()):
         if finished is None:
             yield None
         elif (error := finished[1].exception()) is None:
@@ -143,11 +158,11 @@ def _on_workers(orders: Iterator[Order], count: int, pool: Pool) -> Generator[Re
         else:
             if type(error).__name__ == "KilledWorker":
                 error = InputError(KILLED)
-            yield from (failure(each.source.path, each.target, error) for each in finished[0][0])
+            yield from (each.failure(error) for each in finished[0][0])
 
 
 def _timed(reports: Iterator[Report], sizes: dict[Path, int]) -> Iterator[Progress]:
-    """The time left is from the pace of this run, so what an earlier one did does not count."""
+    """Add the time left, from the pace of this run. `sizes` has the pixels of each output."""
     total, count, ended = sum(sizes.values()), len(sizes), 0
     began, done, skipped = perf_counter(), 0.0, 0.0
     shares: dict[Path, float] = {}

@@ -1,4 +1,8 @@
-"""Tell, from an output alone, whether it was made from this input with this recipe."""
+"""Tell, from an output alone, whether it was made from this input with this recipe.
+
+An output's header holds a stamp, "<recipe hash>-<input hash>". A rerun keeps the outputs whose
+stamps match, which is how a batch resumes.
+"""
 
 import hashlib
 import os
@@ -15,8 +19,8 @@ from napari_delad.pipeline.given import read_given
 from napari_delad.pipeline.resolve import Resolver
 from napari_delad.settings.recipe import Recipe
 
-# These say where the work is done, not what comes of it.
-CIRCUMSTANCES = ("device", "memory_gb")
+# These say where the work is done, and may change between the runs of one batch.
+HARDWARE_SETTINGS = ("device", "memory_gb")
 SAMPLED_BYTES = 2**16
 
 
@@ -24,8 +28,8 @@ def digest(*things: object) -> str:
     return hashlib.sha256(ascii(things).encode()).hexdigest()[:12]
 
 
-def files_stamp(recipe: Recipe) -> str:
-    """For the release, and for the pixels and the voxel size of the files that the recipe uses."""
+def files_hash(recipe: Recipe) -> str:
+    """Hash the release, and the pixels and voxel size of the PSF and the flat field."""
     given = read_given(recipe.psf.model_copy(update={"psf_spacing_um": None}))
     background = Resolver(recipe, None).values["background"]
     flat = read_flat(recipe.ground.model_copy(update={"background": background}))
@@ -36,24 +40,27 @@ def files_stamp(recipe: Recipe) -> str:
     return digest(version("napari-delad"), contents, steps)
 
 
-def recipe_stamp(recipe: Recipe, *others: object) -> str:
+def recipe_hash(recipe: Recipe, *others: object) -> str:
     settings = {
         name: value.to_text() if isinstance(value, StoredArray) else value
         for name, value in recipe.flat().items()
-        if name not in CIRCUMSTANCES + FILE_SETTINGS
+        if name not in HARDWARE_SETTINGS + FILE_SETTINGS
     }
     return digest(settings, *others)
 
 
-def input_stamp(path: Path, series: int) -> str:
+def input_hash(path: Path, series: int) -> str:
+    """Hash an input's name, size and time, and the bytes in its middle."""
     files = [each for each in path.rglob("*") if each.is_file()] if path.is_dir() else [path]
     states = [each.stat() for each in files]
     newest = max((state.st_mtime_ns for state in states), default=0)
-    return digest(path.name, series, sum(state.st_size for state in states), newest, _middle(path))
+    return digest(
+        path.name, series, sum(state.st_size for state in states), newest, _middle_hash(path)
+    )
 
 
-def _middle(path: Path) -> bytes:
-    """Copies and archives give different files the same time."""
+def _middle_hash(path: Path) -> bytes:
+    """Tell apart files of one size that a copy or an archive gave the same time."""
     if path.is_dir():
         return b""
     with path.open("rb") as file:
@@ -62,7 +69,7 @@ def _middle(path: Path) -> bytes:
 
 
 def header_of_output(target: Path) -> Header:
-    """Empty if there is no such output, or it cannot be read."""
+    """Read an earlier output's header, which is empty if the file is missing or unreadable."""
     try:
         return read_header(target) if os.path.lexists(target) else Header()
     except InputError:
@@ -70,12 +77,12 @@ def header_of_output(target: Path) -> Header:
 
 
 def differences(old: Recipe | None, new: Recipe) -> str:
-    """Name the settings that differ, bar those that a run fills in."""
+    """Name the settings that differ, except those that a run fills in."""
     before = {} if old is None else old.flat()
     return ", ".join(
         f"{name} was {before[name]} and is {value}"
         for name, value in new.flat().items()
         if before.get(name, value) != value
         and value not in (None, "auto")
-        and name not in CIRCUMSTANCES
+        and name not in HARDWARE_SETTINGS
     )

@@ -1,0 +1,136 @@
+"""Restore files one after another, while the next is read and the last is written."""
+
+import shutil
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import chain, pairwise
+from time import perf_counter
+
+from napari_delad.batch.plan import Task
+from napari_delad.batch.report import Outcome
+from napari_delad.batch.resume import header_of_output
+from napari_delad.batch.series import ImageCache
+from napari_delad.events import Result
+from napari_delad.io.files import claimed, make_folder, remove_leftovers, scratch_path
+from napari_delad.io.header import Header
+from napari_delad.io.images import publish, write_image
+from napari_delad.pipeline.calibration import Calibration
+from napari_delad.pipeline.excerpt import Excerpt
+from napari_delad.pipeline.job import Job
+from napari_delad.pipeline.outputs import (
+    JOURNAL,
+    DiskStore,
+    MemoryStore,
+    has_finished_parts,
+    result_header,
+)
+from napari_delad.pipeline.pool import Pool
+from napari_delad.pipeline.resolve import Resolved
+from napari_delad.pipeline.survey import HELD_PIXELS
+from napari_delad.settings.recipe import Recipe
+
+
+def restore_files(
+    tasks: Iterable[Task], recipe: Recipe, pool: Pool | None = None
+) -> Generator[tuple[Task, float] | Outcome, None, None]:
+    """Yield the progress of the current task, from 0 to 1, and the outcome of each.
+
+    With a `pool`, its workers solve the tiles. An output is locked until it has been written.
+    """
+    cache = ImageCache(recipe, lazy=pool is not None)
+    with ExitStack() as lock, ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
+        opened = ((task, reader.submit(_prepare, task, cache)) for task in tasks)
+        writing: list[Future[Outcome]] = []
+        for current, _ in pairwise(chain(opened, [None])):
+            assert current is not None
+            (task, prepared), began = current, perf_counter()
+            try:
+                job, header = prepared.result()
+                lock.enter_context(claimed(task.target))
+                for step in job.steps(_of_image(task.calibration, job), pool, task.budget):
+                    yield task, step.progress
+                    if writing and writing[0].done():
+                        yield writing.pop().result()
+                assert step.snapshot is not None
+                result = step.snapshot()
+            except Exception as error:
+                lock.close()
+                yield _failure(task, error)
+                continue
+            yield from _wait_for(writing)
+            writing.append(writer.submit(_write, task, job, result, header, began, lock.pop_all()))
+            if isinstance(job.store, DiskStore):  # its blocks must not share the budget with tiles
+                yield from _wait_for(writing)
+        yield from _wait_for(writing)
+
+
+def restore_on_worker(tasks: Sequence[Task]) -> list[Outcome]:
+    """Restore some files, skipping any that a worker finished before it was killed."""
+    done = [task for task in tasks if task.is_done(header_of_output(task.target))]
+    reports = restore_files((task for task in tasks if task not in done), tasks[0].group.recipe)
+    return [
+        *(Outcome(task.source.path, task.target, "done") for task in done),
+        *(report for report in reports if isinstance(report, Outcome)),
+    ]
+
+
+def _of_image(calibration: Calibration | None, job: Job) -> Calibration | None:
+    """A series' calibration, whose recipe now belongs to one of its images."""
+    if calibration is None:
+        return None
+    return replace(calibration, recipe=calibration.recipe.of_image(job.recipe.image))
+
+
+def _failure(task: Task, error: Exception) -> Outcome:
+    """Report a failure under the output's own name, and remove a partial output that is empty."""
+    outcome = task.failure(error)
+    begun = scratch_path(task.target, task.stamp)
+    if (begun / JOURNAL).exists() and not has_finished_parts(begun):
+        remove_leftovers({task.target: ""})
+    return outcome._replace(message=outcome.message.replace(str(begun), str(task.target)))
+
+
+def _wait_for(writing: list[Future[Outcome]]) -> Iterator[Outcome]:
+    while writing:
+        yield writing.pop().result()
+
+
+def _prepare(task: Task, cache: ImageCache) -> tuple[Job, Header]:
+    make_folder(task.target.parent)
+    scene, header = cache.scene(task.source, task.neighbours, task.group.recipe)
+    header = replace(header, stamp=task.stamp)
+    resolved = Resolved(task.group.recipe, task.group.notes).with_pixels(
+        Excerpt(scene.image), header
+    )
+    recipe, notes = resolved.recipe, resolved.notes
+    if scene.image.size > HELD_PIXELS:
+        store = DiskStore(scratch_path(task.target, task.stamp), header, task.group.dtype)
+        return Job(scene, recipe, notes, store), header
+    if task.calibration is not None:
+        task.calibration.apply_to(scene)
+    if not cache.lazy:
+        scene.channels[0].frame(scene.channels[0].frames[0]).prepare()
+    return Job(scene, recipe, notes, MemoryStore(False, task.group.dtype)), header
+
+
+def _write(
+    task: Task, job: Job, result: Result, header: Header, began: float, lock: ExitStack
+) -> Outcome:
+    store, target = job.store, task.target
+    try:
+        if isinstance(store, DiskStore) and target.suffix.lower() == ".zarr":
+            publish(store.path, target, task.overwrite)
+            (target / JOURNAL).unlink()
+        else:
+            header = result_header(header, result.recipe, result.image.shape)
+            write_image(result.image, target, header, task.overwrite)
+            if isinstance(store, DiskStore):
+                shutil.rmtree(store.path, ignore_errors=True)
+    except Exception as error:
+        return _failure(task, error)
+    finally:
+        lock.close()
+    notes = " ".join([*result.notes, *store.rounding.notes()])
+    return Outcome(task.source.path, target, "done", perf_counter() - began, notes)
