@@ -10,7 +10,7 @@ from simulated import bell, blocks, blurred
 from napari_delad import deconvolve
 from napari_delad.gui import layers
 from napari_delad.gui.files import read_layers
-from napari_delad.io import canvas
+from napari_delad.io import ome_zarr
 from napari_delad.pipeline.outputs import DiskStore
 
 PSF = bell((5, 5), 1)
@@ -22,7 +22,7 @@ SETTINGS = {"method": "fast", "iterations": 4, "refinement": 0, "memory_gb": 0.0
 @pytest.fixture(autouse=True)
 def _small_limits(monkeypatch):
     monkeypatch.setattr(layers, "MOST_LOADED_PIXELS", 200**2)
-    monkeypatch.setattr(canvas, "COARSEST_SIDE", 100)
+    monkeypatch.setattr(ome_zarr, "COARSEST_SIDE", 100)
 
 
 @pytest.fixture

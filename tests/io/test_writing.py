@@ -12,9 +12,9 @@ import zarr
 from PIL import Image
 
 from napari_delad import InputError
-from napari_delad.io import canvas
 from napari_delad.io import lazy as blocks
-from napari_delad.io.files import written_whole
+from napari_delad.io import ome_zarr
+from napari_delad.io.atomic import atomic_write
 from napari_delad.io.header import Header
 from napari_delad.io.images import open_image, read_header, read_image, write_image
 from napari_delad.settings.recipe import Recipe
@@ -132,7 +132,7 @@ def test_a_folder_of_other_files_is_never_replaced(path):
 
 def test_a_failed_write_leaves_the_old_image_and_no_scraps(path):
     write_image(image("YX"), path, Header())
-    with pytest.raises(InputError, match="No space"), written_whole(path, True) as scratch:
+    with pytest.raises(InputError, match="No space"), atomic_write(path, True) as scratch:
         scratch.mkdir()
         (scratch / "chunk").touch()
         raise OSError(28, "No space left on device")
@@ -171,8 +171,8 @@ class Metered:
 @pytest.mark.parametrize("axes", ["ZYX", "YXS", "XCY"])
 def test_a_lazy_image_is_read_once_and_in_blocks(path, monkeypatch, axes):
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 200)
-    monkeypatch.setattr(canvas, "PLANE_CHUNK", {"Y": 4, "X": 8})
-    monkeypatch.setattr(canvas, "VOLUME_CHUNK", {"Z": 2, "Y": 4, "X": 4})
+    monkeypatch.setattr(ome_zarr, "PLANE_CHUNK", {"Y": 4, "X": 8})
+    monkeypatch.setattr(ome_zarr, "VOLUME_CHUNK", {"Z": 2, "Y": 4, "X": 4})
     lazy = Metered(image(axes))
     write_image(lazy, path, Header(axes))
     np.testing.assert_array_equal(read_image(path).pixels, lazy.values)

@@ -13,7 +13,7 @@ from napari_delad.batch.report import Outcome
 from napari_delad.batch.resume import header_of_output
 from napari_delad.batch.series import ImageCache
 from napari_delad.events import Result
-from napari_delad.io.files import claimed, make_folder, remove_leftovers, scratch_path
+from napari_delad.io.atomic import locked, make_folder, remove_leftovers, scratch_path
 from napari_delad.io.header import Header
 from napari_delad.io.images import publish, write_image
 from napari_delad.pipeline.calibration import Calibration
@@ -48,7 +48,7 @@ def restore_files(
             (task, prepared), began = current, perf_counter()
             try:
                 job, header = prepared.result()
-                lock.enter_context(claimed(task.target))
+                lock.enter_context(locked(task.target))
                 for step in job.steps(_of_image(task.calibration, job), pool, task.budget):
                     yield task, step.progress
                     if writing and writing[0].done():

@@ -12,7 +12,7 @@ from napari_delad.batch.paths import OutputPaths
 from napari_delad.batch.report import Outcome, failure
 from napari_delad.device import choose_device
 from napari_delad.errors import InputError, is_warning
-from napari_delad.io.files import scratch_path, scratch_paths
+from napari_delad.io.atomic import scratch_path, scratch_paths
 from napari_delad.io.header import Header
 from napari_delad.io.images import open_images
 from napari_delad.pipeline.calibration import Calibration

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from napari_delad.errors import InputError, WriteError
-from napari_delad.io.files import written_whole
+from napari_delad.io.atomic import atomic_write
 
 
 class Outcome(NamedTuple):
@@ -76,7 +76,7 @@ class ResultsTable:
             self._rewrite()
 
     def _rewrite(self) -> None:
-        with written_whole(self._path, overwrite=True) as scratch:
+        with atomic_write(self._path, overwrite=True) as scratch:
             _write(scratch, "w", [COLUMNS, *self._rows.values()])
 
 

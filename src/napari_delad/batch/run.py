@@ -12,7 +12,7 @@ from napari_delad.batch.plan import UNFINISHED, Plan, Task
 from napari_delad.batch.report import Outcome, Progress, ResultsTable
 from napari_delad.batch.series import PHASE, Series
 from napari_delad.errors import InputError, WriteError
-from napari_delad.io.files import make_folder, remove_leftovers
+from napari_delad.io.atomic import make_folder, remove_leftovers
 from napari_delad.pipeline.pool import PULSE_S, Pool
 from napari_delad.pipeline.relay import relayed
 from napari_delad.settings.batch import BatchSettings

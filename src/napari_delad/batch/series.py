@@ -21,7 +21,7 @@ from napari_delad.cache import Cache
 from napari_delad.errors import InputError
 from napari_delad.events import Step
 from napari_delad.image import Array, StoredArray, binned, filled
-from napari_delad.io.files import written_whole
+from napari_delad.io.atomic import atomic_write
 from napari_delad.io.header import Header
 from napari_delad.io.images import open_image
 from napari_delad.pipeline.calibration import Calibration, calibrate
@@ -115,7 +115,7 @@ class Series:
             notes=found.notes,
             estimated=found.estimated,
         )
-        with written_whole(path, overwrite=True) as scratch:
+        with atomic_write(path, overwrite=True) as scratch:
             scratch.write_text(saved.model_dump_json(), encoding="utf-8")
         return found
 

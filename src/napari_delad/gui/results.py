@@ -203,7 +203,7 @@ class ResultStore:
 
         This is for the GUI's thread, so that the layer is never drawn from a name that has gone.
         """
-        from napari_delad.io.canvas import Canvas
+        from napari_delad.io.ome_zarr import OmeZarrWriter
 
         try:
             self.path = self.path.rename(self._free(STORE_SUFFIX))
@@ -211,7 +211,7 @@ class ResultStore:
             raise InputError(
                 f"The result is complete, but {self.path} could not be renamed: {error.strerror}."
             ) from error
-        return list(Canvas.reopen(self.path).levels)
+        return list(OmeZarrWriter.reopen(self.path).levels)
 
     def _free(self, suffix: str) -> Path:
         stems = (self._stem + (f"_{number}" if number > 1 else "") for number in count(1))

@@ -229,7 +229,7 @@ class MonitoredRun:
     def start(self) -> Generator[RunUpdate | None, None, None]:
         """Started again, a run with a destination skips what is already there."""
         # Imported in the worker, so that opening a dock does not wait for torch.
-        from napari_delad.io.files import make_folder
+        from napari_delad.io.atomic import make_folder
         from napari_delad.pipeline.job import Job
         from napari_delad.pipeline.outputs import DiskStore
         from napari_delad.pipeline.scene import Scene

@@ -19,13 +19,13 @@ from napari_delad.image import (
     check_pixels,
     check_size,
 )
-from napari_delad.io.files import put_in_place, written_whole
+from napari_delad.io.atomic import atomic_write, put_in_place
 from napari_delad.io.header import Header
 from napari_delad.io.lazy import LazyPixels, reading
 from napari_delad.io.series import Series, check_stored_size
 
 TIFF_SUFFIXES = (".tif", ".tiff")
-WRITERS = dict.fromkeys(TIFF_SUFFIXES, "tiff") | {".zarr": "canvas", ".png": "pictures"}
+WRITERS = dict.fromkeys(TIFF_SUFFIXES, "tiff") | {".zarr": "ome_zarr", ".png": "pictures"}
 VENDOR_READERS = {".nd2": "nikon", ".czi": "zeiss", ".lif": "leica", ".dv": "deltavision"}
 READERS = (
     dict.fromkeys(TIFF_SUFFIXES, "tiff")
@@ -111,7 +111,7 @@ def write_image(
     source: Any = pixels if sliceable else as_array(pixels)
     check_stored_size(source.shape, path)
     check_pixels(source.shape, source.dtype, "image")
-    with written_whole(path, overwrite) as scratch:
+    with atomic_write(path, overwrite) as scratch:
         _module(WRITERS[_suffix(path)]).write(source, scratch, header)
 
 

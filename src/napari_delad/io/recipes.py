@@ -17,7 +17,7 @@ import tomli_w
 
 from napari_delad.errors import InputError
 from napari_delad.image import StoredArray
-from napari_delad.io.files import written_whole
+from napari_delad.io.atomic import atomic_write
 from napari_delad.settings.effects import why_unused
 from napari_delad.settings.psf import BY_CHANNEL
 from napari_delad.settings.recipe import FIELDS, Origin, Recipe, with_preset
@@ -105,7 +105,7 @@ def _with_origins(recipe: Recipe, written: dict[str, Any], table: Any) -> Recipe
 
 def save_recipe(recipe: Recipe, path: str | Path, overwrite: bool = False) -> None:
     try:
-        with written_whole(Path(path), overwrite) as scratch:
+        with atomic_write(Path(path), overwrite) as scratch:
             scratch.write_text(recipe_to_toml(with_absolute_paths(recipe)), encoding="utf-8")
     except UnicodeEncodeError as error:
         raise InputError("The recipe names a file whose path is not UTF-8. Rename it.") from error

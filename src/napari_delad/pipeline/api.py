@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from napari_delad.errors import InputError
 from napari_delad.events import Result, Step
 from napari_delad.image import as_source
-from napari_delad.io.files import written_whole
+from napari_delad.io.atomic import atomic_write
 from napari_delad.io.header import Header
 from napari_delad.io.images import open_image
 from napari_delad.io.recipes import RecipeSource, combined
@@ -86,7 +86,7 @@ def opened(image: ImageSource) -> tuple[Any, Header | None]:
 def _written(
     scene: Scene, recipe: Recipe, notes: Sequence[str], header: Header, out: Path
 ) -> Iterator[Step]:
-    with written_whole(out, overwrite=False) as scratch:
+    with atomic_write(out, overwrite=False) as scratch:
         store = DiskStore(scratch, replace(header, stamp=None))
         for step in Job(scene, recipe, notes, store).steps():
             if step.progress < 1:

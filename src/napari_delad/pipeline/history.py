@@ -12,7 +12,7 @@ from PIL import Image
 
 from napari_delad.events import Result
 from napari_delad.image import Array
-from napari_delad.io.files import written_whole
+from napari_delad.io.atomic import atomic_write
 
 BUDGET_BYTES = 512 * 2**20
 MOST_ENTRIES = 200
@@ -61,7 +61,7 @@ def write_gif(frames: Sequence[Array], limits: Sequence[float], path: Path) -> N
         pictures.append(picture)
     durations = [GIF_FRAME_MS] * len(pictures)
     durations[0] = durations[-1] = GIF_HOLD_MS
-    with written_whole(path, overwrite=True) as scratch:
+    with atomic_write(path, overwrite=True) as scratch:
         pictures[0].save(
             scratch, "GIF", save_all=True, append_images=pictures[1:], duration=durations, loop=0
         )

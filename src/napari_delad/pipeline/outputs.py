@@ -109,14 +109,14 @@ class DiskStore:
 
     def begin(self, stack: Stack, recipe: Recipe) -> None:
         # Imported here so that a run in memory does not wait for zarr.
-        from napari_delad.io.canvas import Canvas
+        from napari_delad.io.ome_zarr import OmeZarrWriter
 
         self._header = result_header(self._header, recipe, stack.shape)
         if (self.path / JOURNAL).exists():
-            self.canvas = Canvas.reopen(self.path)
+            self.canvas = OmeZarrWriter.reopen(self.path)
             self._finished = set((self.path / JOURNAL).read_text("ascii").splitlines())
         else:
-            self.canvas = Canvas(self.path, stack.shape, self.rounding.dtype, self._header)
+            self.canvas = OmeZarrWriter(self.path, stack.shape, self.rounding.dtype, self._header)
         self._record("")
 
     def has(self, place: Box) -> bool:

@@ -201,7 +201,7 @@ def _work(
     # Imported in the worker, so that opening a dock does not wait for torch.
     from napari_delad.batch.report import TABLE_NAME
     from napari_delad.batch.run import run_batch
-    from napari_delad.io.files import make_folder
+    from napari_delad.io.atomic import make_folder
     from napari_delad.io.images import WRITERS
 
     settings, box = recipe(), f'tick "{BatchSettings.model_fields["overwrite"].title}"'

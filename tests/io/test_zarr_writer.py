@@ -10,10 +10,10 @@ import pytest
 import zarr
 
 from napari_delad import InputError
-from napari_delad.io import canvas as canvas_module
-from napari_delad.io.canvas import Canvas
+from napari_delad.io import ome_zarr
 from napari_delad.io.header import Header
 from napari_delad.io.images import read_header, read_image, read_pyramids, write_image
+from napari_delad.io.ome_zarr import OmeZarrWriter
 from napari_delad.settings.recipe import Recipe
 
 SIZES = {"T": 2, "C": 2, "Z": 5, "Y": 21, "X": 38, "S": 3}
@@ -21,9 +21,9 @@ SIZES = {"T": 2, "C": 2, "Z": 5, "Y": 21, "X": 38, "S": 3}
 
 @pytest.fixture(autouse=True)
 def small_levels(monkeypatch):
-    monkeypatch.setattr(canvas_module, "COARSEST_SIDE", 10)
-    monkeypatch.setattr(canvas_module, "PLANE_CHUNK", {"Y": 16, "X": 16})
-    monkeypatch.setattr(canvas_module, "VOLUME_CHUNK", {"Z": 4, "Y": 16, "X": 32})
+    monkeypatch.setattr(ome_zarr, "COARSEST_SIDE", 10)
+    monkeypatch.setattr(ome_zarr, "PLANE_CHUNK", {"Y": 16, "X": 16})
+    monkeypatch.setattr(ome_zarr, "VOLUME_CHUNK", {"Z": 4, "Y": 16, "X": 32})
 
 
 @pytest.fixture
@@ -45,11 +45,11 @@ def halved(pixels, axes):
 @pytest.mark.parametrize("axes", ["YX", "XZY", "CYXS", "TYTX"])
 def test_boxes_at_any_alignment_make_the_whole_pyramid(path, axes):
     pixels = image(axes)
-    canvas = Canvas(path, pixels.shape, "float32", Header(axes))
-    shown = pickle.loads(pickle.dumps(canvas.levels))
+    writer = OmeZarrWriter(path, pixels.shape, "float32", Header(axes))
+    shown = pickle.loads(pickle.dumps(writer.levels))
     cuts = [(slice(n // 2 | 1, None), slice(0, n // 2 | 1)) for n in pixels.shape]
     for box in product(*cuts):
-        canvas[box] = pixels[box]
+        writer[box] = pixels[box]
     (pyramid,) = read_pyramids(path)
     assert len(shown) == 3
     for level, read in zip(shown, pyramid.levels, strict=True):
@@ -67,54 +67,54 @@ def test_coarse_levels_of_integers_are_rounded_and_lie_on_the_finest(path):
     assert (scale["scale"], shift["translation"]) == ([1, 1], [1.25, 2.25])
 
 
-def test_a_full_disk_spares_earlier_boxes_and_the_canvas_goes_on(path, monkeypatch):
+def test_a_full_disk_spares_earlier_boxes_and_the_writer_goes_on(path, monkeypatch):
     pixels, header = image("CYX"), Header("CYX", channel_names=("a", "b"))
     pixels[0, 0, :2], pixels[1, 0, 0] = (np.nan, 500), -3
-    canvas = Canvas(path, pixels.shape, pixels.dtype, header)
-    canvas[:, :7] = pixels[:, :7]
+    writer = OmeZarrWriter(path, pixels.shape, pixels.dtype, header)
+    writer[:, :7] = pixels[:, :7]
 
     def full(*_):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(InputError, match=r"a\.zarr.*No space"):
         patch.setattr(Path, "replace", full)
-        canvas[:, 7:] = pixels[:, 7:]
+        writer[:, 7:] = pixels[:, 7:]
     scrap = path / "0/c/0/0/0.abc.partial"
     scrap.write_bytes(b"left by a kill")
 
-    canvas = Canvas.reopen(path)
-    np.testing.assert_array_equal(canvas.levels[0][:, :7], pixels[:, :7])
-    assert not np.any(canvas.levels[0][:, 7:]) and not scrap.exists()
-    canvas[:, 7:] = pixels[:, 7:]
+    writer = OmeZarrWriter.reopen(path)
+    np.testing.assert_array_equal(writer.levels[0][:, :7], pixels[:, :7])
+    assert not np.any(writer.levels[0][:, 7:]) and not scrap.exists()
+    writer[:, 7:] = pixels[:, 7:]
     assert read_header(path) == header
-    canvas.describe(final := replace(header, stamp="done", recipe=Recipe(), pixel_um=0.1))
+    writer.describe(final := replace(header, stamp="done", recipe=Recipe(), pixel_um=0.1))
     np.testing.assert_array_equal(read_image(path).pixels, pixels)
     assert read_header(path) == final
     first, second = zarr.open_group(path, mode="r").attrs["ome"]["omero"]["channels"]
     assert (first["window"]["max"], second["window"]["min"]) == (500, -3)
 
 
-def test_a_canvas_replaces_nothing_and_reopens_only_its_own(path):
+def test_a_writer_replaces_nothing_and_reopens_only_its_own(path):
     zarr.create_group(path)
     with pytest.raises(InputError, match="already exists"):
-        Canvas(path, (4, 4), "uint8", Header())
+        OmeZarrWriter(path, (4, 4), "uint8", Header())
     with pytest.raises(InputError, match="not a result"):
-        Canvas.reopen(path)
+        OmeZarrWriter.reopen(path)
     with pytest.raises(InputError, match="missing"):
-        Canvas.reopen(path.with_name("missing.zarr"))
+        OmeZarrWriter.reopen(path.with_name("missing.zarr"))
     assert list(path.parent.iterdir()) == [path]
 
 
 def test_axes_of_length_one_stay_in_the_levels_and_floats_are_not_cut_to_integers(path):
-    canvas = Canvas(path, (1, 1, 30), "uint8", Header("ZYX"))
-    assert [level.shape for level in canvas.levels] == [(1, 1, 30), (1, 1, 15), (1, 1, 8)]
+    writer = OmeZarrWriter(path, (1, 1, 30), "uint8", Header("ZYX"))
+    assert [level.shape for level in writer.levels] == [(1, 1, 30), (1, 1, 15), (1, 1, 8)]
     with pytest.raises(TypeError, match="rounded"):
-        canvas[:, :, :] = np.full((1, 1, 30), 300.5)
+        writer[:, :, :] = np.full((1, 1, 30), 300.5)
 
 
 def test_wider_integers_never_wrap_around(path):
-    canvas = Canvas(path, (2, 2), "uint8", Header())
-    canvas[:] = np.uint16(255)
+    writer = OmeZarrWriter(path, (2, 2), "uint8", Header())
+    writer[:] = np.uint16(255)
     with pytest.raises(InputError, match="0 to 255"):
-        canvas[:] = np.uint16(300)
-    np.testing.assert_array_equal(canvas.levels[0], 255)
+        writer[:] = np.uint16(300)
+    np.testing.assert_array_equal(writer.levels[0], 255)

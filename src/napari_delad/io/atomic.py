@@ -12,7 +12,7 @@ from napari_delad.errors import InputError, WriteError
 
 
 @contextmanager
-def written_whole(path: Path, overwrite: bool) -> Iterator[Path]:
+def atomic_write(path: Path, overwrite: bool) -> Iterator[Path]:
     """Yield a scratch path beside `path`, which takes its place if the block succeeds."""
     scratch = scratch_path(path, uuid4().hex)
     try:
@@ -43,7 +43,7 @@ def scratch_paths(path: Path) -> list[Path]:
 
 
 @contextmanager
-def claimed(path: Path) -> Iterator[None]:
+def locked(path: Path) -> Iterator[None]:
     """Keep other runs from working on `path`. The system ends the claim of one that is killed."""
     # Imported here so that reading a recipe does not wait for it.
     from filelock import FileLock, Timeout
@@ -70,7 +70,7 @@ def remove_leftovers(spared_tags: Mapping[Path, str]) -> None:
         for scratch in list(folder.glob(".*.*.part")):
             path = owners.get(folder / f".{scratch.name.split('.')[1]}..part")
             if path is not None and scratch != scratch_path(path, spared_tags[path]):
-                with suppress(InputError), claimed(path):
+                with suppress(InputError), locked(path):
                     if scratch != scratch_path(path, "lock"):
                         _remove(scratch)
 
