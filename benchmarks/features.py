@@ -19,7 +19,7 @@ from skimage import data
 from skimage.restoration import richardson_lucy
 
 from napari_delad import Recipe, deconvolve, estimate_background, simulate_psf
-from napari_delad.background.correct import flat_fielding, rolling_background
+from napari_delad.background.correct import flat_field_correction, rolling_background
 from napari_delad.io.header import Header
 from napari_delad.io.images import read_image, write_image
 from napari_delad.pipeline.fitting import missing_width
@@ -159,7 +159,7 @@ def _backgrounds(frame: np.ndarray) -> Iterator[Feature]:
     grey, flat = frame.astype(np.float32), estimate_background(frame)
     yield Feature(
         "flat field",
-        lambda: flat_fielding(flat, grey.shape).applied(grey, ()),
+        lambda: flat_field_correction(flat, grey.shape).applied(grey, ()),
         frame.shape,
         peer=("NumPy's division", partial(np.divide, grey, flat)),
     )

@@ -5,7 +5,7 @@ from scipy import ndimage
 from simulated import bell, rms
 
 from napari_delad import InputError, deconvolve, estimate_background
-from napari_delad.background.correct import usual_level
+from napari_delad.background.correct import median_level
 from napari_delad.background.wavelet import lowest_band
 
 
@@ -51,7 +51,7 @@ def test_the_papers_recipe_stays_under_half_the_root_of_the_image():
 def test_the_usual_level_is_the_median_and_leaves_the_frame_alone(shape):
     frame = np.random.default_rng(0).random(shape)
     frame.flags.writeable = False
-    assert usual_level(frame) == np.median(frame)
+    assert median_level(frame) == np.median(frame)
 
 
 def test_a_flat_field_divides_out_vignetting():

@@ -11,7 +11,8 @@ from scipy.special import j1
 from torch.nn.functional import avg_pool2d
 
 from napari_delad.model.differences import power
-from napari_delad.model.noise import Periodogram, Statistics
+from napari_delad.model.noise import SpectrumStatistics, measure_noise
+from napari_delad.model.spectrum import Periodogram
 from napari_delad.psf import shapes
 from napari_delad.solvers.delad.network import Inputs, general_conditions
 from training.loop import Batch, periodic_step, train
@@ -33,7 +34,7 @@ class Exposure(NamedTuple):
     grain: float
     """The width over which the noise is correlated."""
     mean: float
-    statistics: Statistics
+    statistics: SpectrumStatistics
     conditions: list[float]
     least: float
 
@@ -90,7 +91,7 @@ def expose(scene: np.ndarray, glowing: bool, rng: Generator) -> Exposure:
     grain = rng.uniform(0.3, 0.55) * (rng.random() < 0.15)
     light = fftconvolve(np.pad(scene, len(true) // 2, "reflect"), true, "valid")
     frame = noisy(light, gain, read_noise, grain, rng).astype(np.float32)
-    statistics = Periodogram([frame]).statistics(model)
+    statistics = measure_noise(Periodogram([frame]), model)
     least = 0.25 * (statistics.noise**2 + statistics.misfit**2) ** 0.5 * statistics.detail
     least = min(least, 0.1 * float(np.mean((frame - scene) ** 2)))
     conditions = general_conditions(statistics, float(np.linalg.norm(model)))

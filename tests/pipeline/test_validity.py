@@ -8,7 +8,8 @@ from scipy import ndimage
 from simulated import bell, blocks, blurred, rms
 
 from napari_delad import deconvolve
-from napari_delad.model.noise import Periodogram
+from napari_delad.model.noise import measure_noise
+from napari_delad.model.spectrum import Periodogram
 from napari_delad.model.validity import least_shoulder
 from napari_delad.pipeline import survey
 from napari_delad.pipeline.stack import Stack
@@ -67,7 +68,7 @@ def test_a_frame_too_large_to_hold_gets_the_same_mask(monkeypatch):
 def test_missing_regions_do_not_lower_the_measured_noise():
     image = np.random.default_rng(0).normal(0.5, 0.02, (200, 200))
     missing = np.indices(image.shape)[1] < 90
-    found = Periodogram([np.where(missing, 0.5, image)], [missing]).statistics(PSF)
+    found = measure_noise(Periodogram([np.where(missing, 0.5, image)], [missing]), PSF)
     assert found.noise == pytest.approx(0.02, rel=0.05)
 
 

@@ -5,7 +5,7 @@ import pytest
 from scipy import ndimage
 from simulated import bell, blocks, blurred
 
-from napari_delad.model.camera import measure_camera, photon_limited
+from napari_delad.model.noise import measure_camera, photon_limited
 from napari_delad.psf.measure import measure_core
 
 PSF = bell((11, 11), 1.5)

@@ -9,7 +9,7 @@ from scipy import fft, ndimage
 from skimage.metrics import structural_similarity
 
 from napari_delad.model.differences import pairs
-from napari_delad.model.noise import Statistics
+from napari_delad.model.noise import SpectrumStatistics
 from napari_delad.model.operators import Convolution
 from napari_delad.settings.recipe import Recipe
 from napari_delad.solvers import patches
@@ -129,7 +129,7 @@ def test_loss_matches_autograd(shape):
 def prior(request, monkeypatch):
     monkeypatch.setattr(patches, "HOST_BLOCK", 1000)
     blur = blur_for(request.param)
-    return blur, patches.Patches(blur, Statistics(0.01, 0.005, 0.2, 1.7, 2, 0.3), Recipe())
+    return blur, patches.Patches(blur, SpectrumStatistics(0.01, 0.005, 0.2, 1.7, 2, 0.3), Recipe())
 
 
 def test_the_patch_prior_matches_scipys_cosine_transform(prior):

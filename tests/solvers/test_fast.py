@@ -8,7 +8,7 @@ from scipy.signal import fftconvolve
 from simulated import bell, blocks, blurred
 
 from napari_delad import Recipe, deconvolve, simulate_psf
-from napari_delad.model.noise import Statistics
+from napari_delad.model.noise import SpectrumStatistics
 from napari_delad.model.operators import Convolution
 from napari_delad.solvers import admm, empty, prior
 from napari_delad.solvers.problem import Problem
@@ -22,7 +22,10 @@ def test_admm_reaches_the_least_squares_solution(floor, monkeypatch):
     y = blurred(blocks((8, 9)), psf, noise=8) / 255
     missing = np.zeros(y.shape, bool)
     missing[3, 4] = True
-    blur, statistics = Convolution(torch.tensor(psf), y.shape), Statistics(0.05, 0, 0.2, 1.5, 1, 0)
+    blur, statistics = (
+        Convolution(torch.tensor(psf), y.shape),
+        SpectrumStatistics(0.05, 0, 0.2, 1.5, 1, 0),
+    )
     problem = Problem(
         torch.tensor(y),
         torch.tensor(missing),

@@ -8,7 +8,8 @@ from PIL import Image
 from simulated import bell, blocks, blurred, gain_db
 
 from napari_delad import deconvolve, simulate_psf
-from napari_delad.model.noise import Periodogram
+from napari_delad.model.noise import measure_noise
+from napari_delad.model.spectrum import Periodogram
 
 SCENE = blocks((160, 160))
 
@@ -16,14 +17,14 @@ SCENE = blocks((160, 160))
 @given(st.floats(0.002, 0.05), st.floats(1, 3), st.integers(0, 99))
 def test_the_noise_is_measured_within_a_tenth(noise, sigma, seed):
     psf = bell((21, 21), sigma)
-    statistics = Periodogram([blurred(SCENE / 255, psf, noise, seed)]).statistics(psf)
+    statistics = measure_noise(Periodogram([blurred(SCENE / 255, psf, noise, seed)]), psf)
     assert statistics.noise == pytest.approx(noise, rel=0.1)
     assert statistics.misfit < noise / 2
 
 
 def test_a_wrong_psf_shows_as_misfit():
     image = blurred(SCENE / 255, np.eye(5) / 5, 0.002)
-    statistics = Periodogram([image]).statistics(simulate_psf("defocus", radius_px=6))
+    statistics = measure_noise(Periodogram([image]), simulate_psf("defocus", radius_px=6))
     assert statistics.misfit > statistics.noise
 
 

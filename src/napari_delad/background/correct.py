@@ -19,13 +19,13 @@ DIMMEST_LIGHT = 0.02  # of the usual level; dividing by less would only show noi
 class Correction:
     """What is done to a frame, fixed on all of it so that any part can be corrected alone."""
 
-    ground: Callable[[Box], Array]
+    background: Callable[[Box], Array]
     level: float
     """Where the ground is put."""
     divides: bool
 
     def applied(self, grey: Array, box: Box) -> Array:
-        ground = self.ground(box)
+        ground = self.background(box)
         if not self.divides:
             return np.asarray(grey - ground + np.float32(self.level))
         gain = np.maximum(ground, np.float32(DIMMEST_LIGHT * self.level))
@@ -33,7 +33,9 @@ class Correction:
         return np.asarray(np.multiply(grey, gain, out=gain if gain.shape == grey.shape else None))
 
 
-def evening(ground: Callable[[Box], Array], level: float, dark: bool, low: float) -> Correction:
+def background_correction(
+    ground: Callable[[Box], Array], level: float, dark: bool, low: float
+) -> Correction:
     """Put bright objects on a ground of zero, and dark objects on an evenly lit one.
 
     Dark objects absorb a share of the light that reaches them, so the ground divides, unless the
@@ -42,14 +44,14 @@ def evening(ground: Callable[[Box], Array], level: float, dark: bool, low: float
     return Correction(ground, level if dark else 0, dark and low >= 0 and level > 0)
 
 
-def flat_fielding(flat: Array, shape: tuple[int, ...]) -> Correction:
+def flat_field_correction(flat: Array, shape: tuple[int, ...]) -> Correction:
     """Divide by an image of the empty field, keeping its usual grey level."""
     if flat.shape != shape[-flat.ndim :]:
         raise InputError(
             f"The flat field has shape {flat.shape}, but the image's frames have {shape}. "
             "Take it with the same camera settings."
         )
-    level = usual_level(flat)
+    level = median_level(flat)
     if not level > 0:
         raise InputError("The flat field is mostly zero or negative. Use the lit, empty field.")
     return Correction(partial(part_of, flat), level, divides=True)
@@ -59,7 +61,7 @@ def part_of(array: Array, box: Box) -> Array:
     return array[box[-array.ndim :]]
 
 
-def usual_level(frame: Array, missing: Array | None = None) -> float:
+def median_level(frame: Array, missing: Array | None = None) -> float:
     """The median of a finite frame, thinned, without its `missing` pixels."""
     values = thinned(frame).flatten()
     if missing is not None and not thinned(missing).all():
@@ -79,17 +81,17 @@ STRIP = 2**15  # pixels of each frame that are sorted together, within the proce
 KEPT_RANKS = (0.4, 0.85)
 
 
-def ground_level(frame: Array, dark: bool) -> float:
+def illumination_level(frame: Array, dark: bool) -> float:
     """A level that scales with the light, even if a dark object covers most of the frame."""
-    return float(np.quantile(thinned(frame), 0.9)) if dark else usual_level(frame)
+    return float(np.quantile(thinned(frame), 0.9)) if dark else median_level(frame)
 
 
 def flicker_gain(frame: Array, level: float, dark: bool) -> float | None:
-    """What brings a neighbour's `ground_level` to `level`, or None if it is blank."""
+    """What brings a neighbour's `illumination_level` to `level`, or None if it is blank."""
     sparse = filled(thinned(frame).astype(np.float32))
     if np.ptp(sparse) == 0:
         return None
-    own = ground_level(sparse, dark)
+    own = illumination_level(sparse, dark)
     return level / own if dark and own > 0 and level > 0 else 1.0
 
 

@@ -28,7 +28,7 @@ def clear_water(
     return _ground(_restored(coarse, psf, factor), levels, rounds, seen)
 
 
-def without_animals(common: Array, psf: Array, levels: int, rounds: int) -> tuple[Array, Array]:
+def large_shadows(common: Array, psf: Array, levels: int, rounds: int) -> tuple[Array, Array]:
     """Find large shadows in what neighbouring frames have in `common`, since they are no dirt.
 
     Return, binned by `BIN`, the clear water and the share to which it should take their place.

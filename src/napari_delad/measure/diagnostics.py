@@ -17,8 +17,8 @@ from skimage.metrics import structural_similarity
 
 from napari_delad.errors import InputError
 from napari_delad.image import MOST_FRAME_PIXELS, Array, check_size, filled, whole_box
-from napari_delad.model.noise import Periodogram
 from napari_delad.model.operators import Convolution
+from napari_delad.model.spectrum import Periodogram
 from napari_delad.pipeline.scene import Scene
 from napari_delad.pipeline.stack import Index, Stack, luma
 

@@ -9,7 +9,7 @@ from napari_delad.cache import Cache
 from napari_delad.device import MACHINE_SHARE, choose_device, default_budget, device_budget
 from napari_delad.errors import InputError
 from napari_delad.image import Array, Shape, StoredArray, box_shape, whole_box
-from napari_delad.model.noise import Statistics
+from napari_delad.model.noise import SpectrumStatistics
 from napari_delad.model.operators import COMPACT, padding
 from napari_delad.pipeline.survey import HELD_PIXELS
 from napari_delad.pipeline.tiling import Tile, least_reach, reach, smallest_tile, split
@@ -22,7 +22,9 @@ CROWDED_PIXELS = 2**16  # up to this, spare room on the grid costs more time tha
 
 
 class Tiler:
-    def __init__(self, engine: Method, psf: Array, statistics: Statistics, kept: Cache) -> None:
+    def __init__(
+        self, engine: Method, psf: Array, statistics: SpectrumStatistics, kept: Cache
+    ) -> None:
         self._engine, self._psf, self._statistics, self._kept = engine, psf, statistics, kept
         self._padding = padding(torch.from_numpy(psf), engine.tight, engine.aligned)
         self._least = least_reach(psf)

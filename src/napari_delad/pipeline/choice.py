@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from napari_delad.image import Array, binned
-from napari_delad.model.camera import Camera, photon_limited
-from napari_delad.model.noise import Statistics
+from napari_delad.model.noise import Camera, SpectrumStatistics, photon_limited
 from napari_delad.pipeline.channel import Channel
 from napari_delad.psf.measure import SHAKEN, is_halo, lopsidedness
 from napari_delad.settings.methods import DeladSettings, FastSettings
@@ -53,7 +52,9 @@ def choose_method(channel: Channel, psf: Array, recipe: Recipe) -> Choice:
     return Choice(RIVALS[int(gains.argmax())], reason)
 
 
-def evidence(plane: Array, psf: Array, statistics: Statistics, camera: Camera) -> list[float]:
+def evidence(
+    plane: Array, psf: Array, statistics: SpectrumStatistics, camera: Camera
+) -> list[float]:
     """Numbers that describe a scaled plane's spectrum, noise, PSF and sparsity."""
     thin = plane[(slice(None, None, 1 + min(plane.shape) // 512),) * 2]
     light = np.sort(binned(thin, min(4, *thin.shape)), axis=None)

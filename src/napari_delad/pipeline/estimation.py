@@ -10,7 +10,7 @@ import torch
 
 from napari_delad.events import Result, Step
 from napari_delad.image import Array
-from napari_delad.model.camera import Camera
+from napari_delad.model.noise import Camera
 from napari_delad.pipeline.fitting import fit_width
 from napari_delad.pipeline.known import known_psf
 from napari_delad.pipeline.scene import Scene
@@ -83,7 +83,7 @@ def find_psf(
     else:
         return _no_blur(scene)
     camera = channel.gauge.camera(kernel(step), None)
-    doubt = step.misfit / noise * _noise_on_objects(camera, scaled)
+    doubt = step.noise_inflation * _noise_on_objects(camera, scaled)
     return FoundPsf(kernel(step), doubt=doubt, settings=fitted, notes=notes)
 
 

@@ -9,12 +9,13 @@ from napari_delad.background.wavelet import objects_are_dark
 from napari_delad.errors import InputError
 from napari_delad.events import Step
 from napari_delad.image import Array
+from napari_delad.model.noise import measure_noise
+from napari_delad.model.spectrum import best_width, width_score
 from napari_delad.pipeline.channel import Channel
 from napari_delad.pipeline.halo import voted_radius
 from napari_delad.pipeline.relay import outcome, relayed
 from napari_delad.pipeline.scene import Scene
 from napari_delad.psf.build import build_psf
-from napari_delad.psf.fit import SpectrumScore, best_width
 from napari_delad.settings.psf import FITTED_SETTING
 from napari_delad.settings.recipe import FIELDS, Recipe
 from napari_delad.solvers.delad.radius import first_guess
@@ -48,10 +49,10 @@ def fit_width(scene: Scene, recipe: Recipe) -> Generator[Step, None, Fit | None]
         return periodogram.transfer(build_psf(recipe.psf.model_copy(update={name: width})))
 
     periodogram = channel.gauge.periodogram
-    statistics = periodogram.statistics(None)
+    statistics = measure_noise(periodogram, None)
     if statistics.detail <= 0.06 * statistics.noise and statistics.slope < 2:
         return None
-    score = SpectrumScore(periodogram.power, periodogram.k2, transfer)
+    score = width_score(periodogram.power, periodogram.k2, transfer)
     widest = min(periodogram.shape) / (24 if model == "gaussian" else 8)
     width = _rounded((yield from _reported(best_width(score, SHARP[model] / 2, widest, 1.1))))
     note = f"{FIELDS[name].title} fitted to the image: {width:g}."

@@ -10,15 +10,15 @@ import numpy as np
 
 from napari_delad.background.correct import (
     Correction,
-    evening,
-    flat_fielding,
+    background_correction,
+    flat_field_correction,
     flicker_gain,
-    ground_level,
+    illumination_level,
+    median_level,
     part_of,
     rolling_background,
-    usual_level,
 )
-from napari_delad.background.water import BIN, clear_water, without_animals
+from napari_delad.background.water import BIN, clear_water, large_shadows
 from napari_delad.background.wavelet import binned_background, binning, enlarged, wavelet_levels
 from napari_delad.errors import InputError
 from napari_delad.image import Array, Box, binned, filled, whole_box
@@ -72,7 +72,7 @@ class Frame:
         solved = self._lighting.settings.background in ("wavelet", "rolling")
         if solved and self._through_a_sweep and self.correction is not None:
             return self.correction.level
-        return float(np.median([usual_level(patch.grey, patch.missing) for patch in self.samples]))
+        return float(np.median([median_level(patch.grey, patch.missing) for patch in self.samples]))
 
     def under(self, shoulder: float, halo: Array | None) -> "Frame":
         """The same frame, with its spikes and its ground judged by other optics."""
@@ -148,27 +148,31 @@ class Frame:
         if self.survey.blank or lighting.settings.background == "none":
             return None
         if lighting.flat is not None:
-            return flat_fielding(lighting.flat, self.shape)
+            return flat_field_correction(lighting.flat, self.shape)
         if lighting.settings.background == "rolling":
             probe = self.survey.samples[-1]
             grey = self._finite(self.raw.read(probe), probe)
-            common = self._rolling(probe, ground_level(grey, self._dark))
+            common = self._rolling(probe, illumination_level(grey, self._dark))
             if self._through_a_sweep and self.raw.held:
                 return self._dirt_and_water(grey, common(probe))
-            return evening(common, usual_level(grey), self._dark, low)
+            return background_correction(common, median_level(grey), self._dark, low)
         if self._through_a_sweep and lighting.settings.background == "wavelet":
             factor = BIN if self.raw.held else max(BIN, binning(self.shape, lighting.settings))
             rounds = lighting.settings.wavelet_rounds
             water = self._clear_water(coarse := self._binned(factor), factor, rounds)
-            if self.raw.held and usual_level(coarse / water.clip(1e-12)) < CROWDED:
+            if self.raw.held and median_level(coarse / water.clip(1e-12)) < CROWDED:
                 factor //= 2  # the gaps between the objects of a bloom are small
                 water = self._clear_water(self._binned(factor), factor, rounds)
-            return evening(partial(enlarged, water, factor), usual_level(water), True, low)
+            return background_correction(
+                partial(enlarged, water, factor), median_level(water), True, low
+            )
         factor = binning(self.shape, lighting.settings)
         coarse = self._binned(factor)
         for plane in coarse.reshape(-1, *coarse.shape[-2:]):
             plane[:] = binned_background(plane, factor, self._dark, lighting.settings)
-        return evening(partial(enlarged, coarse, factor), usual_level(coarse), self._dark, low)
+        return background_correction(
+            partial(enlarged, coarse, factor), median_level(coarse), self._dark, low
+        )
 
     def _clear_water(self, coarse: Array, factor: int, rounds: int) -> Array:
         halo, seen = self._lighting.halo, None
@@ -186,13 +190,15 @@ class Frame:
         assert halo is not None
         if (outside := self._outside(box)) is not None:
             common = np.where(outside, grey, common)
-        water, share = without_animals(common, halo, self._levels(BIN), 1)
+        water, share = large_shadows(common, halo, self._levels(BIN), 1)
         if share.any():
             common += (enlarged(water, BIN, box) - common) * enlarged(share, BIN, box)
         ratio = binned(grey, BIN) / np.maximum(binned(common, BIN), 0.02 * water.max())
         own = self._clear_water(ratio, BIN, rounds=0)
         common *= enlarged(own, BIN, box)
-        return evening(partial(part_of, common), usual_level(water * own), True, self.survey.low)
+        return background_correction(
+            partial(part_of, common), median_level(water * own), True, self.survey.low
+        )
 
     def _binned(self, factor: int) -> Array:
         coarse = np.empty((*self.shape[:-2], *(n // factor for n in self.shape[-2:])), np.float32)

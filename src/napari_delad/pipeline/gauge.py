@@ -8,11 +8,18 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from napari_delad.background.correct import ground_level
+from napari_delad.background.correct import illumination_level
 from napari_delad.cache import Cache
 from napari_delad.image import Array, StoredArray
-from napari_delad.model.camera import Camera, measure_camera
-from napari_delad.model.noise import BAND_K2, Periodogram, Statistics, noise_bands
+from napari_delad.model.noise import (
+    BAND_K2,
+    Camera,
+    SpectrumStatistics,
+    measure_camera,
+    measure_noise,
+    noise_bands,
+)
+from napari_delad.model.spectrum import Periodogram
 from napari_delad.model.validity import Patch
 from napari_delad.settings.recipe import Recipe
 
@@ -21,7 +28,7 @@ from napari_delad.settings.recipe import Recipe
 ALIKE, UNLIKE = 6, 18
 # A frame keeps its channel's weights if this share of the lit blocks keeps its contrast.
 STEADY_SHARE, STEADY_CHANGE, LIT_DEVIATIONS, BLOCKS = 0.25, 1.3, 3, 16
-T = TypeVar("T", Statistics, Camera)
+T = TypeVar("T", SpectrumStatistics, Camera)
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,7 @@ class Measures:
     """What a channel's frames are restored by."""
 
     scale: Scale
-    statistics: Statistics
+    statistics: SpectrumStatistics
     camera: Camera | None
     """None where no engine needs it."""
     sharp: bool = False
@@ -113,20 +120,22 @@ class Gauge:
         """Deep shadows have less noise than the water, and are left out."""
         found = []
         for patch in self._patches:
-            shaded = patch.grey < ground_level(patch.grey, dark=True) / 2
+            shaded = patch.grey < illumination_level(patch.grey, dark=True) / 2
             unobserved = patch.unobserved
             found.append(
                 noise_bands(patch.grey, shaded if unobserved is None else shaded | unobserved)
             )
         return tuple(float(band) / abs(self.scale.span) for band in np.median(found, 0))
 
-    def statistics(self, psf: Array | None, noise: float | None, doubt: float = 1) -> Statistics:
+    def statistics(
+        self, psf: Array | None, noise: float | None, doubt: float = 1
+    ) -> SpectrumStatistics:
         """Measure the frames for this PSF.
 
         A `noise` in grey levels overrides the measured one. With an uncertain PSF, the noise and
         misfit together are taken to be at least `doubt` times the noise.
         """
-        statistics = self.periodogram.statistics(psf, self._sparse)
+        statistics = measure_noise(self.periodogram, psf, self._sparse)
         if noise is not None:
             noise = max(noise / abs(self.scale.span), 1e-5)
             statistics = replace(statistics, noise=noise, misfit=0, bands=(noise,) * len(BAND_K2))

@@ -16,7 +16,7 @@ from napari_delad.device import (
 )
 from napari_delad.errors import InputError
 from napari_delad.image import Array, Box, StoredArray, box_shape, whole_box
-from napari_delad.model.camera import Camera
+from napari_delad.model.noise import Camera
 from napari_delad.model.operators import Convolution
 from napari_delad.pipeline.budget import Tiler
 from napari_delad.pipeline.frame import Frame

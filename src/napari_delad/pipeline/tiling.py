@@ -13,7 +13,7 @@ from scipy import fft
 
 from napari_delad.image import Array, Box, Shape, box_shape, whole_box
 from napari_delad.io.lazy import cells
-from napari_delad.model.noise import Statistics
+from napari_delad.model.noise import SpectrumStatistics
 from napari_delad.model.operators import ALIGNMENT
 
 LEAST_CORE = 16
@@ -118,7 +118,7 @@ def least_reach(psf: Array) -> list[int]:
     return [k // 2 + SPARE for k in psf.shape]
 
 
-def reach(psf: Array, statistics: Statistics) -> list[int]:
+def reach(psf: Array, statistics: SpectrumStatistics) -> list[int]:
     """On each axis, how far the Wiener filter rings. A blur with zeros rings for many widths.
 
     A volume's filter is looked at from three sides.

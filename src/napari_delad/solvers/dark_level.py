@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d
 
 from napari_delad.image import Box, box_shape, whole_box
-from napari_delad.model.camera import Camera
+from napari_delad.model.noise import Camera
 
 POOL_SIDE = 3  # so that noise and dead pixels do not count as dark parts
 TILT_GAIN = 2

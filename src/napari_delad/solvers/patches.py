@@ -15,7 +15,7 @@ from math import exp, pi, prod
 import torch
 from torch import Tensor
 
-from napari_delad.model.noise import USUAL_SLOPE, Statistics
+from napari_delad.model.noise import USUAL_SLOPE, SpectrumStatistics
 from napari_delad.model.operators import Convolution
 from napari_delad.settings.recipe import Recipe
 from napari_delad.solvers.problem import WATCHED_PIXELS
@@ -35,7 +35,7 @@ class Patches:
     the frame to the opposite one. Each row of them is a matrix, so a thread keeps to its own.
     """
 
-    def __init__(self, blur: Convolution, statistics: Statistics, recipe: Recipe) -> None:
+    def __init__(self, blur: Convolution, statistics: SpectrumStatistics, recipe: Recipe) -> None:
         like, ndim = blur.otf.real, len(blur.grid)
         self._grid, side = blur.grid, SIDE[ndim]
         index = torch.arange(side).to(like)
@@ -107,7 +107,7 @@ class Patches:
         return self._buffers[number, : prod(shape)].view(shape)
 
 
-def _weights(orders: Tensor, side: int, statistics: Statistics) -> tuple[Tensor, Tensor]:
+def _weights(orders: Tensor, side: int, statistics: SpectrumStatistics) -> tuple[Tensor, Tensor]:
     """Return each lambda, up to a factor, and A over calm^2. docs/methods.md tells of the fit."""
     variance = statistics.noise**2 + statistics.misfit**2
     correlated = statistics.misfit**2 / variance

@@ -10,8 +10,7 @@ from math import inf
 from torch import Tensor
 
 from napari_delad.image import Box
-from napari_delad.model.camera import Camera
-from napari_delad.model.noise import Statistics
+from napari_delad.model.noise import Camera, SpectrumStatistics
 from napari_delad.model.operators import LAYER_MARGIN, Convolution, padding
 
 SMOOTHINGS = 2
@@ -54,7 +53,7 @@ class Problem:
     clipped_below: bool
     """Whether beyond means below, as it does in an inverted frame."""
     blur: Convolution
-    statistics: Statistics
+    statistics: SpectrumStatistics
     floor: float
     ceiling: float
     """The scene lies between `floor` and `ceiling`; either may be infinite."""

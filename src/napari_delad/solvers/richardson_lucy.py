@@ -31,8 +31,7 @@ from math import exp, sqrt
 import torch
 from torch import Tensor
 
-from napari_delad.model.camera import Camera, photon_limited
-from napari_delad.model.noise import USUAL_SLOPE, Statistics
+from napari_delad.model.noise import USUAL_SLOPE, Camera, SpectrumStatistics, photon_limited
 from napari_delad.model.operators import SlabBlur
 from napari_delad.psf.measure import Core
 from napari_delad.settings.recipe import Recipe
@@ -90,7 +89,7 @@ def make_plan(problem: Problem, recipe: Recipe) -> Plan:
     )
 
 
-def _pull(camera: Camera, statistics: Statistics, photons: float) -> float:
+def _pull(camera: Camera, statistics: SpectrumStatistics, photons: float) -> float:
     """The penalty's greatest slope, its weight times its knee, where a photon counts as 1."""
     widths = camera.core.widths
     width = min(widths[-1], WIDEST) / USUAL_WIDTH

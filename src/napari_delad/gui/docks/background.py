@@ -147,12 +147,12 @@ def _split(
 ) -> Generator[BackgroundView, None, None]:
     # Imported in the worker, so that opening a dock does not wait for SciPy.
     from napari_delad.background.correct import (
-        evening,
-        flat_fielding,
+        background_correction,
+        flat_field_correction,
         flicker_gain,
-        ground_level,
+        illumination_level,
+        median_level,
         rolling_background,
-        usual_level,
     )
     from napari_delad.background.wavelet import objects_are_dark, wavelet_background
     from napari_delad.pipeline.flat import read_flat
@@ -165,16 +165,16 @@ def _split(
     if (flat := read_flat(recipe.ground)) is not None:
         depth = [axes.find("Z")] if "Z" in axes[: len(at)] and recipe.stacks == "volume" else []
         frame = tuple(given.data.shape[axis] for axis in (*depth, len(at), len(at) + 1))
-        whole = flat_fielding(flat, frame)
+        whole = flat_field_correction(flat, frame)
         planes = (slice(start[axis], start[axis] + 1) for axis in depth)
-        ground = whole.ground((*planes, *crop.box[-2:])).reshape(plane.shape)
+        ground = whole.background((*planes, *crop.box[-2:])).reshape(plane.shape)
         correction = replace(whole, ground=ground.__getitem__)
     elif dark and (swept := _under_a_sweep(greys, at, recipe)) is not None:
-        ground = swept.ground(whole_box(plane.shape))
+        ground = swept.background(whole_box(plane.shape))
         correction = replace(swept, ground=ground.__getitem__)
     else:
         if recipe.ground.background == "rolling":
-            level, own = usual_level(plane), ground_level(plane, dark)
+            level, own = median_level(plane), illumination_level(plane, dark)
             others = (greys[index] for index in np.ndindex(greys.shape[:-2]) if index != at)
             lit = [(each, gain) for each in others if (gain := flicker_gain(each, own, dark))]
             if len(lit) < 2:
@@ -186,8 +186,8 @@ def _split(
             ground = rolling_background(frames, gains, dark)
         else:
             ground = wavelet_background(plane, "dark" if dark else "bright", recipe.ground)
-            level = usual_level(ground)
-        correction = evening(ground.__getitem__, level, dark, plane.min())
+            level = median_level(ground)
+        correction = background_correction(ground.__getitem__, level, dark, plane.min())
     yield BackgroundView(ground, lambda box: correction.applied(plane[box], box), dark, start)
 
 

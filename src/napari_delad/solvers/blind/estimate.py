@@ -45,8 +45,8 @@ class KernelStep:
     """Whether a level has just ended, and is fine enough to restore the image with."""
     blur_found: bool
     """Meaningful on the last step: whether the image gives evidence of this very kernel."""
-    misfit: float
-    """The deviation of the noise that a restoration should assume."""
+    noise_inflation: float
+    """How many times the noise a restoration should allow for."""
     mild_sigma: float | None = None
     """Set if no kernel is evident, but the image gains by a restoration with this Gaussian."""
 
@@ -63,9 +63,9 @@ def estimate_kernel(
     `valid` is False where `observed` holds a guess, `noise` is a lower bound on the deviation of
     the noise, and `start` is a PSF to refine.
     """
-    step = KernelStep(observed.new_ones(1, 1), 0, 0, False, False, noise)
+    step = KernelStep(observed.new_ones(1, 1), 0, 0, False, False, 1)
     if min(observed.shape) >= LEAST_SIDE:
-        step = yield from _Search(observed, valid, settings, start, step).run()
+        step = yield from _Search(observed, valid, settings, start, step, noise).run()
     yield replace(step, progress=1, usable=True)
 
 
@@ -79,6 +79,7 @@ class _Search:
         settings: HsSettings,
         start: Tensor | None,
         step: KernelStep,
+        noise: float,
     ) -> None:
         self.step, self.formula = step, settings.formula
         side, size = min(observed.shape), settings.psf_size
@@ -94,7 +95,7 @@ class _Search:
         self.regions = informative_regions(observed, valid, edge_side, EDGE_REGIONS)
         wide = informative_regions(observed, valid, SPECTRUM_SIDE, SPECTRUM_REGIONS)
         self.spectrum, self.large = Spectrum(wide), observed.numel() > SPECTRUM_SIDE**2
-        self.noise = max(step.misfit, self.spectrum.noise_floor())
+        self.noise = max(noise, self.spectrum.noise_floor())
 
     def run(self) -> Generator[KernelStep, None, KernelStep]:
         best, spectrum = self.step, self.spectrum
@@ -138,7 +139,7 @@ class _Search:
 
     def _accepted(self, kernel: Tensor, misfit: float) -> KernelStep:
         doubt = hypot(1, misfit / self.noise)
-        return replace(self.step, kernel=kernel, blur_found=True, misfit=doubt * self.step.misfit)
+        return replace(self.step, kernel=kernel, blur_found=True, noise_inflation=doubt)
 
     def _optical(self, rings: Rings) -> Generator[KernelStep, None, KernelStep]:
         fits = []

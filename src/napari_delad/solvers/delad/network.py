@@ -25,7 +25,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from napari_delad.image import Array
-from napari_delad.model.noise import BAND_K2, USUAL_SLOPE, Statistics
+from napari_delad.model.noise import BAND_K2, USUAL_SLOPE, SpectrumStatistics
 
 STAGES, CONDITIONS = 4, 6
 WIDTHS = {"general": 32, "edof": 24}
@@ -180,7 +180,7 @@ OUTLINE_STEP = 0.1  # the detail of an EDOF scene, as a share of the light
 LEAST_EDOF_NOISE = 5e-4
 
 
-def general_conditions(statistics: Statistics, psf_norm: float) -> list[float]:
+def general_conditions(statistics: SpectrumStatistics, psf_norm: float) -> list[float]:
     """Describe the spectrum and the PSF by numbers that stay within the range of the training."""
     variance = statistics.noise**2 + statistics.misfit**2
     numbers = [
