@@ -26,8 +26,8 @@ from napari_delad.pipeline.fitting import missing_width
 from napari_delad.pipeline.preview import preview
 from napari_delad.pipeline.scene import Scene
 from napari_delad.psf.beads import distil_psf
+from napari_delad.samples.fluorescence import simulate_volume
 from napari_delad.samples.plankton import simulate_plankton
-from napari_delad.samples.volume import simulate_volume
 from napari_delad.settings.recipe import PRESETS
 
 OPTICS = {"na": 1.3, "n_immersion": 1.515, "wavelength_nm": 590}

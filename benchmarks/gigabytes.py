@@ -11,7 +11,7 @@ from benchmarks.command import watch
 from benchmarks.report import Row
 from napari_delad import simulate_psf
 from napari_delad.io.images import open_image
-from napari_delad.samples.volume import OPTICS, simulate_volume
+from napari_delad.samples.fluorescence import OPTICS, simulate_volume
 
 SHAPE, BUDGET_GB = (240, 2048, 2048), 2
 # The first iterations take all the memory that any will, and a whole run would take an hour.

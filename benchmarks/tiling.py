@@ -11,8 +11,8 @@ from benchmarks.cases import DATA, levin
 from benchmarks.report import Row
 from napari_delad import deconvolve, simulate_psf
 from napari_delad.io.images import read_image
+from napari_delad.samples.fluorescence import simulate_volume
 from napari_delad.samples.plankton import simulate_plankton
-from napari_delad.samples.volume import simulate_volume
 from napari_delad.solvers.methods import METHODS
 
 RIM = 32

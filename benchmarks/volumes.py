@@ -24,7 +24,7 @@ from benchmarks.cases import DATA, volume_psnr
 from benchmarks.report import Row, seconds
 from napari_delad import deconvolve, gibson_lanni, iterate
 from napari_delad.model.operators import Convolution
-from napari_delad.samples.volume import simulate_volume
+from napari_delad.samples.fluorescence import simulate_volume
 
 PHANTOM = DATA / "phantom3d"
 DECONWOLF_OFFSET = 5  # which it leaves in its output

@@ -11,7 +11,7 @@ from simulated import bell, blocks, blurred, gain_db, rms
 from napari_delad import deconvolve, gibson_lanni, iterate
 from napari_delad.model import operators as slabs
 from napari_delad.model.operators import Convolution
-from napari_delad.samples.volume import simulate_volume
+from napari_delad.samples.fluorescence import simulate_volume
 from napari_delad.solvers.richardson_lucy import Coarse, Curvature
 
 PSF = bell((13, 13), 2)

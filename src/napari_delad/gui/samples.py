@@ -21,7 +21,7 @@ def fluorescence() -> list[LayerData]:
 
 
 def volume() -> list[LayerData]:
-    from napari_delad.samples.volume import simulate_volume
+    from napari_delad.samples.fluorescence import simulate_volume
 
     return _as_layers(simulate_volume(seed=1), "volume", "widefield", None)
 

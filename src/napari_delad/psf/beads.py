@@ -1,7 +1,4 @@
-"""Find the bright spots in an image of beads, and measure them.
-
-Distil a PSF from an image of beads that are smaller than the resolution.
-"""
+"""Find the beads in an image, and average them into a PSF."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -37,7 +34,7 @@ class Spot(NamedTuple):
     core: tuple[slice, ...]
 
 
-def levelled(stack: Array) -> tuple[Array, float]:
+def without_background(stack: Array) -> tuple[Array, float]:
     """Return the volume less its median and its hot pixels, and the noise of one voxel."""
     volume = filled(stack.astype(np.float32))
     volume -= np.median(volume)
@@ -113,17 +110,37 @@ class DistilledPsf(NamedTuple):
 
 
 def distil_psf(stack: ArrayLike, spacing_um: Sequence[float] | None = None) -> DistilledPsf:
-    """Average the isolated, whole and unsaturated beads of a YX or ZYX image."""
+    """Average the isolated, whole and unsaturated beads of an image into a PSF.
+
+    Parameters
+    ----------
+    stack : array_like
+        A YX or ZYX image of beads that are smaller than the resolution.
+    spacing_um : sequence of float, optional
+        The voxel's size on each axis, to give the widths in µm.
+
+    Returns
+    -------
+    DistilledPsf
+        The PSF, the number of beads and the widths.
+
+    Examples
+    --------
+    >>> y, x = np.ogrid[-32:32, -32:32]
+    >>> bead = 100 + 900 * np.exp(-(x**2 + y**2) / 8)
+    >>> distil_psf(np.random.dereason_rng(0).poisson(bead)).beads_used
+    1
+    """
     image = _checked(stack, spacing_um)
     raw = image.reshape(-1, *image.shape[-2:])
-    volume, noise = levelled(raw)
+    volume, noise = without_background(raw)
     spots = find_spots(volume, noise)
     if not spots:
         raise InputError("No bead stands out from the noise. Use a brighter image of beads.")
-    faults = _faults(spots, raw)
-    beads = [spot for spot, fault in zip(spots, faults, strict=True) if fault is None]
+    reasons = _rejection_reasons(spots, raw)
+    beads = [spot for spot, reason in zip(spots, reasons, strict=True) if reason is None]
     if not beads:
-        counts = ", ".join(f"{count} {fault}" for fault, count in Counter(faults).items())
+        counts = ", ".join(f"{count} {reason}" for reason, count in Counter(reasons).items())
         raise InputError(
             f"No bead is usable: {counts}. Image sparser beads, unsaturated and away from the "
             "edges, with planes on both sides of the focus."
@@ -150,46 +167,46 @@ def _checked(stack: ArrayLike, spacing_um: Sequence[float] | None) -> Array:
     return image
 
 
-def _places(spots: list[Spot]) -> Array:
+def _positions(spots: list[Spot]) -> Array:
     """A row of y, x and height for each spot."""
     return np.array([(*spot.centre[1:], spot.height) for spot in spots])
 
 
-def _neighbours(spot: Spot, places: Array) -> Array:
+def _neighbours(spot: Spot, positions: Array) -> Array:
     """The lateral offsets of the other spots that are bright enough to matter."""
-    offsets = places[places[:, 2] > FAINT * spot.height, :2] - spot.centre[1:]
+    offsets = positions[positions[:, 2] > FAINT * spot.height, :2] - spot.centre[1:]
     return np.asarray(offsets[offsets.any(1)])
 
 
-def _clearance(spot: Spot, places: Array) -> float:
-    return float(np.linalg.norm(_neighbours(spot, places), axis=1).min(initial=np.inf))
+def _clearance(spot: Spot, positions: Array) -> float:
+    return float(np.linalg.norm(_neighbours(spot, positions), axis=1).min(initial=np.inf))
 
 
-def _faults(spots: list[Spot], raw: Array) -> list[str | None]:
-    """Why each spot is of no use, or None. Single beads are taken to be the commonest spots."""
+def _rejection_reasons(spots: list[Spot], raw: Array) -> list[str | None]:
+    """Return why each spot is no usable bead, or None. Most spots are taken to be single beads."""
     ceiling = float(raw.max(where=np.isfinite(raw), initial=0))
-    faults = [_own_fault(spot, raw, ceiling) for spot in spots]
-    sound = [spot for spot, fault in zip(spots, faults, strict=True) if fault is None]
-    if not sound:
-        return faults
-    sizes = np.array([(spot.width, spot.length, spot.depth, spot.height) for spot in sound])
+    reasons = [_saturated_or_cut(spot, raw, ceiling) for spot in spots]
+    intact = [spot for spot, reason in zip(spots, reasons, strict=True) if reason is None]
+    if not intact:
+        return reasons
+    sizes = np.array([(spot.width, spot.length, spot.depth, spot.height) for spot in intact])
     width, length, depth = np.quantile(sizes[:, :3], 0.5, axis=0, method="lower")
     # Weighted so that many specks of dirt do not outvote a few beads.
     height = np.quantile(sizes[:, 3], 0.5, weights=np.sqrt(sizes[:, 3]), method="inverted_cdf")
-    places = _places(spots)
+    positions = _positions(spots)
 
-    def odd_one_out(spot: Spot) -> str | None:
+    def outlier_reason(spot: Spot) -> str | None:
         widest = 1.05 if spot.height > 1.6 * height else 1.2
         if spot.length > widest * length or spot.depth > 1.3 * depth:
             return "clumped"
         if spot.height < 0.25 * height:
             return "too faint"
-        return "too close to another" if _clearance(spot, places) < APART_FWHMS * width else None
+        return "too close to another" if _clearance(spot, positions) < APART_FWHMS * width else None
 
-    return [fault or odd_one_out(spot) for spot, fault in zip(spots, faults, strict=True)]
+    return [reason or outlier_reason(spot) for spot, reason in zip(spots, reasons, strict=True)]
 
 
-def _own_fault(spot: Spot, raw: Array, ceiling: float) -> str | None:
+def _saturated_or_cut(spot: Spot, raw: Array, ceiling: float) -> str | None:
     at_ceiling = np.count_nonzero(raw[spot.core] == ceiling)
     full_scale = ceiling >= 127 and np.log2(ceiling + 1).is_integer()
     # Without clipping, a rescaled image has one voxel at full scale, and a bead midway between
@@ -207,20 +224,20 @@ def _averaged(volume: Array, beads: list[Spot], spots: list[Spot]) -> tuple[Arra
 
     A bead counts only inside the image, and only where no other spot is nearer.
     """
-    centres, places = np.array([bead.centre for bead in beads]), _places(spots)
+    centres, positions = np.array([bead.centre for bead in beads]), _positions(spots)
     room = np.maximum(centres, np.subtract(volume.shape, 1) - centres).max(0)
     width, depth = np.median([(bead.width, bead.depth) for bead in beads], axis=0)
-    radius = min(HALO_FWHMS * width, max(_clearance(bead, places) for bead in beads) / 2)
+    radius = min(HALO_FWHMS * width, max(_clearance(bead, positions) for bead in beads) / 2)
     reach = np.minimum(room, (HALO_FWHMS * depth, radius, radius)).astype(int)
     offsets = [np.arange(-n, n + 1) for n in reach]
     lateral = np.stack(np.meshgrid(*offsets[1:], indexing="ij"), -1)
-    volume = volume - _haze(volume, places, radius)
+    volume = volume - _haze(volume, positions, radius)
     total, weights = np.zeros((2, *(2 * reach + 1)))
     for bead in beads:
         patch, inside = _sampled(
             volume, [at + each for at, each in zip(bead.centre, offsets, strict=True)]
         )
-        others = _neighbours(bead, places)
+        others = _neighbours(bead, positions)
         for other in others[np.linalg.norm(others, axis=1) < 2 * radius]:
             inside &= lateral @ other <= other @ other / 2
         total += inside * bead.height * patch
@@ -229,10 +246,10 @@ def _averaged(volume: Array, beads: list[Spot], spots: list[Spot]) -> tuple[Arra
     return np.divide(total, weights, out=np.zeros_like(total), where=weights > 0), weights
 
 
-def _haze(volume: Array, places: Array, radius: float) -> Array:
+def _haze(volume: Array, positions: Array, radius: float) -> Array:
     """Each plane's level far from every spot. It changes with depth, as at a coverslip."""
     vacant = np.ones(volume.shape[1:], bool)
-    vacant[tuple(np.rint(places[:, :2]).astype(int).T)] = False
+    vacant[tuple(np.rint(positions[:, :2]).astype(int).T)] = False
     distance = ndimage.distance_transform_edt(vacant)
     far = distance >= min(radius, np.quantile(distance, 0.9))
     return np.asarray(volume.mean((1, 2), np.float64, keepdims=True, where=far), np.float32)

@@ -18,10 +18,31 @@ SWEEP_VIEW_PLANES = 7  # each is a whole sweep to compute, and they barely diffe
 
 
 def gibson_lanni(shape: Sequence[int], spacing_um: float | Sequence[float], **optics: Any) -> Array:
-    """Return a widefield PSF of a 2D or 3D `shape`, summing to 1.
+    """Simulate a widefield PSF on a given grid, by the model of Gibson and Lanni.
 
-    `spacing_um` gives the voxel's size on each axis. `optics` are `na`, `wavelength_nm`,
-    `n_immersion`, `n_sample` and the other PSF settings in docs/settings.md.
+    Parameters
+    ----------
+    shape : sequence of int
+        The sizes along YX or ZYX.
+    spacing_um : float or sequence of float
+        The voxel's size on each axis.
+    **optics
+        `na`, `wavelength_nm`, `n_immersion` and the other PSF settings in docs/settings.md.
+
+    Returns
+    -------
+    ndarray
+        The PSF as float32, with its focus at index ``n // 2`` and a sum of 1.
+
+    References
+    ----------
+    Gibson and Lanni, J. Opt. Soc. Am. A 9, 154 (1992).
+
+    Examples
+    --------
+    >>> psf = gibson_lanni((31, 63, 63), (0.2, 0.08, 0.08), na=1.4, wavelength_nm=520)
+    >>> bool(psf[15, 31, 31] == psf.max())
+    True
     """
     sides, spacing = np.ravel(shape), np.ravel(spacing_um)
     numbers = sides.dtype.kind in "iu" and spacing.dtype.kind in "iuf"
@@ -39,9 +60,26 @@ def gibson_lanni(shape: Sequence[int], spacing_um: float | Sequence[float], **op
 
 
 def simulate_psf(model: str, planes: int | None = None, **settings: Any) -> Array:
-    """Return the PSF of a named model, just large enough and summing to 1.
+    """Simulate the PSF of a named model, on a grid that just holds it.
 
-    It is 2D unless `planes`, the depth of the volume it is for, is given.
+    Parameters
+    ----------
+    model : str
+        A value of the setting `psf_model`, such as "confocal" or "edof".
+    planes : int, optional
+        The number of planes in the stack that the PSF is for. Without it, the PSF is 2D.
+    **settings
+        The model's settings, as in docs/settings.md.
+
+    Returns
+    -------
+    ndarray
+        The PSF as float32, with its focus at index ``n // 2`` and a sum of 1.
+
+    Examples
+    --------
+    >>> simulate_psf("gaussian", sigma_px=2).shape
+    (17, 17)
     """
     if planes is not None and planes < 1:
         raise InputError(f"A volume has at least one plane, not {planes}.")
@@ -49,6 +87,7 @@ def simulate_psf(model: str, planes: int | None = None, **settings: Any) -> Arra
 
 
 def build_psf(settings: PsfSettings, planes: int | None = None) -> Array:
+    """Simulate the PSF that `settings` describe: 2D, or 3D for a stack of so many `planes`."""
     model = settings.psf_model
     if model == "given":
         raise InputError("Choose a PSF model to simulate.")

@@ -1,7 +1,4 @@
-"""Describe a PSF in numbers and words.
-
-Measure a PSF's core: how wide it is, and how well it tells close points apart.
-"""
+"""Measure a PSF's width and shape, and describe it in words."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -21,7 +21,11 @@ REGION = 32
 def sweep_transfer(
     k: Array, radius_px: float, depth: float, sweep: str = "sinusoidal", soft: bool = False
 ) -> Array:
-    """`depth` is 0 in the middle of the sweep and 1 at its ends, which doubles the halo."""
+    """Return the transfer function of a focus sweep at the frequencies `k`, in radians a pixel.
+
+    `depth` is 0 in the middle of the sweep and 1 at its ends, where the halo is twice as wide. With
+    `soft`, each moment blurs by a Gaussian and not by a disc.
+    """
     table = _transfer_table(depth, sweep, soft).astype(np.float32)
     place = np.minimum(np.log1p(k * np.float32(radius_px)) * np.float32(699 / 7), 698)
     below = place.astype(int)

@@ -12,13 +12,29 @@ FOLDER = Path(__file__).resolve().parents[1] / "sample_images"
 
 
 class Sample(NamedTuple):
+    """A simulated image, the sharp truth behind it, and the recipe that restores it."""
+
     image: Array
     truth: Array
     recipe: Recipe
-    """Its optics, pixel size and preset."""
 
 
 def load_sample(name: str) -> Sample:
-    """Read "plankton" or "fluorescence"."""
+    """Read a simulated sample that is shipped with the package.
+
+    Parameters
+    ----------
+    name : {"plankton", "fluorescence"}
+
+    Returns
+    -------
+    Sample
+        The image, its truth and its recipe.
+
+    Examples
+    --------
+    >>> load_sample("fluorescence").image.shape
+    (512, 512)
+    """
     image, truth = (read_image(FOLDER / f"{name}{part}.png").pixels for part in ("", "_truth"))
     return Sample(image, truth, load_recipe(FOLDER / f"{name}.toml"))

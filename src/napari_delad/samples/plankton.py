@@ -1,7 +1,4 @@
-"""A simulated extended-depth-of-field shadowgraph of plankton.
-
-Simulate how a focus sweep images shadows at different depths, and dust near the sensor.
-"""
+"""A simulated extended-depth-of-field (EDOF) shadowgraph of plankton, with dust on the sensor."""
 
 from collections.abc import Sequence
 
@@ -65,7 +62,7 @@ def _eight_bit(image: Array) -> Array:
 
 
 def frequencies(side: int) -> Array:
-    """The size of each frequency of a square's real FFT, in radians a pixel."""
+    """Return the radial frequency on a square's real FFT grid, in radians a pixel."""
     return np.asarray(2 * np.pi * np.hypot(fft.fftfreq(side)[:, None], fft.rfftfreq(side)), "f4")
 
 

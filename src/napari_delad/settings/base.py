@@ -1,7 +1,4 @@
-"""What all settings models share.
-
-Read a setting's value from what a user types into a form or on a command line.
-"""
+"""The base class of all settings, its error messages, and the reading of typed values."""
 
 import re
 from collections.abc import Mapping

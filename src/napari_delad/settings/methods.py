@@ -1,9 +1,4 @@
-"""Settings of the non-blind engines and of the background correction.
-
-Settings of blind deconvolution.
-
-Settings of Richardson-Lucy.
-"""
+"""Settings of the solvers and of the background correction."""
 
 from typing import Literal
 

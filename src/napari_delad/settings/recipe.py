@@ -1,7 +1,4 @@
-"""The recipe: all that is needed, beside the image, to reproduce a result.
-
-Starting points for common kinds of image.
-"""
+"""The recipe, which holds every setting of a run, and the presets that start one."""
 
 import re
 from collections.abc import Mapping
