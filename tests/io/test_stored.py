@@ -22,12 +22,14 @@ from napari_delad.pipeline.resolve import resolve
 STORED = Path(__file__).parent / "stored" / "0.1.0"
 BATCH = STORED.with_name("0.2.0")
 OPTICAL = STORED.with_name("0.3.0")
+AT_DEPTH = STORED.with_name("0.4.0")
 PSF = np.outer([1, 2, 1], [1, 2, 1]) / 16
 
 
-def settings_in(text):
+def settings_in(text, version=1):
     table = tomllib.loads(text)
-    assert table.pop("version") == 1
+    assert table.pop("version") == version
+    table.pop("origins", None)
     sections = [table.pop(name) for name in list(table) if isinstance(table[name], dict)]
     return {
         name: tuple(value) if isinstance(value, list) else value
@@ -99,3 +101,20 @@ def test_a_result_with_read_optics_opens_whole_and_its_recipe_suits_only_its_fil
         assert expected.items() <= again.recipe.flat().items() and not again.warnings
         with pytest.raises(InputError, match=r"\(450, 520\), but the file says \(450, 600\)"):
             resolve(recipe, pixels, replace(stated, wavelengths_nm=(450, 600)))
+
+
+@pytest.mark.parametrize("suffix", [".ome.tif", ".ome.zarr"])
+def test_a_stack_deep_in_its_sample_opens_whole_with_the_origins_of_its_settings(suffix):
+    pixels, header = read_image(AT_DEPTH / f"result{suffix}")
+    np.testing.assert_array_equal(pixels, np.load(AT_DEPTH / "result.npy"), strict=True)
+    stated = Header("CZYX", 0.1, 0.3, 1.4, 1.518, ("DAPI", "GFP"), (450, 520))
+    stated = replace(stated, modes=("widefield", "confocal"), excitations_nm=(405, 488))
+    assert replace(header, recipe=None) == replace(stated, stamp="f4f89f8c563f-f18532022975")
+    expected = settings_in((AT_DEPTH / "recipe.toml").read_text("utf-8"), version=2)
+    assert (expected["n_sample"], expected["depth_um"]) == (1.34, 10)
+    origins = {"n_sample": "typed", "depth_um": "typed", "na": "read", "method": "fitted"}
+    for recipe in (header.recipe, load_recipe(AT_DEPTH / "recipe.toml")):
+        assert expected.items() <= recipe.flat().items()
+        assert origins.items() <= recipe.origins.items()
+        again = resolve(recipe, *read_image(AT_DEPTH / "input.ome.tif"))
+        assert expected.items() <= again.recipe.flat().items() and not again.warnings
