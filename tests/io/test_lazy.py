@@ -14,8 +14,7 @@ import zarr
 from PIL import Image
 
 from napari_delad import InputError
-from napari_delad.io import images
-from napari_delad.io import lazy as raw
+from napari_delad.io import images, raw
 from napari_delad.io.header import Header
 from napari_delad.io.images import open_image, open_images, read_image, read_pyramids, write_image
 

@@ -12,25 +12,33 @@ from napari_delad.errors import InputError, WriteError
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn the system's refusal to write into a `WriteError` that names `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise WriteError(f"{path} could not be written: {error.strerror or error}.") from error
+
+
+@contextmanager
 def atomic_write(path: Path, overwrite: bool) -> Iterator[Path]:
     """Yield a scratch path beside `path`, which takes its place if the block succeeds."""
     scratch = scratch_path(path, uuid4().hex)
     try:
-        _check_free(path, overwrite)
-        yield scratch
-        put_in_place(scratch, path, overwrite)
-    except OSError as error:
-        raise WriteError(f"{path} could not be written: {error.strerror or error}.") from error
+        with writing(path):
+            _check_free(path, overwrite)
+            yield scratch
+            move_into_place(scratch, path, overwrite)
     finally:
         _remove(scratch)
 
 
 def scratch_path(path: Path, tag: str) -> Path:
-    """A hidden name beside `path`, from which a later run can tell whose it was."""
+    """Return a hidden name beside `path`, from which a later run can tell what it was for."""
     return path.parent / f".{crc32(os.fsencode(path.name)):08x}.{tag}.part"
 
 
-def put_in_place(scratch: Path, path: Path, overwrite: bool) -> None:
+def move_into_place(scratch: Path, path: Path, overwrite: bool) -> None:
     _check_free(path, overwrite)  # a long write leaves time for the name to be taken
     if scratch.is_dir() and path.is_dir():
         _replace_folder(scratch, path)
@@ -44,17 +52,16 @@ def scratch_paths(path: Path) -> list[Path]:
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Keep other runs from working on `path`. The system ends the claim of one that is killed."""
+    """Keep other runs from working on `path`. The system releases the lock of a killed run."""
     # Imported here so that reading a recipe does not wait for it.
     from filelock import FileLock, Timeout
 
     lock = FileLock(scratch_path(path, "lock"), timeout=0, thread_local=False)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise InputError(f"Another run is writing {path}.") from None
-    except OSError as error:
-        raise WriteError(f"{path} could not be written: {error.strerror}.") from error
+    with writing(path):
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(f"Another run is writing {path}.") from None
     try:
         yield
     finally:
@@ -64,7 +71,7 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def remove_leftovers(spared_tags: Mapping[Path, str]) -> None:
-    """Remove what killed runs began for these paths, except under the tag given for each."""
+    """Remove the scratch files of these paths, except the one with the tag given for each."""
     owners = {scratch_path(path, ""): path for path in spared_tags}
     for folder in {path.parent for path in spared_tags}:
         for scratch in list(folder.glob(".*.*.part")):
@@ -95,7 +102,7 @@ def _check_free(path: Path, overwrite: bool) -> None:
 
 
 def _replace_folder(new: Path, path: Path) -> None:
-    """A rename cannot land on a full folder, so the old one steps aside until the new is in."""
+    """A rename cannot replace a full folder, so the old one is moved aside and removed after."""
     old = path.rename(new.with_suffix(".old"))
     try:
         new.rename(path)

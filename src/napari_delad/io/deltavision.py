@@ -6,7 +6,7 @@ from pathlib import Path
 import mrc
 
 from napari_delad.io.header import Header, deconvolution_in, rounded
-from napari_delad.io.lazy import Raw
+from napari_delad.io.raw import RawArray
 from napari_delad.io.series import Series, axis_roles
 
 
@@ -26,11 +26,13 @@ def open_series(path: Path) -> list[Series]:
         if set(steps.values()) != {1}:
             header = header.with_steps({axis: rounded(step) for axis, step in steps.items()})
         # The planes follow a header of 1024 bytes and an extended one.
-        return [Series("", header, [Raw(path, 1024 + stated.ext_hdr_len, file.shape, file.dtype)])]
+        return [
+            Series("", header, [RawArray(path, 1024 + stated.ext_hdr_len, file.shape, file.dtype)])
+        ]
 
 
 def _titles(path: Path) -> list[str]:
-    """The header ends in ten lines of 80 characters, to which each processing step adds one."""
+    """Read the ten lines of 80 characters that end the header. Each processing step adds one."""
     with path.open("rb") as file:
         text = file.read(1024).decode("latin-1")
     return [text[start : start + 80] for start in range(224, 1024, 80)]

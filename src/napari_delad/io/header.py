@@ -1,9 +1,4 @@
-"""What a file says about its pixels.
-
-Numbers as files state them, turned into the units of a header.
-
-The words by which files name imaging modes, immersions and earlier processing.
-"""
+"""An image's metadata, and the conversion of the units and words in which files state it."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -20,7 +15,13 @@ CHANNEL_FIELDS = ("channel_names", "wavelengths_nm", "modes", "excitations_nm", 
 
 @dataclass(frozen=True)
 class Header:
-    """Whatever the file does not state is None; nothing here is assumed."""
+    """The metadata of an image. Whatever its file does not state is None; nothing is assumed.
+
+    Examples
+    --------
+    >>> Header("ZYX", pixel_um=0.065, z_step_um=0.2).steps()
+    {'Z': 0.2, 'Y': 0.065, 'X': 0.065}
+    """
 
     axes: str | None = None
     pixel_um: float | None = None
@@ -45,11 +46,11 @@ class Header:
     stamp: str | None = None
     """Opaque text by which a batch recognises its own outputs."""
     modes: tuple[Mode | None, ...] | None = None
-    """How each channel was imaged, where `confocal` does not tell it."""
+    """The imaging mode of each channel, unless `confocal` says it all. See `modes_of`."""
     excitations_nm: tuple[float | None, ...] | None = None
     pinholes_airy: tuple[float | None, ...] | None = None
     deconvolved: str | None = None
-    """The words by which the file's history tells of a deconvolution."""
+    """The line of the file's history that mentions an earlier deconvolution."""
 
     def modes_of(self, count: int) -> tuple[Mode | None, ...]:
         """Return the mode of each of `count` channels."""
@@ -59,7 +60,7 @@ class Header:
         return (kinds.get(self.confocal),) * count
 
     def with_modes(self, modes: Sequence[Mode | None]) -> Self:
-        """Return a copy from which `modes_of` gives these."""
+        """Return a copy with the imaging mode of each channel."""
         kinds = set(modes)
         confocal = bool(kinds) and kinds <= {"confocal", "spinning-disk"}
         plain = kinds in ({"confocal"}, {"widefield"}, {None}, set())
@@ -70,13 +71,13 @@ class Header:
         )
 
     def steps(self) -> dict[str, float]:
-        """The known step along each axis: seconds for T, and micrometres for Z, Y and X."""
+        """Return the known step along each axis, in seconds for T and micrometres for ZYX."""
         height, width = self.oblong_pixel_um or (self.pixel_um, self.pixel_um)
         steps = {"T": self.time_step_s, "Z": self.z_step_um, "Y": height, "X": width}
         return {axis: step for axis, step in steps.items() if step}
 
     def with_steps(self, steps: Mapping[str, float | None]) -> Self:
-        """The inverse of `steps`."""
+        """Return a copy with these steps, given as `steps` returns them."""
         height, width = steps.get("Y"), steps.get("X")
         sides = (height, width) if height and width else None
         square = sides is not None and isclose(*sides, rel_tol=SQUARE_WITHIN)
@@ -119,7 +120,7 @@ SCREEN_DPI = (72, 96)
 
 
 def positive(value: str | float | None) -> float | None:
-    """Files write zero, NaN or words for what they do not know."""
+    """Return a positive number, or None for the zero, NaN or word that means "unknown"."""
     try:
         number = float(value or 0)
     except ValueError:
@@ -128,12 +129,13 @@ def positive(value: str | float | None) -> float | None:
 
 
 def rounded(value: str | float | None) -> float | None:
-    """Without the dust of binary fractions, as in an NA of 1.4000000000000001."""
+    """Like `positive`, but to 7 digits, so that an NA of 1.4000000000000001 reads 1.4."""
     number = positive(value)
     return number and float(f"{number:.7g}")
 
 
 def micrometres(value: str | float | None, unit: str | None) -> float | None:
+    """Convert a length. A screen's 72 or 96 dpi is a placeholder, and gives None."""
     size = _converted(value, unit, UM_PER_UNIT)
     if size and any(isclose(size, UM_PER_UNIT["in"] / dpi, rel_tol=1e-3) for dpi in SCREEN_DPI):
         return None
@@ -177,7 +179,7 @@ IMMERSIONS = {"air": 1.0, "dry": 1.0, "water": 1.333, "sil": 1.405, "glyc": 1.47
 DECONVOLVED = re.compile(
     r"deconvol(ved|ution)|decon3d|huygens|autoquant|deconwolf|microvolution", re.IGNORECASE
 )
-# A plan, a switch that is off, a setting of the acquisition, or the name of a folder.
+# Mentions that do not count: a plan, a switch that is off, an acquisition setting, a folder's name.
 NOT_DONE = re.compile(
     r"\b(not|no|non|un|for|before|without|pre|be)[ _-]?decon|[=:]\s*(false|0|off|no|none)\s*$"
     r"|^\s*(Experiment|HardwareSetting)\||[\\/][\w -]*decon[\w -]*[\\/]",
@@ -194,12 +196,8 @@ def mode_of(*words: str | None) -> Mode | None:
 
 def immersion_index(*names: str | None) -> float | None:
     """Return the refractive index of the first medium that is known by its name."""
-    known = (n for name in names for start, n in IMMERSIONS.items() if _starts(name, start))
-    return next(known, None)
-
-
-def _starts(name: str | None, start: str) -> bool:
-    return (name or "").strip().lower().startswith(start)
+    media = ((name or "").strip().lower() for name in names)
+    return next((n for m in media for start, n in IMMERSIONS.items() if m.startswith(start)), None)
 
 
 def disk_pinhole_airy(

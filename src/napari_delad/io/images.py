@@ -1,4 +1,4 @@
-"""Read and write image files. The suffix picks a format's module, which is imported on demand."""
+"""Read and write image files. The suffix ranges a format's module, which is imported on demand."""
 
 import os
 from importlib import import_module
@@ -19,7 +19,7 @@ from napari_delad.image import (
     check_pixels,
     check_size,
 )
-from napari_delad.io.atomic import atomic_write, put_in_place
+from napari_delad.io.atomic import atomic_write, move_into_place
 from napari_delad.io.header import Header
 from napari_delad.io.lazy import LazyPixels, reading
 from napari_delad.io.series import Series, check_stored_size
@@ -30,7 +30,7 @@ VENDOR_READERS = {".nd2": "nikon", ".czi": "zeiss", ".lif": "leica", ".dv": "del
 READERS = (
     dict.fromkeys(TIFF_SUFFIXES, "tiff")
     | dict.fromkeys((".png", ".jpg", ".jpeg", ".bmp"), "pictures")
-    | {".zarr": "ome_zarr", ".npy": "npy"}
+    | {".zarr": "ome_zarr", ".npy": "raw"}
     | VENDOR_READERS
 )
 ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")
@@ -52,33 +52,88 @@ class Pyramid(NamedTuple):
 
 
 def open_image(path: str | Path, series: int = 0) -> ImageFile[LazyPixels]:
-    """Open one image at full resolution, without its axes of length 1, and read no pixels yet."""
-    return _lazy(_chosen(path, series), path)
+    """Open an image at full resolution, and leave its pixels on the disk.
+
+    Parameters
+    ----------
+    path : str or Path
+        An image file, whose suffix names its format.
+    series : int
+        Which image, if the file holds several.
+
+    Returns
+    -------
+    pixels : LazyPixels
+        The image without its axes of length 1. Indexing gives a view, and `np.asarray` reads it.
+    header : Header
+        What the file says of the image.
+
+    Examples
+    --------
+    >>> np.save("stack.npy", np.arange(24).reshape(2, 3, 4))
+    >>> pixels, header = open_image("stack.npy")
+    >>> np.asarray(pixels[1, 0, :2])
+    array([12, 13])
+    """
+    return _lazy(_one_series(path, series), path)
 
 
 def open_images(path: str | Path) -> list[ImageFile[LazyPixels]]:
-    """Open every series, in the order of `series_names`."""
-    return [_lazy(each, path) for each in _found(path)]
+    """Open every image in a file, as `open_image` does, in the order of `series_names`.
+
+    Examples
+    --------
+    >>> np.save("plane.npy", np.ones((3, 4)))
+    >>> [pixels.shape for pixels, header in open_images("plane.npy")], series_names("plane.npy")
+    ([(3, 4)], ['series 0'])
+    """
+    return [_lazy(each, path) for each in _all_series(path)]
 
 
 def read_image(path: str | Path, series: int = 0) -> ImageFile[Array]:
-    """Read what `open_image` gives into memory."""
-    chosen = _chosen(path, series)
+    """Read an image into memory.
+
+    Parameters
+    ----------
+    path, series
+        As for `open_image`.
+
+    Returns
+    -------
+    pixels : ndarray
+    header : Header
+
+    Examples
+    --------
+    >>> np.save("plane.npy", np.ones((1, 3, 4)))
+    >>> read_image("plane.npy").pixels.shape
+    (3, 4)
+    """
+    chosen = _one_series(path, series)
     check_size(chosen.shape, f"file {path}")
     pixels, header = _lazy(chosen, path)
     return ImageFile(np.asarray(pixels), header)
 
 
 def read_header(path: str | Path, series: int = 0) -> Header:
-    """Read no pixels. For a TIFF, the axes are those of the array that napari's reader gives."""
-    chosen = _chosen(path, series)
-    return chosen.stored_header() if _suffix(path) in TIFF_SUFFIXES else chosen.tidy_header()
+    """Read an image's metadata, and none of its pixels.
+
+    For a TIFF, the axes are those of the array as stored, which napari's own reader shows.
+
+    Examples
+    --------
+    >>> write_image(np.ones((3, 4)), "plane.tif", Header("YX", na=1.4))
+    >>> read_header("plane.tif").na
+    1.4
+    """
+    chosen = _one_series(path, series)
+    return chosen.stored_header() if _suffix(path) in TIFF_SUFFIXES else chosen.image_header()
 
 
 def read_pyramids(path: str | Path) -> list[Pyramid]:
     """Read every image of a file for viewing. OME-Zarr and large files stay on the disk."""
-    found = _found(path)
-    pyramids = [each.tidy_levels(Path(path).absolute()) for each in found]
+    found = _all_series(path)
+    pyramids = [each.image_levels(Path(path).absolute()) for each in found]
     finest = [levels[0] for levels in pyramids]
     large = sum(each.size * each.dtype.itemsize for each in finest) > VIEWED_IN_MEMORY_BYTES
     lazy = _suffix(path) == ".zarr" or (large and all(each.reads_in_part for each in finest))
@@ -86,23 +141,39 @@ def read_pyramids(path: str | Path) -> list[Pyramid]:
         check_size((sum(each.size for each in finest),), f"file {path}")
     viewed = []
     for name, series, levels in zip(_names(found), found, pyramids, strict=True):
-        header = series.tidy_header()
-        arrays = [_in_planes(level, header) if lazy else np.asarray(level) for level in levels]
+        header = series.image_header()
+        arrays = [_as_dask(level, header) if lazy else np.asarray(level) for level in levels]
         viewed.append(Pyramid(name, arrays, header))
     return viewed
 
 
 def series_names(path: str | Path) -> list[str]:
     """Name each image in the file, in the order that `series` counts."""
-    return _names(_found(path))
+    return _names(_all_series(path))
 
 
 def write_image(
     pixels: ArrayLike, path: str | Path, header: Header, overwrite: bool = False
 ) -> None:
-    """Write OME-TIFF, OME-Zarr or PNG, from which `read_image` gives the pixels and header back.
+    """Write an image so that `read_image` gives its pixels and header back.
 
-    Lazy pixels go into the first two a block at a time.
+    Parameters
+    ----------
+    pixels : array_like
+        A lazy array, such as a dask or zarr one, goes into TIFF and Zarr a block at a time.
+    path : str or Path
+        Ends in .tif or .tiff for OME-TIFF, .zarr for OME-Zarr, or .png. The file appears whole or
+        not at all.
+    header : Header
+        The axes and metadata.
+    overwrite : bool
+        Whether to replace a file that exists.
+
+    Examples
+    --------
+    >>> write_image(np.ones((9, 64, 64)), "cells.ome.tif", Header("ZYX", z_step_um=0.2))
+    >>> read_image("cells.ome.tif").header.z_step_um
+    0.2
     """
     path = Path(path)
     check_output_name(path)
@@ -115,10 +186,10 @@ def write_image(
         _module(WRITERS[_suffix(path)]).write(source, scratch, header)
 
 
-def publish(canvas: Path, path: Path, overwrite: bool) -> None:
-    """Give a finished OME-Zarr its name."""
+def publish(scratch: Path, path: Path, overwrite: bool) -> None:
+    """Give a finished OME-Zarr its final name."""
     _check_replaceable(path)
-    put_in_place(canvas, path, overwrite)
+    move_into_place(scratch, path, overwrite)
 
 
 def _check_replaceable(path: Path) -> None:
@@ -160,7 +231,7 @@ def _reader(path: Path) -> ModuleType:
         ) from error
 
 
-def _found(path: str | Path) -> list[Series]:
+def _all_series(path: str | Path) -> list[Series]:
     with reading(path):
         reader = _reader(Path(path))
         # Absolute, because the pixels may be read later, and by another process.
@@ -170,28 +241,28 @@ def _found(path: str | Path) -> list[Series]:
     return found
 
 
-def _chosen(path: str | Path, series: int) -> Series:
-    found = _found(path)
+def _one_series(path: str | Path, series: int) -> Series:
+    found = _all_series(path)
     if not 0 <= series < len(found):
         raise InputError(f"{path} has no series {series}. Choose from 0 to {len(found) - 1}.")
     return found[series]
 
 
 def _lazy(series: Series, path: str | Path) -> ImageFile[LazyPixels]:
-    pixels = series.tidy_levels(Path(path).absolute())[0]
+    pixels = series.image_levels(Path(path).absolute())[0]
     most = MOST_STORED_PIXELS if pixels.reads_in_part else MOST_IMAGE_PIXELS
     check_size(series.shape, f"file {path}", most)
-    return ImageFile(pixels, series.tidy_header())
+    return ImageFile(pixels, series.image_header())
 
 
-def _in_planes(pixels: LazyPixels, header: Header) -> Any:
-    """As a dask array, on which napari's tools and other plugins can do arithmetic."""
+def _as_dask(pixels: LazyPixels, header: Header) -> Any:
+    """Wrap the pixels in a dask array, on which napari's tools and other plugins can calculate."""
     import dask.array
 
     axes = header.axes or "YX".rjust(pixels.ndim)
-    grains = list(zip(axes, pixels.chunks, strict=True))
-    side = VIEWED_SIDE / sqrt(prod(n for axis, n in grains if axis not in "YXS"))
-    chunks = tuple(n * ceil(side / n) if axis in "YXS" else n for axis, n in grains)
+    stored = list(zip(axes, pixels.chunks, strict=True))
+    side = VIEWED_SIDE / sqrt(prod(n for axis, n in stored if axis not in "YXS"))
+    chunks = tuple(n * ceil(side / n) if axis in "YXS" else n for axis, n in stored)
     sample = np.empty((0,) * pixels.ndim, pixels.dtype)
     return dask.array.from_array(pixels, chunks, name=False, fancy=False, asarray=True, meta=sample)
 

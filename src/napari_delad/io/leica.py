@@ -17,7 +17,7 @@ from napari_delad.io.header import (
     positive,
     seconds,
 )
-from napari_delad.io.lazy import Decoded
+from napari_delad.io.lazy import DecodedArray
 from napari_delad.io.series import Series, axis_roles
 
 EMISSION, EXCITATION = "λ", "Λ"
@@ -27,7 +27,7 @@ AXIS_OF_ID = {"1": "X", "2": "Y", "3": "Z", "4": "T"}
 
 def open_series(path: Path) -> list[Series]:
     with liffile.LifFile(path) as file:
-        return [_described(path, number, image) for number, image in enumerate(file.images)]
+        return [_series(path, number, image) for number, image in enumerate(file.images)]
 
 
 def _decode(path: Path, number: int) -> Array:
@@ -35,7 +35,7 @@ def _decode(path: Path, number: int) -> Array:
         return np.asarray(file.images[number].asarray())
 
 
-def _described(path: Path, number: int, image: liffile.LifImageABC) -> Series:
+def _series(path: Path, number: int, image: liffile.LifImageABC) -> Series:
     element, steps = image.xml_element, {}
     for dimension in element.findall("Data/Image/ImageDescription/Dimensions/*"):
         axis = AXIS_OF_ID.get(dimension.get("DimID", ""))
@@ -65,5 +65,5 @@ def _described(path: Path, number: int, image: liffile.LifImageABC) -> Series:
         if re.search(PROCESSED, image.name)
         else deconvolution_in(image.name),
     ).with_modes(["sted" if optics.get("IsSTEDActive") == "1" else mode] * count)
-    pixels = Decoded(image.shape, image.dtype, partial(_decode, path, number))
+    pixels = DecodedArray(image.shape, image.dtype, partial(_decode, path, number))
     return Series(image.path, header.with_steps(steps), [pixels])

@@ -17,13 +17,13 @@ from napari_delad.io.header import (
     positive,
     seconds,
 )
-from napari_delad.io.lazy import Decoded
+from napari_delad.io.lazy import DecodedArray
 from napari_delad.io.series import Series, axis_roles
 
 
 def open_series(path: Path) -> list[Series]:
     with nd2.ND2File(path) as file:
-        pixels = Decoded(file.shape, file.dtype, partial(_decode, path))
+        pixels = DecodedArray(file.shape, file.dtype, partial(_decode, path))
         return [Series("", _header(file), [pixels])]
 
 
@@ -70,7 +70,7 @@ def _header(file: nd2.ND2File) -> Header:
 
 
 def _laser_nm(description: str, number: int) -> float | None:
-    """The one line that was on. The stated excitation is only a multiband filter's first band."""
+    """Return the laser line if just one was on. The stated excitation is only a filter's band."""
     planes = re.split(r"Plane #\d+:", description)[1:] or [description]
     lines = re.findall(r"ExW:(\d+); Power:[ \d.]+; On", "".join(planes[number : number + 1]))
     return positive(lines[0]) if len(lines) == 1 else None

@@ -1,4 +1,8 @@
-"""A header to and from OME-XML, schema 2016-06."""
+"""Convert between a header and OME-XML, schema 2016-06.
+
+The reader takes what it can from XML that breaks the schema, as that of real files often does.
+The tests check what is written against the schema.
+"""
 
 import re
 from xml.etree.ElementTree import Element, SubElement, tostring
@@ -23,7 +27,7 @@ NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def read_ome(root: Element, image: Element) -> tuple[Header, Record | None]:
-    """What is said of one image, apart from its axes."""
+    """Read the metadata of one image, apart from its axes, and our record if it has one."""
     pixels = image.findall("{*}Pixels")[0]
     channels = pixels.findall("{*}Channel")
     settings = image.find("{*}ObjectiveSettings")
@@ -57,9 +61,9 @@ def read_ome(root: Element, image: Element) -> tuple[Header, Record | None]:
 
 
 def _steps_um(pixels: Element) -> dict[str, float | None]:
-    """The schema's default unit is µm, but a bare 1 is also what programs write for "unknown".
+    """Read the voxel size. The default unit is µm, but programs write a bare 1 for "unknown".
 
-    It is a z step where there are planes, and the pixel size is known.
+    A bare 1 does count as the z step of a stack whose pixel size is known.
     """
     steps: dict[str, float | None] = {}
     for axis in "XYZ":
@@ -97,7 +101,7 @@ def _objective(root: Element, settings: Element | None) -> dict[str, str]:
 
 
 def write_ome(header: Header, record: Record, pixel_type: str) -> bytes:
-    """ASCII, as a TIFF tag must be: other characters become character references."""
+    """Return the XML in ASCII, as a TIFF tag must be, with references for other characters."""
     root = Element("OME", xmlns=SCHEMA, Creator="napari-delad")
     has_objective = header.na or header.n_immersion
     if has_objective:

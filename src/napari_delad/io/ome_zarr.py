@@ -1,12 +1,12 @@
-"""A header to and from OME-Zarr: versions 0.1 to 0.6 are read, and 0.5 is written.
+"""Read OME-Zarr 0.1 to 0.6, and write 0.5, whole or a box at a time.
 
-An OME-Zarr pyramid that is filled a box at a time. All our OME-Zarr is written here.
+The metadata is read here because yaozarrs knows only 0.4 and 0.5. The tests check what is written
+with it.
 """
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,9 +19,9 @@ from zarr.codecs import BloscCodec
 
 from napari_delad.errors import InputError, WriteError
 from napari_delad.image import Array, Box, Shape
-from napari_delad.io.atomic import atomic_write
+from napari_delad.io.atomic import atomic_write, writing
 from napari_delad.io.header import Header, micrometres, seconds
-from napari_delad.io.lazy import blocks, cells, reading, shared_grain, spelled_out
+from napari_delad.io.lazy import aligned_unit, blocks, cells, expand_index, reading
 from napari_delad.io.recipes import recipe_to_toml
 from napari_delad.io.series import (
     Groups,
@@ -36,16 +36,23 @@ from napari_delad.io.series import (
     with_recipe,
 )
 
-OURS = "napari-delad"
+NAMESPACE = "napari-delad"
 AXIS_TYPES = {"T": "time", "C": "channel", "Z": "space", "Y": "space", "X": "space"}
 UNITS = {"time": "second", "space": "micrometer"}
+COARSEST_SIDE = 2048
+# A chunk of float32 is 1 MiB: a tile rewrites little beyond its edge, and a plane reads few others.
+PLANE_CHUNK = {"Y": 512, "X": 512}
+VOLUME_CHUNK = {"Z": 4, "Y": 256, "X": 256}
+THREADS = min(os.cpu_count() or 1, 4)
+RANGES = "napari-delad/ranges"
+T = TypeVar("T")
 
 
 def open_series(path: Path) -> list[Series]:
     root = zarr.open(path, mode="r")
     if isinstance(root, zarr.Array):
         return [Series("", Header(), [root])]
-    return [_described(group) for group in _images(root, path)]
+    return [_series(group) for group in _images(root, path)]
 
 
 def _ome(group: zarr.Group) -> dict[str, Any]:
@@ -54,7 +61,7 @@ def _ome(group: zarr.Group) -> dict[str, Any]:
 
 
 def _images(group: zarr.Group, folder: Path) -> Iterator[zarr.Group]:
-    """The image itself, or those in a plate or in the output of bioformats2raw."""
+    """Yield the image itself, or the images of a plate or of the output of bioformats2raw."""
     if "multiscales" in _ome(group):
         yield group
         return
@@ -65,7 +72,7 @@ def _images(group: zarr.Group, folder: Path) -> Iterator[zarr.Group]:
             yield from _images(member, folder / name)
 
 
-def _described(group: zarr.Group) -> Series:
+def _series(group: zarr.Group) -> Series:
     ome = _ome(group)
     pyramid = ome["multiscales"][0]
     levels: list[Any] = [group[dataset["path"]] for dataset in pyramid["datasets"]]
@@ -74,9 +81,9 @@ def _described(group: zarr.Group) -> Series:
     letters = [_letter(axis) for axis in axes]
 
     scale, shift = np.ones(len(shape)), np.zeros(len(shape))
-    for move in _moves(pyramid):
-        factor = move.get("scale", 1)
-        scale, shift = scale * factor, shift * factor + move.get("translation", 0)
+    for transform in _transforms(pyramid):
+        factor = transform.get("scale", 1)
+        scale, shift = scale * factor, shift * factor + transform.get("translation", 0)
     steps, origin = {}, dict.fromkeys("ZYX", 0.0)
     for letter, axis, step, start in zip(letters, axes, scale, shift, strict=True):
         steps[letter] = (seconds if letter == "T" else micrometres)(float(step), axis.get("unit"))
@@ -88,7 +95,7 @@ def _described(group: zarr.Group) -> Series:
         axes=None if "?" in letters[-2:] else axis_roles(letters, shape),
         channel_names=tuple(channel.get("label") or "" for channel in channels),
     ).with_steps(steps)
-    ours: Any = group.attrs.get(OURS, {})
+    ours: Any = group.attrs.get(NAMESPACE, {})
     record = record_in(group)
     if any(origin.values()) and record is None:
         header = replace(header, origin=(origin["Z"], origin["Y"], origin["X"]))
@@ -96,7 +103,7 @@ def _described(group: zarr.Group) -> Series:
 
 
 def _axes(pyramid: dict[str, Any]) -> list[dict[str, str]]:
-    """They were fixed before 0.3, bare names in 0.3, and moved to coordinate systems in 0.6."""
+    """Read the axes: fixed before 0.3, bare names in 0.3, and in a coordinate system in 0.6."""
     if "coordinateSystems" in pyramid:
         output = pyramid["datasets"][0]["coordinateTransformations"][0]["output"]
         systems = {system["name"]: system for system in pyramid["coordinateSystems"]}
@@ -105,12 +112,14 @@ def _axes(pyramid: dict[str, Any]) -> list[dict[str, str]]:
     return [{"name": axis} if isinstance(axis, str) else axis for axis in listed]
 
 
-def _moves(pyramid: dict[str, Any]) -> list[dict[str, Any]]:
-    """The scalings and shifts that place the finest level, in order."""
-    moves = list(pyramid["datasets"][0].get("coordinateTransformations") or ())
+def _transforms(pyramid: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the scalings and shifts that place the finest level, in order."""
+    transforms = list(pyramid["datasets"][0].get("coordinateTransformations") or ())
     if "coordinateSystems" not in pyramid:  # from 0.6 on, the pyramid's own lead to other systems
-        moves += pyramid.get("coordinateTransformations") or ()
-    return [step for move in moves for step in move.get("transformations", [move])]
+        transforms += pyramid.get("coordinateTransformations") or ()
+    return [
+        step for transform in transforms for step in transform.get("transformations", [transform])
+    ]
 
 
 def _letter(axis: dict[str, str]) -> str:
@@ -120,7 +129,7 @@ def _letter(axis: dict[str, str]) -> str:
 
 
 def record_in(group: zarr.Group) -> Record | None:
-    ours: Any = group.attrs.get(OURS, {})
+    ours: Any = group.attrs.get(NAMESPACE, {})
     return read_record(ours.get("record"))
 
 
@@ -133,7 +142,7 @@ def zarr_groups(axes: str) -> Groups:
 def attributes_of(
     header: Header, record: Record, levels: int, ranges: Mapping[int, Sequence[float]]
 ) -> dict[str, Any]:
-    """`ranges` has the lowest and highest value of each channel, where they are known."""
+    """Build the group's metadata. `ranges` has the known channels' lowest and highest values."""
     sizes = record.stored_sizes()
     pyramid = _pyramid(header, "".join(sizes), levels)
     ome: dict[str, Any] = {"version": "0.5", "multiscales": [pyramid]}
@@ -143,7 +152,7 @@ def attributes_of(
     ours = {"record": record.to_json()}
     if header.recipe is not None:
         ours["recipe"] = recipe_to_toml(header.recipe)
-    return {"ome": ome, OURS: ours}
+    return {"ome": ome, NAMESPACE: ours}
 
 
 def _pyramid(header: Header, letters: str, levels: int) -> dict[str, Any]:
@@ -155,12 +164,12 @@ def _pyramid(header: Header, letters: str, levels: int) -> dict[str, Any]:
     datasets = []
     for halvings in range(levels):
         step = finest * [2**halvings if axis in "YX" else 1 for axis in letters]
-        moves = [
+        transforms = [
             {"type": "scale", "scale": step.tolist()},
             # A position is that of a pixel's centre.
             {"type": "translation", "translation": (start + (step - finest) / 2).tolist()},
         ]
-        datasets.append({"path": str(halvings), "coordinateTransformations": moves})
+        datasets.append({"path": str(halvings), "coordinateTransformations": transforms})
     axes = [
         {"name": axis.lower(), "type": AXIS_TYPES[axis]}
         | ({"unit": UNITS[AXIS_TYPES[axis]]} if axis in steps else {})
@@ -170,24 +179,31 @@ def _pyramid(header: Header, letters: str, levels: int) -> dict[str, Any]:
 
 
 def _rendering(name: str, low: float, high: float) -> dict[str, Any]:
-    """The format has a place for a channel's name only beside a colour and a range."""
+    """Describe a channel. The format stores its name only beside a colour and a range."""
     window = {"min": low, "max": high, "start": low, "end": high}
     return {"label": name, "color": "FFFFFF", "window": window}
 
 
-COARSEST_SIDE = 2048
-# A chunk of float32 is 1 MiB: a tile rewrites little beyond its edge, and a plane reads few others.
-PLANE_CHUNK = {"Y": 512, "X": 512}
-VOLUME_CHUNK = {"Z": 4, "Y": 256, "X": 256}
-THREADS = min(os.cpu_count() or 1, 4)
-RANGES = "napari-delad/ranges"
-Outcome = TypeVar("Outcome")
-
-
 class OmeZarrWriter:
-    """For one writer at a time. What is not yet written reads as zero.
+    """A new OME-Zarr pyramid that is filled a box at a time, by one writer.
 
-    zarr replaces each chunk by a rename, so a kill harms only the box that was being written.
+    What is not yet written reads as zero, and a kill harms only the box being written.
+
+    Parameters
+    ----------
+    path : str or Path
+        The folder to create, which must not exist.
+    shape, dtype
+        The shape and type of the whole image.
+    header : Header
+        Its axes and metadata.
+
+    Examples
+    --------
+    >>> writer = OmeZarrWriter("filling.ome.zarr", (2, 4), "uint8", Header("YX"))
+    >>> writer[:1, 1:3] = np.uint8(7)
+    >>> np.asarray(writer.levels[0]).tolist()
+    [[0, 7, 7, 0], [0, 0, 0, 0]]
     """
 
     def __init__(self, path: str | Path, shape: Shape, dtype: DTypeLike, header: Header) -> None:
@@ -202,13 +218,13 @@ class OmeZarrWriter:
 
     @classmethod
     def reopen(cls, path: str | Path) -> Self:
-        """Go on with a canvas. A box that was cut off must be written again."""
-        canvas = cls.__new__(cls)
-        canvas._open(Path(path))
-        with canvas._writing():
-            for scrap in canvas.path.rglob("*.partial"):
-                scrap.unlink()
-        return canvas
+        """Go on with an unfinished image. A box that was cut off must be written again."""
+        writer = cls.__new__(cls)
+        writer._open(Path(path))
+        with writing(writer.path):
+            for leftover in writer.path.rglob("*.partial"):
+                leftover.unlink()
+        return writer
 
     def _open(self, path: Path) -> None:
         self.path = path
@@ -222,29 +238,27 @@ class OmeZarrWriter:
         self._record = record
         self._ranges: dict[str, list[float]] = dict(self._arrays[0].attrs.get(RANGES, {}))
         self.levels = recorded_levels(path.absolute(), self._arrays, record)
-        """Lazy, finest first, and in the image's own axes. They see later writes."""
+        """Lazy arrays in the image's own axes, finest first. They see later writes."""
 
     def __setitem__(self, box: Box, pixels: ArrayLike) -> None:
         shape = self._record.shape
-        picks = [
-            range(n)[side] for n, side in zip(shape, spelled_out(box, len(shape)), strict=True)
-        ]
-        if any(not isinstance(pick, range) or pick.step != 1 for pick in picks):
-            raise IndexError("A canvas is written in slices without a step.")
-        values = np.broadcast_to(pixels, tuple(map(len, picks)))
+        spans = [range(n)[s] for n, s in zip(shape, expand_index(box, len(shape)), strict=True)]
+        if any(not isinstance(span, range) or span.step != 1 for span in spans):
+            raise IndexError("An OME-Zarr is written in slices without a step.")
+        values = np.broadcast_to(pixels, tuple(map(len, spans)))
         if not np.can_cast(values.dtype, self._record.dtype, "same_kind"):
-            raise TypeError(f"{values.dtype} must be rounded for a canvas of {self._record.dtype}.")
+            raise TypeError(f"{values.dtype} must be rounded for an image of {self._record.dtype}.")
         if values.size:
             _check_fits(values, np.dtype(self._record.dtype))
-            with self._writing():
-                for place, stored in self._layout.pieces(picks):
+            with writing(self.path):
+                for place, stored in self._layout.pieces(spans):
                     self._store(stored, self._layout.folded(values[place]))
 
     def describe(self, header: Header) -> None:
         """Rewrite the metadata, with each channel's range so far. The axes stay as they are."""
         self._record = self._record.with_header(header)
         ranges = {int(channel): limits for channel, limits in self._ranges.items()}
-        with self._writing():
+        with writing(self.path):
             self._group.attrs.put(attributes_of(header, self._record, len(self.levels), ranges))
 
     def _store(self, box: Box, values: Array) -> None:
@@ -258,13 +272,13 @@ class OmeZarrWriter:
             return _finite_range(part)
 
         parts = list(cells(box, finest.chunks))
-        self._widen(parts, _for_each(put, parts))
+        self._update_ranges(parts, _for_each(put, parts))
         for fine, coarse in zip(self._arrays, self._arrays[1:], strict=False):
             box = (*box[:-2], *(slice(side.start // 2, -(-side.stop // 2)) for side in box[-2:]))
-            _for_each(partial(_shrink, fine, coarse), cells(box, coarse.chunks))
+            _for_each(partial(_downsample, fine, coarse), cells(box, coarse.chunks))
 
-    def _widen(self, parts: list[Box], found: list[list[float]]) -> None:
-        """The ranges are kept on the disk, so that `describe` need not read a resumed canvas."""
+    def _update_ranges(self, parts: list[Box], found: list[list[float]]) -> None:
+        """Store each channel's range, so that `describe` need not read a resumed image."""
         letters, ranges = list(self._record.groups), dict(self._ranges)
         for part, limits in zip(parts, found, strict=True):
             channel = str(part[letters.index("C")].start if "C" in letters else 0)
@@ -274,33 +288,25 @@ class OmeZarrWriter:
             self._arrays[0].attrs[RANGES] = ranges
             self._ranges = ranges
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            cause = error.strerror or error
-            raise WriteError(f"{self.path} could not be written: {cause}.") from error
-
 
 def write(pixels: Any, path: Path, header: Header) -> None:
     try:
-        canvas = OmeZarrWriter(path, pixels.shape, pixels.dtype, header)
-        record = canvas._record
-        grain = shared_grain(pixels, [_chunk(record).get(axis, 1) for axis in record.axes])
-        for box in blocks(record.shape, record.order(), grain, pixels.dtype.itemsize):
-            canvas[box] = np.asarray(pixels[box])
-        canvas.describe(header)
+        writer = OmeZarrWriter(path, pixels.shape, pixels.dtype, header)
+        record = writer._record
+        unit = aligned_unit(pixels, [_chunk(record).get(axis, 1) for axis in record.axes])
+        for box in blocks(record.shape, record.order(), unit, pixels.dtype.itemsize):
+            writer[box] = np.asarray(pixels[box])
+        writer.describe(header)
     except WriteError as error:  # `path` is a scratch name; the caller knows the real one
         raise error.__cause__ or error from None
 
 
 def _check_fits(values: Array, dtype: np.dtype[Any]) -> None:
-    """Wider integers would wrap around."""
+    """Refuse integers that would wrap around in `dtype`."""
     if dtype.kind in "iu" and not np.can_cast(values.dtype, dtype):
         limits = np.iinfo(dtype)
         if values.min() < limits.min or values.max() > limits.max:
-            raise InputError(f"A canvas of {dtype} holds only {limits.min} to {limits.max}.")
+            raise InputError(f"An image of {dtype} holds only {limits.min} to {limits.max}.")
 
 
 def _create(path: Path, record: Record, header: Header) -> None:
@@ -328,14 +334,14 @@ def _chunk(record: Record) -> dict[str, int]:
     return VOLUME_CHUNK if record.stored_sizes().get("Z", 1) > 1 else PLANE_CHUNK
 
 
-def _for_each(work: Callable[[Box], Outcome], parts: Iterable[Box]) -> list[Outcome]:
-    """One chunk a call: given several, zarr goes on writing the others after an error or Ctrl-C."""
+def _for_each(work: Callable[[Box], T], parts: Iterable[Box]) -> list[T]:
+    """Write one chunk a call. Given several, zarr goes on writing after an error or Ctrl-C."""
     with ThreadPoolExecutor(THREADS) as pool:
         return list(pool.map(work, parts))
 
 
-def _shrink(fine: Any, coarse: Any, cell: Box) -> None:
-    """From the disk, since a pixel on the edge of a box also covers its neighbour's."""
+def _downsample(fine: Any, coarse: Any, cell: Box) -> None:
+    """Average 2x2 pixels, read from the disk because they may straddle the edge of a box."""
     part = fine[(*cell[:-2], *(slice(2 * side.start, 2 * side.stop) for side in cell[-2:]))]
     odd = [(0, 0)] * (part.ndim - 2) + [(0, n % 2) for n in part.shape[-2:]]
     quarters = np.pad(part, odd, "edge").astype(np.result_type(part, np.float32), copy=False) / 4

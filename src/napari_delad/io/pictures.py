@@ -1,4 +1,4 @@
-"""PNG, JPEG and BMP, of which PNG is also written. Their resolution is for printers: not read."""
+"""Read PNG, JPEG and BMP, and write PNG. Their resolution is meant for printers, and is ignored."""
 
 import struct
 import zlib
@@ -13,7 +13,7 @@ from PIL import Image
 from napari_delad.errors import InputError
 from napari_delad.image import Array, as_array
 from napari_delad.io.header import Header, positive
-from napari_delad.io.lazy import Decoded
+from napari_delad.io.lazy import DecodedArray
 from napari_delad.io.recipes import recipe_to_toml
 from napari_delad.io.series import (
     RECIPE,
@@ -29,8 +29,7 @@ from napari_delad.io.series import (
 FORMATS = ["PNG", "JPEG", "BMP"]
 GREY_TYPES = {"L": "uint8", "I": "int32", "I;16": "uint16", "F": "float32"}
 BIT_DEPTH_AT, END_OF_FIRST_CHUNK = 24, 33
-LONGEST_TEXT = 8_000_000
-"""libpng's limit, which most programs keep."""
+LONGEST_TEXT = 8_000_000  # libpng's limit, which most programs keep
 PIXEL_SIZE = "napari-delad/pixel-um"
 
 
@@ -51,7 +50,7 @@ def open_series(path: Path) -> list[Series]:
             sides = map(positive, picture.info.get(PIXEL_SIZE, "").split())
             header = header.with_steps(dict(zip("YX", sides, strict=False)))
         header = with_recipe(header, picture.info.get(RECIPE))
-        return [Series("", header, [Decoded(shape, dtype, decode)], record)]
+        return [Series("", header, [DecodedArray(shape, dtype, decode)], record)]
 
 
 def _png_bits(path: Path) -> int:
@@ -60,7 +59,7 @@ def _png_bits(path: Path) -> int:
 
 
 def _by_libpng(path: Path, shape: tuple[int, ...]) -> Array:
-    """A transparent colour comes as one more sample, which is left out."""
+    """Decode a PNG, without the extra sample that libpng adds for a transparent colour."""
     samples = np.atleast_3d(imagecodecs.png_decode(path.read_bytes()))
     if shape[2:] == (4,) and samples.shape[2] == 2:  # grey with alpha
         return samples[..., [0, 0, 0, 1]]
@@ -68,7 +67,7 @@ def _by_libpng(path: Path, shape: tuple[int, ...]) -> Array:
 
 
 def _by_libjpeg(path: Path, mode: str) -> Array:
-    """libjpeg fills in what is missing, so Pillow judges a file that lacks the end marker."""
+    """Decode a JPEG. libjpeg would fill in a truncated one, so Pillow is left to refuse that."""
     data = path.read_bytes()
     whole = data.endswith(b"\xff\xd9")
     return np.asarray(imagecodecs.jpeg8_decode(data)) if whole else _by_pillow(path, mode)
@@ -117,7 +116,7 @@ def _groups(axes: str) -> Groups:
 
 
 def _text_chunk(keyword: str, text: str) -> bytes:
-    """Uncompressed, and with no language or translated keyword."""
+    """Build an uncompressed iTXt chunk, with no language or translated keyword."""
     body = b"iTXt" + keyword.encode() + bytes(5) + text.encode(errors="replace")
     if len(body) > LONGEST_TEXT:
         raise InputError("The recipe holds an array too large for a PNG. Write a .tif instead.")

@@ -1,7 +1,4 @@
-"""Recipes as versioned TOML.
-
-A recipe as Python, or as a command line, that reproduces its result.
-"""
+"""Recipes as versioned TOML files, and as the Python or command line that repeats a run."""
 
 import os
 import re
@@ -40,10 +37,10 @@ def chosen_settings(recipe: Recipe) -> dict[str, Any]:
 
 
 def recipe_to_toml(recipe: Recipe) -> str:
-    """Return every setting, and then the table `origins`.
+    """Return every setting as TOML, followed by the table `origins`.
 
-    That repeats each value that was not typed, so that a later edit shows as typed. It also lists
-    the defaults that were typed.
+    The table says where each value came from. It repeats the values that were not typed, so that
+    one which is later edited in the file counts as typed. It also lists the typed defaults.
     """
     settings, values = recipe.model_dump(mode="json", exclude_none=True), recipe.flat()
     plain = _flattened(settings)
@@ -104,6 +101,23 @@ def _with_origins(recipe: Recipe, written: dict[str, Any], table: Any) -> Recipe
 
 
 def save_recipe(recipe: Recipe, path: str | Path, overwrite: bool = False) -> None:
+    """Write a recipe as a TOML file.
+
+    Parameters
+    ----------
+    recipe : Recipe
+        The settings, such as a result's `recipe`. The files that it names get absolute paths.
+    path : str or Path
+        The file to write.
+    overwrite : bool
+        Whether to replace a file that exists.
+
+    Examples
+    --------
+    >>> save_recipe(Recipe().changed(method="rl"), "recipe.toml")
+    >>> 'method = "rl"' in Path("recipe.toml").read_text()
+    True
+    """
     try:
         with atomic_write(Path(path), overwrite) as scratch:
             scratch.write_text(recipe_to_toml(with_absolute_paths(recipe)), encoding="utf-8")
@@ -112,7 +126,23 @@ def save_recipe(recipe: Recipe, path: str | Path, overwrite: bool = False) -> No
 
 
 def load_recipe(path: str | Path) -> Recipe:
-    """Read a recipe. Files that it names are looked for beside it."""
+    """Read a recipe that this or an earlier release saved.
+
+    Parameters
+    ----------
+    path : str or Path
+        A TOML file. The files that it names are looked for beside it.
+
+    Returns
+    -------
+    Recipe
+
+    Examples
+    --------
+    >>> save_recipe(Recipe().changed(method="fast"), "fast.toml")
+    >>> load_recipe("fast.toml").method
+    'fast'
+    """
     path = Path(path)
     not_utf8 = InputError(f"The recipe {path} is not UTF-8 text. Save it as UTF-8.")
     try:
@@ -151,7 +181,7 @@ def _located(file: str, folder: Path) -> str:
 
 
 def combined(recipe: RecipeSource | None, preset: str | None, settings: dict[str, Any]) -> Recipe:
-    """`settings` override the `preset`, which overrides the `recipe`."""
+    """Merge the three into one recipe: `settings` override `preset`, which overrides `recipe`."""
     if not isinstance(recipe, Recipe):
         recipe = Recipe() if recipe is None else load_recipe(os.fspath(recipe))
     files = {name: str(file) for name in FILE_SETTINGS if (file := settings.get(name))}
@@ -165,8 +195,8 @@ def combined(recipe: RecipeSource | None, preset: str | None, settings: dict[str
     return (recipe if preset is None else with_preset(recipe, preset)).changed(**settings | files)
 
 
-def _chosen(recipe: Recipe) -> dict[str, Any]:
-    """A setting that was only read, and has no effect, would be reported as such once typed."""
+def _explicit_settings(recipe: Recipe) -> dict[str, Any]:
+    """Return the settings to spell out. An unused one that was only read would warn once typed."""
     values, origins = recipe.flat(), recipe.origins
     return {
         name: value.to_text() if isinstance(value, StoredArray) else value
@@ -176,20 +206,20 @@ def _chosen(recipe: Recipe) -> dict[str, Any]:
 
 
 def as_python(recipe: Recipe, source: str | None) -> str:
-    """Code that leaves a `result`, from the file `source` or else from an array `image`."""
+    """Return Python that computes `result` from the file `source`, or from an array `image`."""
     arguments = ["image" if source is None else repr(source)]
-    arguments += [f"{name}={value!r}" for name, value in _chosen(recipe).items()]
+    arguments += [f"{name}={value!r}" for name, value in _explicit_settings(recipe).items()]
     lines = "".join(f"    {argument},\n" for argument in arguments)
     return f"from napari_delad import deconvolve\n\nresult = deconvolve(\n{lines})\n"
 
 
 def as_command(recipe: Recipe, source: str, output: str, recipe_file: str | None = None) -> str:
-    """A `delad run` line, with the settings as flags unless they are in `recipe_file`."""
+    """Return a `delad run` line, with the settings as flags unless they are in `recipe_file`."""
     words = ["delad", "run", source, "-o", output]
     if recipe_file is not None:
         words += ["--recipe", recipe_file]
     else:
-        for name, value in _chosen(recipe).items():
+        for name, value in _explicit_settings(recipe).items():
             if isinstance(value, tuple):
                 words += [flag(name), *map(str, value)]
             else:

@@ -1,6 +1,6 @@
-"""What we keep in a file beside the standard metadata, so that an image comes back as it was.
+"""One image of a file as its format's module hands it over, and the record in our own files.
 
-One image of a file, as each format's module hands it over.
+A file may hold several images, which Bio-Formats and tifffile call series.
 """
 
 import logging
@@ -23,7 +23,7 @@ from napari_delad.image import (
     guess_axes,
 )
 from napari_delad.io.header import CHANNEL_FIELDS, Header
-from napari_delad.io.lazy import Layout, LazyPixels, Stored
+from napari_delad.io.lazy import FileArray, Layout, LazyPixels
 from napari_delad.io.recipes import recipe_from_toml
 from napari_delad.settings.psf import Mode
 
@@ -33,6 +33,11 @@ Groups = dict[str, tuple[int, ...]]
 
 
 class Record(BaseModel, frozen=True):
+    """What our files hold beside the standard metadata, so that an image comes back as it was.
+
+    It is stored as JSON, so its field names must not change.
+    """
+
     axes: str
     axes_guessed: bool
     shape: tuple[int, ...]
@@ -72,11 +77,11 @@ class Record(BaseModel, frozen=True):
         return tuple(self.stored_sizes().values())
 
     def fits(self, shape: tuple[int, ...]) -> bool:
-        """False once another program has cropped or split the image and copied the record."""
+        """Tell whether the record still applies. Another program may have cropped the image."""
         return [n for n in shape if n > 1] == [n for n in self.stored_shape() if n > 1]
 
     def layout(self, stored_shape: tuple[int, ...], halvings: int = 0) -> Layout:
-        """Of the image itself, or of a coarser level of its pyramid."""
+        """Return the layout of the pyramid level whose rows and columns are halved so often."""
         return Layout(self._level_shape(halvings), self.order(), stored_shape)
 
     def _level_shape(self, halvings: int) -> tuple[int, ...]:
@@ -137,7 +142,7 @@ def read_record(text: str | None) -> Record | None:
 
 
 def with_recipe(header: Header, text: str | None) -> Header:
-    """The pixels are still of use when the recipe is damaged, or from a later release."""
+    """Add a file's recipe. One that is damaged or too new is left out, with a warning."""
     try:
         return replace(header, recipe=recipe_from_toml(text)) if text else header
     except InputError as error:
@@ -147,11 +152,13 @@ def with_recipe(header: Header, text: str | None) -> Header:
 
 @dataclass(frozen=True)
 class Series:
+    """An image as it lies in its file, with an array for each level of its pyramid."""
+
     name: str
     header: Header
-    """With a letter for each axis of `shape`."""
-    levels: Sequence[Stored]
-    """Finest first."""
+    """Its `axes` has a letter for each axis of `shape`."""
+    levels: Sequence[FileArray]
+    """The full resolution comes first."""
     record: Record | None = None
 
     @property
@@ -159,7 +166,7 @@ class Series:
         return self.levels[0].shape
 
     def stored_header(self) -> Header:
-        """The header of the array as it lies in the file."""
+        """Return the header for the axes as they lie in the file."""
         header = self.header
         if header.axes is not None:
             count = self.shape[header.axes.index("C")] if "C" in header.axes else 1
@@ -169,18 +176,18 @@ class Series:
             header = replace(header, **lists)
         return header if self.record is None else self.record.completed(header, self.shape)
 
-    def tidy_header(self) -> Header:
-        """The header of what `tidy_levels` gives."""
+    def image_header(self) -> Header:
+        """Return the header for the axes that `image_levels` gives."""
         header = self.stored_header()
         axes, shape = header.axes, self.shape
         if axes is not None and self.record is not None and self.record.fits(self.shape):
             axes, shape = self.record.axes, self.record.shape
         if axes is not None:
-            axes = "".join(axes[index] for index in self._kept(axes, shape))
+            axes = "".join(axes[index] for index in self._kept_axes(axes, shape))
         return replace(header, axes=axes)
 
-    def tidy_levels(self, path: Path) -> list[LazyPixels]:
-        """The pixels in the order in which they were written, without axes of length 1."""
+    def image_levels(self, path: Path) -> list[LazyPixels]:
+        """Return the levels with their axes as they were before writing, less those of length 1."""
         check_pixels(self.shape, self.levels[0].dtype, f"file {path}")
         axes = self.header.axes
         if self.record is not None and self.record.fits(self.shape):
@@ -191,21 +198,21 @@ class Series:
                 for level in self.levels
             ]
         shape = levels[0].shape
-        kept = self._kept(axes, shape)
-        tidy = tuple(slice(None) if index in kept else 0 for index in range(len(shape)))
-        return [level[tidy] for level in levels]
+        kept = self._kept_axes(axes, shape)
+        squeeze = tuple(slice(None) if index in kept else 0 for index in range(len(shape)))
+        return [level[squeeze] for level in levels]
 
     @staticmethod
-    def _kept(axes: str | None, shape: tuple[int, ...]) -> list[int]:
-        """Rows and columns stay even if there is only one."""
+    def _kept_axes(axes: str | None, shape: tuple[int, ...]) -> list[int]:
+        """Return the axes that are longer than 1, and always the rows and columns."""
         if axes is not None:
             return [index for index, n in enumerate(shape) if n > 1 or axes[index] in "YX"]
         long = [index for index, n in enumerate(shape) if n > 1]
         return long if len(long) >= 2 else sorted({*long, *range(len(shape))[-2:]})
 
 
-def recorded_levels(path: Path, stored: Sequence[Stored], record: Record) -> list[LazyPixels]:
-    """Levels that another program added to our file are left out, unless they halve as ours do."""
+def recorded_levels(path: Path, stored: Sequence[FileArray], record: Record) -> list[LazyPixels]:
+    """Open the levels of our own file, up to the first that is not half the one before."""
     levels = []
     for halvings, level in enumerate(stored):
         try:

@@ -1,4 +1,4 @@
-"""What was read from a file, as text."""
+"""The text of `delad info`."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +14,25 @@ UNSTATED = "not stated"
 
 
 def describe_file(path: str | Path) -> str:
-    """A paragraph for each series. No pixels are read."""
+    """Describe the images in a file, without reading their pixels.
+
+    Parameters
+    ----------
+    path : str or Path
+        An image file.
+
+    Returns
+    -------
+    str
+        A paragraph for each image: its shape, axes, voxel size, optics and any recipe.
+
+    Examples
+    --------
+    >>> from napari_delad.io.images import write_image
+    >>> write_image([[1, 2], [3, 4]], "tiny.tif", Header("YX", pixel_um=0.1))
+    >>> describe_file("tiny.tif").splitlines()[4]
+    '  pixel size       0.1 µm'
+    """
     images, paragraphs = open_images(path), []
     for number, (name, image) in enumerate(zip(series_names(path), images, strict=True)):
         title = str(path)
@@ -28,24 +46,22 @@ def describe_file(path: str | Path) -> str:
 
 def _facts(pixels: LazyPixels, header: Header) -> Iterator[tuple[str, str]]:
     axes = header.axes or ("YX" if pixels.ndim == 2 else None)
-    yield "shape", _product(pixels.shape)
+    yield "shape", _shape_text(pixels.shape)
     yield "type", pixels.dtype.name
     yield "axes", f"{axes} ({', '.join(map(AXIS_ROLES.__getitem__, axes))})" if axes else UNSTATED
     if header.oblong_pixel_um:
         yield "pixel size", "{:.5g} µm high, {:.5g} µm wide".format(*header.oblong_pixel_um)
     else:
-        yield "pixel size", _amount(header.pixel_um, " µm")
+        yield "pixel size", _with_unit(header.pixel_um, " µm")
     if axes is None or "Z" in axes:
-        yield "z step", _amount(header.z_step_um, " µm")
+        yield "z step", _with_unit(header.z_step_um, " µm")
     if axes is None or "T" in axes:
-        yield "time step", _amount(header.time_step_s, " s")
+        yield "time step", _with_unit(header.time_step_s, " s")
     modes = header.modes or header.modes_of(1)
-    yield (
-        "microscope",
-        ", ".join(m or UNSTATED for m in (modes if len({*modes}) > 1 else modes[:1])),
-    )
-    yield "NA", _amount(header.na)
-    yield "immersion index", _amount(header.n_immersion)
+    distinct = modes if len(set(modes)) > 1 else modes[:1]
+    yield "microscope", ", ".join(mode or UNSTATED for mode in distinct)
+    yield "NA", _with_unit(header.na)
+    yield "immersion index", _with_unit(header.n_immersion)
     yield from _channels(header)
     if header.deconvolved is not None:
         yield "deconvolved", header.deconvolved
@@ -61,13 +77,12 @@ def _channels(header: Header) -> Iterator[tuple[str, str]]:
     if not (names or wavelengths):
         yield "channels", f"names and emission {UNSTATED}"
     for number in names | wavelengths | lasers | pinholes:
-        text = (
-            f"{names.get(number) or 'unnamed'}, emission {_amount(wavelengths.get(number), ' nm')}"
-        )
+        emission = _with_unit(wavelengths.get(number), " nm")
+        text = f"{names.get(number) or 'unnamed'}, emission {emission}"
         if lasers.get(number):
-            text += f", excitation {_amount(lasers[number], ' nm')}"
+            text += f", excitation {_with_unit(lasers[number], ' nm')}"
         if pinholes.get(number):
-            text += f", pinhole {_amount(pinholes[number], ' Airy units')}"
+            text += f", pinhole {_with_unit(pinholes[number], ' Airy units')}"
         yield f"channel {number}", text
 
 
@@ -75,18 +90,17 @@ def _settings(recipe: Recipe) -> Iterator[tuple[str, str]]:
     chosen = chosen_settings(recipe)
     yield "recipe", "the defaults, except" if chosen else "the defaults"
     for name, value in chosen.items():
-        is_array = isinstance(value, StoredArray)
-        yield (
-            "",
-            f"{name} = " + (f"{_product(value.values.shape)} array" if is_array else repr(value)),
-        )
+        shown = repr(value)
+        if isinstance(value, StoredArray):
+            shown = f"{_shape_text(value.values.shape)} array"
+        yield "", f"{name} = {shown}"
 
 
-def _product(shape: tuple[int, ...]) -> str:
+def _shape_text(shape: tuple[int, ...]) -> str:
     return " x ".join(map(str, shape))
 
 
-def _amount(value: float | None, unit: str = "") -> str:
+def _with_unit(value: float | None, unit: str = "") -> str:
     return UNSTATED if value is None else f"{value:.5g}{unit}"
 
 

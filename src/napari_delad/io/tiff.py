@@ -1,8 +1,7 @@
-"""OME-TIFF, ImageJ TIFF and plain TIFF, through tifffile.
+"""Read OME-TIFF, ImageJ TIFF and plain TIFF, and write OME-TIFF, through tifffile.
 
-A header from the description that ImageJ keeps in a TIFF.
-
-Boxes of a TIFF series, from only the pages, strips or tiles that they touch.
+A box is read here from only the rows, strips or tiles that it touches. tifffile's zarr store takes
+three to six times the CPU, and loads all of an uncompressed plane for the smallest box of it.
 """
 
 import re
@@ -33,18 +32,9 @@ from napari_delad.io.header import (
     rounded,
     seconds,
 )
-from napari_delad.io.lazy import (
-    Decoded,
-    Layout,
-    LazyPixels,
-    Raw,
-    Stored,
-    blocks,
-    box_shape,
-    edition_of,
-    fill,
-)
+from napari_delad.io.lazy import DecodedArray, FileArray, Layout, LazyPixels, blocks, file_state
 from napari_delad.io.ome_xml import read_ome, write_ome
+from napari_delad.io.raw import RawArray, read_box, shape_of_box
 from napari_delad.io.series import (
     Groups,
     Series,
@@ -57,15 +47,16 @@ from napari_delad.io.series import (
 RESOLUTION_UNITS = {2: "in", 3: "cm", 4: "mm", 5: "um"}
 PRINT_DPI = (100, 120, 144, 150, 180, 200, 240, 300, 350, 400, 600, 1200)
 WIDER_TYPES = {"bool": "uint8", "float16": "float32", "int64": "float64", "uint64": "float64"}
-MOST_PLANES_ELSEWHERE = 2**20
-"""In the other files of an OME-TIFF."""
+MOST_PLANES_ELSEWHERE = 2**20  # in the other files of an OME-TIFF
 LARGEST_CLASSIC_FILE = 2**32 - 2**20
-BYTES_A_PAGE = 512
+BYTES_PER_PAGE = 512
 OME_TYPES = {"float32": "float", "float64": "double"}
+CZI_CHANNEL = "Information|Image|Channel"
+WORTH_THREADS = 2**24  # pixels, from which a whole read is left to tifffile and its threads
 
 
 def companions(path: Path) -> set[Path]:
-    """The files that an OME-TIFF names as holding its planes."""
+    """Return the files that an OME-TIFF names as holding its planes."""
     with tifffile.TiffFile(path) as tiff:
         named = fromstring(tiff.ome_metadata or "<none/>").iterfind(".//{*}TiffData/{*}UUID")
         return {path.parent / name for each in named if (name := each.get("FileName"))}
@@ -76,13 +67,13 @@ def open_series(path: Path) -> list[Series]:
         if not tiff.pages:
             raise ValueError("it holds no image")
         root = fromstring(tiff.ome_metadata) if tiff.ome_metadata else None
-        _check_claims(path, tiff, root)
-        _check_whole(tiff)
-        return [_described(path, tiff, number, root) for number in range(len(tiff.series))]
+        _check_stated_size(path, tiff, root)
+        _check_complete(tiff)
+        return [_series(path, tiff, number, root) for number in range(len(tiff.series))]
 
 
-def _check_claims(path: Path, tiff: tifffile.TiffFile, root: Element | None) -> None:
-    """Asked before `tiff.series`, which makes a list as long as the planes that are claimed."""
+def _check_stated_size(path: Path, tiff: tifffile.TiffFile, root: Element | None) -> None:
+    """Refuse an absurd count of planes, before `tiff.series` makes a list of that length."""
     first, planes = tiff.pages.first, (tiff.imagej_metadata or {}).get("images", 1)
     check_stored_size((planes, *first.shape), path)
     if planes * first.nbytes <= tiff.filehandle.size:  # past 4 GB, ImageJ lists only one page
@@ -95,8 +86,8 @@ def _check_claims(path: Path, tiff: tifffile.TiffFile, root: Element | None) -> 
         raise ValueError(f"it claims {planes:,} planes, and holds {len(tiff.pages):,}")
 
 
-def _check_whole(tiff: tifffile.TiffFile) -> None:
-    """tifffile salvages what it can of a truncated file, and fills missing planes with zeros."""
+def _check_complete(tiff: tifffile.TiffFile) -> None:
+    """Refuse a truncated file, whose missing planes tifffile would fill with zeros."""
     file, layout = tiff.filehandle, tiff.tiff
     file.seek(tiff.pages.next_page_offset or 0)
     (next_page,) = struct.unpack(layout.offsetformat, file.read(layout.offsetsize))
@@ -105,7 +96,7 @@ def _check_whole(tiff: tifffile.TiffFile) -> None:
         raise ValueError("it is cut short")
 
 
-def _described(path: Path, tiff: tifffile.TiffFile, number: int, root: Element | None) -> Series:
+def _series(path: Path, tiff: tifffile.TiffFile, number: int, root: Element | None) -> Series:
     series, record = tiff.series[number], None
     height, width = (_pixel_side(series.keyframe, tag) for tag in ("YResolution", "XResolution"))
     if root is not None and series.kind == "ome":
@@ -116,7 +107,7 @@ def _described(path: Path, tiff: tifffile.TiffFile, number: int, root: Element |
         header = read_imagej(tiff.imagej_metadata, height, width)
     else:
         unit = RESOLUTION_UNITS.get(series.keyframe.resolutionunit)
-        header = Header().with_steps({"Y": _measured(height, unit), "X": _measured(width, unit)})
+        header = Header().with_steps({"Y": _pixel_um(height, unit), "X": _pixel_um(width, unit)})
     if series.kind != "ome" and header.deconvolved is None:
         page = series.keyframe
         header = replace(header, deconvolved=deconvolution_in(page.software, page.description))
@@ -132,8 +123,8 @@ def _pixel_side(page: tifffile.TiffPage, tag: str) -> float | None:
     return units / pixels if pixels else None
 
 
-def _measured(side: float | None, unit: str | None) -> float | None:
-    """A pixel's side in µm, unless the resolution is a placeholder or meant for a printer."""
+def _pixel_um(side: float | None, unit: str | None) -> float | None:
+    """Convert a pixel's side to µm, unless it is a placeholder or meant for a printer."""
     size = micrometres(side, unit)
     if size is None or (side == 1 and unit != "um"):
         return None
@@ -145,7 +136,7 @@ def write(pixels: Any, path: Path, header: Header) -> None:
     record = record_of(pixels.shape, pixels.dtype, header, _groups)
     shape, dtype = record.stored_shape(), np.dtype(WIDER_TYPES.get(record.dtype, record.dtype))
     description = write_ome(header, record, OME_TYPES.get(dtype.name, dtype.name))
-    size = prod(shape) * dtype.itemsize + prod(shape[:3]) * BYTES_A_PAGE + len(description)
+    size = prod(shape) * dtype.itemsize + prod(shape[:3]) * BYTES_PER_PAGE + len(description)
     with path.open("w+b") as file:
         # tifffile leaves room for the pixels. Its own writing would not say that a disk is full.
         room = tifffile.imwrite(
@@ -176,29 +167,28 @@ def _groups(axes: str) -> Groups:
     return {axis: indices_of(axis, axes) for axis in order}
 
 
-CHANNEL = "Information|Image|Channel"
-
-
 def read_imagej(metadata: dict[str, Any], height: float | None, width: float | None) -> Header:
-    """`height` and `width` are a pixel's, from the resolution tags, in ImageJ's unit."""
+    """Read ImageJ's description. `height` and `width` are a pixel's, in ImageJ's unit."""
     unit, info = str(metadata.get("unit", "")), str(metadata.get("Info", ""))
     count, z_unit = int(metadata.get("channels", 1)), str(metadata.get("zunit", unit))
-    words = [_by_channel(_imported(info, f"{CHANNEL}|{key}"), count) for key in MODE_ATTRIBUTES]
-    immersion = _sole(_imported(info, "Information|Instrument|Objective|Immersion"))
+    words = [
+        _by_channel(_info_values(info, f"{CZI_CHANNEL}|{key}"), count) for key in MODE_ATTRIBUTES
+    ]
+    immersion = _sole(_info_values(info, "Information|Instrument|Objective|Immersion"))
     # ImageJ writes no spacing when it is 1.
     in_microns = metadata.get("slices", 1) > 1 and micrometres(1, z_unit) == 1
     spacing = metadata.get("spacing", 1 if in_microns else None)
 
     def numbers(key: str) -> tuple[float | None, ...]:
-        values = [rounded(value) for value in _imported(info, f"{CHANNEL}|{key}")]
+        values = [rounded(value) for value in _info_values(info, f"{CZI_CHANNEL}|{key}")]
         first = values[0] if values else None
         if len(values) != count and first and all(v and abs(v / first - 1) < 0.02 for v in values):
             return (first,) * count
         return tuple(values)
 
     header = Header(
-        na=rounded(_sole(_imported(info, "Information|Instrument|Objective|LensNA"))),
-        n_immersion=rounded(_sole(_imported(info, "Information|Image|RefractiveIndex")))
+        na=rounded(_sole(_info_values(info, "Information|Instrument|Objective|LensNA"))),
+        n_immersion=rounded(_sole(_info_values(info, "Information|Image|RefractiveIndex")))
         or immersion_index(immersion),
         wavelengths_nm=numbers("EmissionWavelength"),
         excitations_nm=numbers("ExcitationWavelength"),
@@ -215,13 +205,13 @@ def read_imagej(metadata: dict[str, Any], height: float | None, width: float | N
     )
 
 
-def _imported(info: str, key: str) -> list[str]:
-    """The values that Bio-Formats copied from a CZI file into ImageJ's Info."""
+def _info_values(info: str, key: str) -> list[str]:
+    """Return the values that Bio-Formats copied from a CZI file into ImageJ's Info."""
     return re.findall(rf"^ ?{re.escape(key)}(?: #\d+)? = (\S+)", info, re.MULTILINE)
 
 
 def _by_channel(values: list[str], count: int) -> Sequence[str | None]:
-    """Info keeps the values of channels that have since been removed."""
+    """Return a value for each channel. ImageJ's Info may still list removed channels."""
     return values if len(values) == count else [_sole(values)] * count
 
 
@@ -229,40 +219,42 @@ def _sole(values: list[str]) -> str | None:
     return values[0] if len(set(values)) == 1 else None
 
 
-WORTH_THREADS = 2**24
-
-
 class Page(NamedTuple):
+    """Where the data of one TIFF page lies, and how to decode it."""
+
     file: Path
     offsets: Sequence[int]
     lengths: Sequence[int]
     raw_dtype: np.dtype[Any] | None
     """Set if the page lies in the file as a plain array."""
     segment: Shape
-    """Of a strip or tile, along planar samples, depth, rows, columns and interleaved samples."""
+    """A strip or tile's shape: planar samples, depth, rows, columns and interleaved samples."""
     decode: Callable[..., Any]
 
 
-def stored_series(path: Path, number: int, series: tifffile.TiffPageSeries) -> Stored:
+def stored_series(path: Path, number: int, series: tifffile.TiffPageSeries) -> FileArray:
+    """Return the cheapest way to read boxes of a series."""
     if series.dataoffset is not None:
         file = series.keyframe.parent
         dtype = series.dtype.newbyteorder(file.byteorder)
-        return Raw(Path(file.filehandle.path), series.dataoffset, series.shape, dtype)
-    pages = Pages(path, number, series)
+        return RawArray(Path(file.filehandle.path), series.dataoffset, series.shape, dtype)
+    pages = PageArray(path, number, series)
     try:
         layout = Layout(series.shape, range(series.ndim), pages.shape)
     except ValueError:  # its description gives a shape that cuts across the rows of its pages
-        return Decoded(series.shape, series.dtype, partial(tifffile.imread, path, series=number))
+        return DecodedArray(
+            series.shape, series.dtype, partial(tifffile.imread, path, series=number)
+        )
     return LazyPixels.of(path, pages, layout)
 
 
-class Pages:
-    """The pages of a series, stacked. Where they lie is not pickled, but found again."""
+class PageArray:
+    """The pages of a series as one array. Their offsets are not pickled, but read again."""
 
     def __init__(self, path: Path, number: int, series: tifffile.TiffPageSeries) -> None:
         self.path, self.number, self.dtype = path, number, series.dtype
         self.shape: Shape = (len(series), *series.keyframe.shaped)
-        self._pages = _listed(series)
+        self._pages = _list_pages(series)
         first = self._pages[0]
         self.chunks = (1, *first.segment) if first.raw_dtype is None else ()
 
@@ -270,26 +262,26 @@ class Pages:
         return vars(self) | {"_pages": []}
 
     def __getitem__(self, box: Box) -> Array:
-        shape = box_shape(box, self.shape)
+        shape = shape_of_box(box, self.shape)
         if shape == self.shape and prod(shape) > WORTH_THREADS:
             return np.reshape(tifffile.imread(self.path, series=self.number), shape)
-        pages = self._pages or _listed_again(self.path, self.number, edition_of(self.path))
+        pages = self._pages or _cached_pages(self.path, self.number, file_state(self.path))
         out = np.zeros(shape, self.dtype)
         for path, planes in groupby(zip(pages[box[0]], out, strict=True), lambda at: at[0].file):
             with path.open("rb") as file:
                 for page, plane in planes:
-                    _fill_from(page, plane, file, self.shape[1:], box[1:])
+                    _read_page(page, plane, file, self.shape[1:], box[1:])
         return out
 
 
 @lru_cache(maxsize=4)
-def _listed_again(path: Path, number: int, _edition: object) -> list[Page]:
-    """A worker gets a new pickle with each tile, and must not parse the file for each."""
+def _cached_pages(path: Path, number: int, _state: object) -> list[Page]:
+    """List the pages once in each worker, which gets the array anew with each tile."""
     with tifffile.TiffFile(path) as tiff:
-        return _listed(tiff.series[number])
+        return _list_pages(tiff.series[number])
 
 
-def _listed(series: tifffile.TiffPageSeries) -> list[Page]:
+def _list_pages(series: tifffile.TiffPageSeries) -> list[Page]:
     pages, kinds = [], dict[int, Page]()
     for page in series:
         if page is None or page.keyframe is None:
@@ -325,15 +317,15 @@ def _page_layout(page: tifffile.TiffPage) -> Page:
     return Page(path, page.dataoffsets, page.databytecounts, raw_dtype, segment, decode)
 
 
-def _fill_from(page: Page, out: Array, file: BufferedReader, shape: Shape, box: Box) -> None:
+def _read_page(page: Page, out: Array, file: BufferedReader, shape: Shape, box: Box) -> None:
     if page.raw_dtype is not None:
-        fill(out, file, page.offsets[0], shape, box)
+        read_box(out, file, page.offsets[0], shape, box)
         if not page.raw_dtype.isnative:
             out.byteswap(inplace=True)
         return
     counts = [-(-n // side) for n, side in zip(shape, page.segment, strict=True)]
-    picks = [range(n)[side] for n, side in zip(shape, box, strict=True)]
-    for parts in product(*map(_touched, picks, page.segment)):
+    ranges = [range(n)[side] for n, side in zip(shape, box, strict=True)]
+    for parts in product(*map(_touched_segments, ranges, page.segment)):
         cell, place, within = zip(*parts, strict=True)
         index = int(np.ravel_multi_index(cell, counts))
         if page.offsets[index] and page.lengths[index]:  # a sparse file leaves out blank tiles
@@ -341,13 +333,16 @@ def _fill_from(page: Page, out: Array, file: BufferedReader, shape: Shape, box: 
             out[place] = page.decode(file.read(page.lengths[index]), index)[0][None][within]
 
 
-def _touched(pick: range, side: int) -> list[tuple[int, slice, slice]]:
-    """Each segment along an axis that holds some of `pick`, with their places in both."""
+def _touched_segments(indices: range, side: int) -> list[tuple[int, slice, slice]]:
+    """List the strips or tiles along one axis that hold some of `indices`.
+
+    Each comes as its number, its place in the output, and the part of it that is wanted.
+    """
     touched, done = [], 0
-    while done < len(pick):
-        cell, first = divmod(pick[done], side)
-        here = range(first, side, pick.step)[: len(pick) - done]
-        within = slice(first, here[-1] + 1, pick.step)
+    while done < len(indices):
+        cell, first = divmod(indices[done], side)
+        here = range(first, side, indices.step)[: len(indices) - done]
+        within = slice(first, here[-1] + 1, indices.step)
         touched.append((cell, slice(done, done + len(here)), within))
         done += len(here)
     return touched

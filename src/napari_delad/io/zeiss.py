@@ -20,7 +20,7 @@ from napari_delad.io.header import (
     mode_of,
     rounded,
 )
-from napari_delad.io.lazy import Decoded
+from napari_delad.io.lazy import DecodedArray
 from napari_delad.io.series import Series, axis_roles
 
 
@@ -36,7 +36,7 @@ def open_series(path: Path) -> list[Series]:
             _, shape = _extent(blocks)
             # czifile's S is the scene, and its 0 the colour samples.
             axes = axis_roles(blocks[0].axes.replace("S", "T").replace("0", "S"), shape)
-            pixels = Decoded(shape, np.dtype(file.dtype), partial(_decode, path, number))
+            pixels = DecodedArray(shape, np.dtype(file.dtype), partial(_decode, path, number))
             found.append(Series(names.get(str(number), ""), replace(header, axes=axes), [pixels]))
         return found
 
@@ -56,7 +56,7 @@ def _extent(blocks: list[Any]) -> tuple[Array, tuple[int, ...]]:
 
 
 def _decode(path: Path, number: int) -> Array:
-    """CziFile.asarray would allocate the stage between the scenes, and hide a block's errors."""
+    """Assemble one scene. `CziFile.asarray` would allocate the whole stage, and hide errors."""
     with czifile.CziFile(str(path)) as file:
         blocks = _scenes(file)[number]
         start, shape = _extent(blocks)
