@@ -5,11 +5,11 @@ import gc
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from io import TextIOWrapper
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
@@ -18,6 +18,9 @@ from napari_delad.io.recipes import flag
 from napari_delad.settings.base import Settings, from_text, is_list
 from napari_delad.settings.batch import BatchSettings
 from napari_delad.settings.recipe import FIELDS, PRESETS, SECTIONS, Recipe
+
+if TYPE_CHECKING:
+    from napari_delad.batch.report import Progress
 
 
 def use_huge_pages() -> None:
@@ -160,8 +163,6 @@ def _run(
     preset: str | None,
     **settings: Any,
 ) -> int:
-    from tqdm import tqdm
-
     with _gc_paused():
         from napari_delad.batch.report import TABLE_NAME
         from napari_delad.batch.run import run_batch
@@ -171,6 +172,18 @@ def _run(
     if psf is not None:
         settings["psf_file"] = psf
     batch = run_batch(inputs, output, _recipe(recipe, preset, settings), options)
+    tally = _follow(batch)
+    if tally.total() > 1 or tally["kept"]:
+        table = Path(output, TABLE_NAME)
+        see = f" See {table}." if table.exists() else ""
+        _print(f"{tally['done']} done, {tally['kept']} done before, {tally['failed']} failed.{see}")
+    return int(tally["failed"] > 0)
+
+
+def _follow(batch: "Generator[Progress, None, None]") -> Counter[str]:
+    """Show a progress bar and a line for each image, and count the outcomes by status."""
+    from tqdm import tqdm
+
     tally, last_message = Counter[str](), ""
     style = "{desc} {percentage:3.0f}% {bar} {elapsed} gone{postfix}"
     with (
@@ -193,16 +206,11 @@ def _run(
             elif outcome.status == "done":
                 # A log has no bar, so its lines carry the progress.
                 where = f" [{phase}, {left}]" if bar.disable and progress < 1 and left else ""
-                news = f" {outcome.message}" * (outcome.message != last_message)
+                news = "" if outcome.message == last_message else f" {outcome.message}"
                 with bar.external_write_mode():
                     _print(f"{outcome.source} -> {outcome.target}{where}{news}")
                 last_message = outcome.message
-    if tally.total() > 1 or tally["kept"]:
-        table = f" See {Path(output, TABLE_NAME)}." * Path(output, TABLE_NAME).exists()
-        _print(
-            f"{tally['done']} done, {tally['kept']} done before, {tally['failed']} failed.{table}"
-        )
-    return int(tally["failed"] > 0)
+    return tally
 
 
 def _psf(

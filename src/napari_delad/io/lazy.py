@@ -80,6 +80,7 @@ class Layout:
             yield tuple(place), tuple(self._merged_slice(group, part) for group in self.groups)
 
     def folded(self, piece: Array) -> Array:
+        """Rearrange a piece of the image as the file stores it. `unfolded` is the inverse."""
         lengths = [prod(piece.shape[axis] for axis in group) for group in self.groups]
         return piece.transpose(self.order).reshape(lengths)
 
@@ -127,10 +128,8 @@ class LazyPixels:
     @classmethod
     def of(cls, path: Path, stored: FileArray, layout: Layout, dtype: Any = None) -> Self:
         native = np.dtype(dtype or stored.dtype).newbyteorder("=")
-        ranges = tuple(map(range, layout.shape))
-        return cls(
-            path, file_state(path), stored, layout, native, ranges, tuple(range(len(ranges)))
-        )
+        ranges, shown = tuple(map(range, layout.shape)), tuple(range(len(layout.shape)))
+        return cls(path, file_state(path), stored, layout, native, ranges, shown)
 
     @property
     def shape(self) -> Shape:
@@ -182,10 +181,8 @@ class LazyPixels:
         with reading(self.path):
             if file_state(self.path) != self.state:
                 raise ValueError("it has changed since it was opened")
-            pixels = self._read(
-                [indices if indices.step > 0 else indices[::-1] for indices in self.ranges]
-            )
-        pixels = pixels[tuple(slice(None, None, np.sign(indices.step)) for indices in self.ranges)]
+            pixels = self._read([span if span.step > 0 else span[::-1] for span in self.ranges])
+        pixels = pixels[tuple(slice(None, None, np.sign(span.step)) for span in self.ranges)]
         dropped = [axis for axis in range(pixels.ndim) if axis not in self.shown]
         pixels = pixels.transpose([*dropped, *self.shown]).reshape(self.shape)
         return np.asarray(pixels, dtype)
