@@ -128,7 +128,7 @@ def distil_psf(stack: ArrayLike, spacing_um: Sequence[float] | None = None) -> D
     --------
     >>> y, x = np.ogrid[-32:32, -32:32]
     >>> bead = 100 + 900 * np.exp(-(x**2 + y**2) / 8)
-    >>> distil_psf(np.random.dereason_rng(0).poisson(bead)).beads_used
+    >>> distil_psf(np.random.default_rng(0).poisson(bead)).beads_used
     1
     """
     image = _checked(stack, spacing_um)
