@@ -44,7 +44,7 @@ class User:
         return self._timed(runs.run, runs.runner)
 
     def fit(self, image: np.ndarray, settings: dict[str, Any]) -> float:
-        chooser = self._open("PSF", image, settings).chooser
+        chooser = self._open("PSF", image, settings).psf
         return self._timed(chooser.fit, chooser.runner)
 
     def distil(self, image: np.ndarray, settings: dict[str, Any]) -> float:

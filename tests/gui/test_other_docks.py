@@ -30,7 +30,7 @@ def test_no_dock_imports_torch():
 
 def test_the_psf_dock_redraws_and_shares_its_settings(user):
     dock, main = user.open("PSF"), user.open()
-    user.choose(dock.chooser.menu, "Widefield, from the optics")
+    user.choose(dock.psf.menu, "Widefield, from the optics")
     user.finish(dock.runner)
     assert "pixel_um" in dock.message.value
     for name, text in {"pixel_um": "0.08", "na": "1.4", "z_step_um": "0.2"}.items():

@@ -1,4 +1,4 @@
-"""What every dock shares: the state, a message line, scrolling, and an orderly end."""
+"""The base class of the docks: shared state, a message line, scrolling and cleaning up."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,11 +11,13 @@ from qtpy.QtWidgets import QApplication, QComboBox, QDockWidget, QFrame, QScroll
 
 from napari_delad.errors import InputError
 from napari_delad.gui import layers
-from napari_delad.gui.state import acquire_state, release_state
-from napari_delad.gui.widgets import Dropdown, Message, column
+from napari_delad.gui.napari_private import make_canvas_current
+from napari_delad.gui.state import ViewerState
+from napari_delad.gui.widgets import Dropdown, Message, column, timer
+from napari_delad.gui.workers import LatestTaskRunner, T
 
 WIDTH, HEIGHT = 340, 560
-OUR_DOCK = "napari_delad"  # a property of the frames around our docks
+OUR_DOCK = "napari_delad"  # a Qt property that marks the QDockWidgets of this plugin
 
 
 class _ScrollArea(QScrollArea):  # type: ignore[misc]
@@ -24,18 +26,22 @@ class _ScrollArea(QScrollArea):  # type: ignore[misc]
 
 
 class Dock(Container[Any]):
+    """A subclass makes its controls, registers `on_change` callbacks and calls `lay_out`.
+
+    Whatever comes from `listen`, `new_runner` and `new_timer` ends when the dock is closed.
+    """
+
     def __init__(self, napari_viewer: Viewer) -> None:
         super().__init__(labels=False)
-        self.state = acquire_state(napari_viewer)
+        self.state = ViewerState.acquire(napari_viewer)
         self.viewer = self.state.viewer
         self._message = Message()
         self._on_change: list[Callable[[], object]] = []
-        self._on_close: list[Callable[[], object]] = [lambda: release_state(self.state)]
+        self._on_close: list[Callable[[], object]] = [self.state.release, self._empty_menus]
         self._on_undock: list[Callable[[], object]] = []
-        self.on_close(self._empty_menus)
         self.native_parent_changed.connect(self._watch_parent)
         self.listen(self.state.changed, self._refresh)
-        self.listen(self.viewer.layers.events.removing, self._guard_canvas)
+        self.listen(self.viewer.layers.events.removing, lambda _: make_canvas_current(self.viewer))
         QApplication.instance().aboutToQuit.connect(self.shut_down)
 
     @property
@@ -57,25 +63,41 @@ class Dock(Container[Any]):
         self.native.layout().addWidget(scroller)
         self._refresh()
 
-    def on_change(self, *refreshers: Callable[[], object]) -> None:
-        """Call these whenever the state changes."""
-        self._on_change += refreshers
+    def on_change(self, *callbacks: Callable[[], object]) -> None:
+        """Call these whenever the settings or the list of layers change."""
+        self._on_change += callbacks
 
-    def on_close(self, *closers: Callable[[], object]) -> None:
-        self._on_close += closers
+    def on_close(self, *callbacks: Callable[[], object]) -> None:
+        self._on_close += callbacks
 
-    def on_undock(self, tidy: Callable[[], object]) -> None:
-        """Call this if the dock is closed and the viewer stays."""
-        self._on_undock.append(tidy)
+    def on_undock(self, callback: Callable[[], object]) -> None:
+        """Call this if the dock is closed while the viewer stays open."""
+        self._on_undock.append(callback)
 
     def listen(self, signal: Any, slot: Callable[..., object]) -> None:
-        """Connect to something that outlives the dock."""
+        """Connect to a signal that outlives the dock, until the dock is closed."""
         signal.connect(slot)
         self.on_close(lambda: signal.disconnect(slot))
 
+    def new_runner(
+        self,
+        on_reply: Callable[[T], None],
+        on_failure: Callable[[str], None] | None = None,
+        on_idle: Callable[[], None] = lambda: None,
+    ) -> LatestTaskRunner[T]:
+        """Return a runner that ends with the dock. By default, failures go to the message line."""
+        runner = LatestTaskRunner(on_reply, on_failure or self.message.error, on_idle)
+        self.on_close(runner.close)
+        return runner
+
+    def new_timer(self, action: Callable[[], object]) -> QTimer:
+        """Return a single-shot timer that stops with the dock."""
+        self.on_close((made := timer(action)).stop)
+        return made
+
     @contextmanager
     def showing_errors(self) -> Iterator[None]:
-        """Show a bad input as a message."""
+        """Show an `InputError` from within this block in the message line."""
         try:
             yield
         except InputError as error:
@@ -113,25 +135,21 @@ class Dock(Container[Any]):
             refresh()
 
     def _empty_menus(self) -> None:
-        """Qt would hold on to the layers in them, out of the garbage collector's sight."""
+        """Clear the drop-downs, or Qt would keep the layers in them alive."""
         for menu in self.native.findChildren(QComboBox):
             menu.blockSignals(True)
             menu.clear()
 
-    def _guard_canvas(self, *_: object) -> None:
-        """As a layer is removed, napari sends the canvas' pending commands to whichever OpenGL
-        context is current. After a dock's repaint that is the window's, and the next draw crashes.
-        """
-        self.viewer.window._qt_viewer.canvas.native.makeCurrent()
-
     def _discard(self) -> None:
-        """napari leaves a closed dock's widgets to the garbage collector, which may run in a worker
-        and takes their Python side apart while Qt still calls it.
+        """Delete a closed dock's widgets now.
+
+        napari leaves them to the garbage collector, which may run in a worker while Qt uses
+        them.
         """
-        tidiers, self._on_undock = self._on_undock, []
+        callbacks, self._on_undock = self._on_undock, []
         with suppress(RuntimeError):  # they went with the window
-            for tidy in tidiers if self.native.parent() is None else ():
-                tidy()
+            for callback in callbacks if self.native.parent() is None else ():
+                callback()
             self.native.deleteLater()
         self.shut_down()
 
@@ -146,7 +164,7 @@ class Dock(Container[Any]):
 
 
 def _share_a_tab_bar(new: QDockWidget) -> None:
-    """Stacked, two of these docks would not fit a laptop's screen."""
+    """Make this plugin's docks tabs, since two above each other do not fit a laptop's screen."""
     with suppress(RuntimeError):  # it was closed at once
         window = new.parent()
         for other in window.findChildren(QDockWidget) if window is not None else ():

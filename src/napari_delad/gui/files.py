@@ -1,9 +1,4 @@
-"""Open microscope files in napari, with their axes, scale and units.
-
-Save an image layer with its axes, scale, units, channel names and recipe.
-
-What a layer's file says of it, after napari has opened, split or projected it.
-"""
+"""The plugin's reader and writer, and the file header that travels with a layer."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -33,7 +28,7 @@ def get_reader(path: Paths) -> Callable[[Paths], list[layers.LayerData]] | None:
 
 
 def read_layers(path: Paths) -> list[layers.LayerData]:
-    """One layer for each image in each file, holding all its channels."""
+    """Return one layer for each image in each file, holding all its channels."""
     found = []
     for file in _listed(path):
         images = read_pyramids(file)
@@ -77,6 +72,7 @@ def _layer(image: Pyramid, name: str) -> layers.LayerData:
 
 
 def write_layer(path: str, data: Any, attributes: dict[str, Any]) -> list[str]:
+    """Save an image layer with its axes, scale, units, channel names and recipe."""
     pixels = data[0] if attributes.get("multiscale") else data
     metadata = attributes["metadata"]
     whole = metadata.get(layers.HEADER) or Header()
@@ -95,7 +91,7 @@ def write_layer(path: str, data: Any, attributes: dict[str, Any]) -> list[str]:
 
 
 def _axes(header: Header, shape: tuple[int, ...], attributes: dict[str, Any]) -> str:
-    """Metadata outlives a split or a projection of the layer, so its axes may no longer fit."""
+    """Return the axes to save. Those in the metadata may date from before a split or projection."""
     for axes in (header.axes, header.recipe and header.recipe.axes):
         if axes and len(axes) == len(shape):
             return axes
@@ -113,7 +109,7 @@ def _axes(header: Header, shape: tuple[int, ...], attributes: dict[str, Any]) ->
 
 
 def with_placement(header: Header, axes: str, attributes: dict[str, Any]) -> Header:
-    """The header with the layer's own scale and position in place of those it was read with.
+    """Return the header with the layer's scale and position in place of the file's.
 
     napari drops the units of a layer that it splits, and the scale too of a TIFF that it opens.
     """
@@ -142,7 +138,7 @@ def with_placement(header: Header, axes: str, attributes: dict[str, Any]) -> Hea
 
 
 def header_of(layer: Image) -> Header:
-    """What the layer's file said, corrected by what the layer now says."""
+    """Return the header of the layer's file, corrected by the layer's own axes and scale."""
     header = _file_header(layer) or Header()
     axes = header.axes if len(header.axes or "") == layer.ndim + layer.rgb else None
     if (stated := layers.stated_axes(layer.axis_labels, layer.units)) is not None:
@@ -198,12 +194,12 @@ def header_of_part(header: Header, name: str, shape: Shape, scale: Sequence[floa
 
 
 def _deconvolved_by(header: Header) -> str | None:
-    """A part of a result is still deconvolved, though the whole's recipe does not give it."""
+    """Keep a part of a result marked as deconvolved, though it loses the recipe."""
     return header.deconvolved if header.recipe is None else "napari-delad"
 
 
 def _entry(values: tuple[Any, ...] | None, number: int | None) -> tuple[Any, ...] | None:
-    """Of an unknown channel, only what all channels share is known."""
+    """Return one channel's value. If the channel is unknown, return a value that all share."""
     if values is None:
         return None
     own = values if number is None else values[number : number + 1]

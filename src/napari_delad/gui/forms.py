@@ -1,4 +1,4 @@
-"""Forms made from the settings models, and kept in step with a model."""
+"""Forms that are generated from the settings' declarations and kept in step with a `FormModel`."""
 
 from collections.abc import Callable, Iterable
 from math import log
@@ -24,13 +24,14 @@ SLIDER_RANGES = {
     "pinhole_airy": (0.2, 5),
     "wavelet_levels": (3, 10),
 }
+# These are followed by a word that says where their value came from.
 SHOWS_ORIGIN = {"axes", "pixel_um", "z_step_um", "radius_px", "sigma_px"}
 SHOWS_ORIGIN |= {"na", "n_immersion", "channel_modes", *BY_CHANNEL, *BY_CHANNEL.values()}
 IF_BLANK = dict.fromkeys(("pixel_um", "na", "sweep_um"), "needed") | {"scheduler": "none"}
 
 
 class Form:
-    """The controls of the named settings, of which `shown` picks those that now apply."""
+    """A control for each of the named settings, visible while `shown(name)` is true."""
 
     def __init__(
         self, model: FormModel, names: Iterable[str], shown: Callable[[str], bool] = lambda _: True
@@ -86,8 +87,8 @@ class _TextField:
         self._text.native.setObjectName(name)
         self._text.native.setMinimumWidth(48)
         self._text.changed.connect(self._typed)
-        self._text.native.editingFinished.connect(self._left)
-        # While the user has emptied the box, the value beneath shows only as a placeholder.
+        self._text.native.editingFinished.connect(self._editing_finished)
+        # While the user has emptied the box, the value that applies shows only as a placeholder.
         self._emptied = False
         self._fallback: Any = None
         parts: list[Widget] = [self._text]
@@ -123,19 +124,19 @@ class _TextField:
             self._origin.setText(unstated if value is None else self._model.origin(name))
         if self._slider is not None and isinstance(value, int | float) and 0 < value < 1e30:
             low, high = SLIDER_RANGES[name]
-            if self._at(self._slider.value) != value:
+            if self._value_at(self._slider.value) != value:
                 step = round(SLIDER_STEPS * log(value / low) / log(high / low))
                 with self._slider.changed.blocked():
                     self._slider.value = min(max(step, 0), SLIDER_STEPS)
 
-    def _at(self, step: int) -> float:
+    def _value_at(self, step: int) -> float:
         low, high = SLIDER_RANGES[self._name]
         value = low * (high / low) ** (step / SLIDER_STEPS)
         return round(value) if self._field.annotation is int else float(f"{value:.3g}")
 
     def _dragged(self, step: int) -> None:
-        if self._at(step) != self._model.values[self._name]:
-            self._model.set(**{self._name: self._at(step)})
+        if self._value_at(step) != self._model.values[self._name]:
+            self._model.set(**{self._name: self._value_at(step)})
 
     def _typed(self, text: str) -> None:
         if text.strip():
@@ -147,7 +148,7 @@ class _TextField:
         self._emptied, self._fallback = True, self._model.values[self._name]
         self._model.changed.emit()
 
-    def _left(self) -> None:
+    def _editing_finished(self) -> None:
         if self._emptied:
             self._emptied = False
             self.refresh()

@@ -1,9 +1,4 @@
-"""What the docks need to know about napari layers.
-
-A layer that a dock adds and keeps up to date.
-
-Which part of a layer a dock looks at, so that a large lazy one is never loaded whole.
-"""
+"""Ask about napari layers, keep one up to date, and crop a large one to what is on show."""
 
 from collections.abc import Mapping, Sequence
 from math import prod
@@ -15,29 +10,34 @@ from napari import Viewer
 from napari.layers import Image, Shapes
 
 from napari_delad.errors import InputError
+from napari_delad.gui.napari_private import keeping_selection
 from napari_delad.image import Array, box_shape, guess_axes, is_lazy
 from napari_delad.pipeline import stack
 
 # Keys of `layer.metadata`.
-ROLE = "delad_role"  # "result", "stage", "psf", "derived", or "aid" for what only serves to look at
+ROLE = "delad_role"  # "result", "stage", "psf", "derived", or "aid" for a temporary view
 RECIPE, PSF, SOURCE = "delad_recipe", "delad_psf", "delad_source"
 HEADER, PRESET, SETTINGS = "delad_header", "delad_preset", "delad_settings"
 FILE = "delad_file"
-SCALE = "delad_scale"  # a result's scale as it was made; while that stands, its header's steps hold
+SCALE = "delad_scale"  # a result's original scale; its header's steps hold until that changes
 AXIS_WORDS = {letter.lower(): letter for letter in "TCZYX"}
 AXIS_WORDS |= {"time": "T", "channel": "C", "channels": "C", "ch": "C", "depth": "Z"}
 
+MOST_LOADED_PIXELS = 2**25  # of a lazy layer; of a larger one, the docks read only a crop
+MOST_PLANES, MARGIN = 64, 64  # a crop's depth, and the pixels around the visible region
+
 LayerData = tuple[Any, dict[str, Any], str]
+Region = tuple[slice, slice]
 
 
 def images(viewer: Viewer, *roles: str | None) -> list[Image]:
-    """The image layers with these roles; None is the role of the user's own."""
+    """Return the image layers with these roles. Those that the user opened have the role None."""
     layers = [layer for layer in viewer.layers if isinstance(layer, Image)]
     return [layer for layer in layers if layer.metadata.get(ROLE) in roles]
 
 
 def levels(layer: Image) -> list[Any]:
-    """The layer's arrays, finest first. They may be lazy."""
+    """Return the layer's arrays, finest first. They may be lazy."""
     return list(layer.data) if layer.multiscale else [layer.data]
 
 
@@ -46,7 +46,7 @@ def full_data(layer: Image) -> Any:
 
 
 def spacing_um(layer: Image) -> list[float | None]:
-    """Each axis' step in µm, or None where the layer has no unit of length."""
+    """Return each axis' step in µm, or None where the layer has no unit of length."""
     steps = [scale * unit for scale, unit in zip(layer.scale, layer.units, strict=True)]
     # To pint, "px" is the web's pixel, and so a length.
     lengths = [s if s.check("[length]") and "pixel" not in str(s.units) else None for s in steps]
@@ -59,7 +59,7 @@ def file_of(layer: Image) -> str | None:
 
 
 def stated_axes(labels: Sequence[object], units: Sequence[Any]) -> str | None:
-    """A layer's axes apart from colour, if its labels or a unit of time give them away."""
+    """Return a layer's axes, less colour, if its labels or a unit of time identify them."""
     if len(labels) == 2:
         return "YX"
     # Rows and columns are taken as stored, so that a PSF layer is never turned against its image.
@@ -73,7 +73,7 @@ def stated_axes(labels: Sequence[object], units: Sequence[Any]) -> str | None:
 
 
 def guessed_axes(layer: Image, volume: bool) -> str:
-    """Like `guess_axes`, but it is the layer that knows whether it is colour."""
+    """Guess the axes from the shape, as `guess_axes` does, but take colour from the layer."""
     shape = full_data(layer).shape[: layer.ndim]
     volume &= len(shape) > 2
     axes = guess_axes(shape, 2 + volume)
@@ -83,19 +83,19 @@ def guessed_axes(layer: Image, volume: bool) -> str:
 
 
 def position(viewer: Viewer, layer: Image) -> tuple[int, ...]:
-    """The index on each of the layer's axes that the viewer is showing."""
+    """Return the index on each of the layer's axes that the viewer is showing."""
     at = np.rint(layer.world_to_data(viewer.dims.point))
     last = np.array(full_data(layer).shape[: layer.ndim]) - 1
     return tuple(np.clip(at, 0, last).astype(int).tolist())
 
 
 def to_pixels(viewer: Viewer, layer: Image, world: Array) -> Array:
-    """The layer's (row, column) at world points, given on the last two axes."""
+    """Convert world points on the last two axes to the layer's rows and columns."""
     return np.array([layer.world_to_data([*viewer.dims.point[:-2], *p])[-2:] for p in world])
 
 
 def placement(source: Image, offset: tuple[int, ...] | None = None) -> dict[str, Any]:
-    """Arguments that put a new layer on `source`, with its first pixel at `offset`."""
+    """Return the arguments that put a new layer on `source`, with its first pixel at `offset`."""
     affine = np.array(source.affine.affine_matrix)
     if offset is not None:
         shift = np.subtract(source.data_to_world(offset), source.data_to_world([0] * source.ndim))
@@ -122,13 +122,13 @@ class ManagedLayer:
         return layer if layer is not None and layer in self._viewer.layers else None
 
     def owns(self, layer: Image) -> bool:
-        """Whether `layer` is this slot's, even if it has just been deleted."""
+        """Whether `layer` is the managed one, even if it has just been deleted."""
         return self._layer is not None and self._layer() is layer
 
-    def show(self, data: Any, name: str, refit: bool = False, **arguments: Any) -> Image:
+    def show(self, data: Any, name: str, restyle: bool = False, **arguments: Any) -> Image:
         """Show an array, or a list of pyramid levels.
 
-        The name and `arguments` apply when the layer is added, or with `refit`.
+        The name and `arguments` apply when the layer is added, or with `restyle`.
         """
         arrays = data if isinstance(data, list) else [data]
         multiscale, layer = len(arrays) > 1, self.layer
@@ -140,7 +140,7 @@ class ManagedLayer:
         ):
             return self._add(data, name=name, multiscale=multiscale, **arguments)
         layer.data = data
-        for attribute, value in (arguments | {"name": name}).items() if refit else ():
+        for attribute, value in (arguments | {"name": name}).items() if restyle else ():
             if attribute not in ("rgb", "visible") and not _same(getattr(layer, attribute), value):
                 setattr(layer, attribute, value)
         return layer
@@ -157,18 +157,11 @@ class ManagedLayer:
 
     def _add(self, data: Any, **arguments: Any) -> Image:
         self.remove()
-        stack, selected = self._viewer.layers, self._viewer.layers.selection.active
-        # Selecting a layer takes napari as long as adding it, and together they stall the GUI.
-        stack._activate_on_insert = False
-        try:
+        with keeping_selection(self._viewer):
             # napari's dask cache would go on showing what a store held before a tile was written.
             layer = self._viewer.add_image(
                 data, metadata={ROLE: self._role}, cache=False, **arguments
             )
-        finally:
-            stack._activate_on_insert = True
-        if selected is not None and stack.selection.active is not selected:
-            stack.selection.active = selected
         self._layer = ref(layer)
         return layer
 
@@ -177,15 +170,8 @@ def _same(old: Any, new: Any) -> bool:
     return old is new or np.array_equal(getattr(old, "affine_matrix", old), new)
 
 
-MOST_LOADED_PIXELS = 2**25
-MOST_PLANES = 64
-MARGIN = 64
-
-Region = tuple[slice, slice]
-
-
 class Crop(NamedTuple):
-    """A box of a layer, with all of the layer's axes."""
+    """A box within a layer, with a slice for each of the layer's axes."""
 
     box: tuple[slice, ...]
 
@@ -199,12 +185,12 @@ class Crop(NamedTuple):
         return np.asarray(data if whole else data[self.box])
 
     def inside(self, at: tuple[int, ...]) -> tuple[int, ...]:
-        """The position in the part that is nearest to one in the layer."""
+        """Convert a position in the layer to the nearest position in the crop."""
         sides = zip(at, self.box, strict=True)
         return tuple(min(max(n, side.start), side.stop - 1) - side.start for n, side in sides)
 
     def frame_start(self, at: tuple[int, ...], axes: str, volume: bool) -> tuple[int, ...]:
-        """Where in the layer the frame begins that holds `at`, a position in the part."""
+        """Return the layer's index of the first pixel of the crop's frame that holds `at`."""
         spanned = "ZYX" if volume else "YX"
         places = zip(self.start, at, axes, strict=False)
         return tuple(start + (0 if axis in spanned else n) for start, n, axis in places)
@@ -216,7 +202,7 @@ def is_large(data: Any) -> bool:
 
 
 def data_if_small(layer: Image, use: str) -> Any:
-    """The layer's data, for a use that needs all of it at once."""
+    """Return the layer's data for a `use` that needs all of it, unless it is too large."""
     if is_large(data := full_data(layer)):
         raise InputError(
             f"{layer.name} has shape {data.shape}, past the limit of {MOST_LOADED_PIXELS:,} pixels "
@@ -226,7 +212,7 @@ def data_if_small(layer: Image, use: str) -> Any:
 
 
 def context_sizes(settings: Mapping[str, Any]) -> dict[str, int]:
-    """How many entries along each axis it takes to restore the plane on show."""
+    """Return how many entries along each axis it takes to restore the plane on show."""
     rolling = settings["background"] == "rolling"
     return {
         "C": MOST_LOADED_PIXELS,  # each channel's settings go by its place among the others
@@ -235,15 +221,18 @@ def context_sizes(settings: Mapping[str, Any]) -> dict[str, int]:
     }
 
 
-def visible_crop(viewer: Viewer, layer: Image, axes: str, context_sizes: Mapping[str, int]) -> Crop:
-    """All of a layer; of a large one, only what is around the plane or region on show."""
+def visible_crop(viewer: Viewer, layer: Image, axes: str, context: Mapping[str, int]) -> Crop:
+    """Return all of a layer, or of a large one the `context` around the plane on show.
+
+    If that is still too large, it is cut down to the visible region and a margin.
+    """
     data = full_data(layer)
     box = [slice(0, n) for n in data.shape[: layer.ndim]]
     if not is_large(data):
         return Crop(tuple(box))
     at = position(viewer, layer)
     for number, axis in enumerate(axes.ljust(layer.ndim, "T")[: layer.ndim - 2]):
-        box[number] = around(at[number], context_sizes.get(axis, 1), box[number].stop)
+        box[number] = around(at[number], context.get(axis, 1), box[number].stop)
     if prod(box_shape(tuple(box))) > MOST_LOADED_PIXELS and (
         region := visible_region(viewer, layer)
     ):
@@ -260,13 +249,13 @@ def visible_crop(viewer: Viewer, layer: Image, axes: str, context_sizes: Mapping
 
 
 def around(middle: int, count: int, size: int) -> slice:
-    """`count` entries on an axis of `size`: `middle`, and the neighbours that a run would take."""
+    """Return `middle` and the neighbours that a run would take: `count` of `size` entries."""
     near = [middle, *stack.around(middle, size, count - 1)]
     return slice(min(near), max(near) + 1)
 
 
 def visible_region(viewer: Viewer, layer: Image) -> Region | None:
-    """The rows and columns in the newest rectangle drawn, or else on screen; None if none are."""
+    """Return the rows and columns in the newest rectangle, or else on screen, if there are any."""
     size, ndim = full_data(layer).shape[: layer.ndim][-2:], viewer.dims.ndim
     corners = _rectangle(viewer)
     if corners is None:

@@ -28,7 +28,7 @@ class _SmallPlot(pg.PlotWidget):  # type: ignore[misc]
 
 
 class LinePlot(_SmallPlot):
-    """A few named curves."""
+    """A few named curves with a legend."""
 
     def __init__(self, tooltip: str, x_label: str, height: int = 130, log_y: bool = False) -> None:
         super().__init__(tooltip, height)
@@ -61,7 +61,7 @@ class ImagePlot(_SmallPlot):
         self.addItem(self.item)
 
     def draw(self, plane: Array, levels: Sequence[float], aspect: float = 1) -> None:
-        """`aspect` is a pixel's height over its width."""
+        """Show a plane whose pixels are `aspect` times as high as they are wide."""
         self.setAspectLocked(True, 1 / aspect)
         self.item.setImage(plane, levels=levels)
         self.autoRange(padding=0)

@@ -1,7 +1,4 @@
-"""Show iterates as layers: the estimate, the Landweber stages and a blind run's kernel.
-
-Where the result of a layer goes that is too large to hold: a new OME-Zarr on the disk.
-"""
+"""Where a run's results go: into layers and, if too large for memory, into an OME-Zarr store."""
 
 import os
 import re
@@ -28,10 +25,15 @@ STAGES = 3
 DEFER_MS = 15
 UNFINISHED = "napari-delad, unfinished"
 NAME_MARKS = re.compile(r" \((iterate \d+|unfinished|iterate \d+, unfinished)\)")
+STORE_SUFFIX, UNFINISHED_MARK = ".ome.zarr", ".unfinished"
+LONGEST_NAME = 60
 
 
 class ResultLayers:
-    """Each run gets a result layer of its own; the stage layers serve one run after another."""
+    """The layers of a run: its estimate, DELAD's Landweber stages and an estimated PSF.
+
+    Each run gets a new estimate layer, whereas the stage layers are reused.
+    """
 
     def __init__(self, viewer: Viewer) -> None:
         self._viewer = viewer
@@ -44,7 +46,7 @@ class ResultLayers:
         self._timer = timer(self._update_one)
 
     def begin(self, source: Image) -> None:
-        # Stage layers are disowned and later refitted, since napari is slow to delete a layer.
+        # Stage layers are marked stale and reused, since napari is slow to delete a layer.
         for layer in filter(None, (stage.layer for stage in self.stages)):
             if layer.visible and source is not self.source:
                 layer.visible = False
@@ -55,22 +57,22 @@ class ResultLayers:
     def show(
         self, result: Result, levels: list[Any] | None = None, step: int | None = None
     ) -> None:
-        """Show the estimate, or its `levels` on the disk, and its stages that are in sight.
+        """Show an iterate, or its pyramid `levels` on the disk, and update the visible stages.
 
-        `step` is that of an iterate that is not the run's result.
+        `step` numbers an iterate that is not the run's final result.
         """
         self.shown, self._step = result, step
         layer = self._put(self.estimate, levels or result.image, "deconvolved")
-        if layers.HEADER in layer.metadata:  # it must not be saved under an earlier recipe
+        if layers.HEADER in layer.metadata:  # or it could be saved with an earlier recipe
             self.attach_recipe()
-        for number, slot in enumerate(self.stages[: len(result.stages)]):
-            if slot.layer is not None and slot.layer.visible:
+        for number, managed in enumerate(self.stages[: len(result.stages)]):
+            if managed.layer is not None and managed.layer.visible:
                 self._put_stage(number)
 
     def update_later(self, hidden_too: bool = True) -> None:
-        """Soon, select the estimate and add its stages; `hidden_too` renews those out of sight.
+        """Select the estimate and add its stages, one at a time, when the GUI is next idle.
 
-        Each is slow enough to be felt, so a short run leaves them until it has ended.
+        Each is slow enough to be felt. With `hidden_too`, hidden stages are updated as well.
         """
         self._hidden_too = hidden_too
         self._timer.start(DEFER_MS)
@@ -80,7 +82,7 @@ class ResultLayers:
         return bool(self._timer.isActive())
 
     def attach_recipe(self) -> None:
-        """Attach the recipe of the iterate on show, and have the name tell if it is one."""
+        """Attach the recipe of the iterate on show, and put its step in the layer's name."""
         if (layer := self.estimate.layer) is None or self.shown is None:
             return
         self._describe(layer, self.shown)
@@ -90,12 +92,12 @@ class ResultLayers:
         if name != layer.name:
             layer.name = name
 
-    def name_file(self, path: Path) -> None:
+    def set_file(self, path: Path) -> None:
         if self.estimate.layer is not None:
             self.estimate.layer.metadata[layers.FILE] = str(path)
 
     def finish(self) -> None:
-        """After a run: attach the recipe, and make room for the sharper peaks."""
+        """After a run, attach the recipe and widen the contrast limits for the sharper peaks."""
         self.attach_recipe()
         self.update_later()
         if self.estimate.layer is not None and self.shown is not None:
@@ -112,8 +114,10 @@ class ResultLayers:
         assert self.source is not None
         scale, units = self.source.scale[-2:], self.source.units[-2:]
         name = f"{self.source.name} PSF"
-        slot = ManagedLayer(self._viewer, "psf")
-        slot.show(psf, name, rgb=False, scale=scale, units=units, colormap="inferno", visible=False)
+        managed = ManagedLayer(self._viewer, "psf")
+        managed.show(
+            psf, name, rgb=False, scale=scale, units=units, colormap="inferno", visible=False
+        )
 
     def close(self) -> None:
         self._timer.stop()
@@ -126,8 +130,10 @@ class ResultLayers:
             self._viewer.layers.selection.active, self._selected = self.estimate.layer, True
             self._timer.start(DEFER_MS)
             return
-        for number, (slot, stage) in enumerate(zip(self.stages, self.shown.stages, strict=False)):
-            layer = slot.layer
+        for number, (managed, stage) in enumerate(
+            zip(self.stages, self.shown.stages, strict=False)
+        ):
+            layer = managed.layer
             if layer is None or _is_stale(layer) or (self._hidden_too and layer.data is not stage):
                 self._put_stage(number)
                 self._timer.start(DEFER_MS)  # one slow thing at a time
@@ -135,17 +141,17 @@ class ResultLayers:
 
     def _put_stage(self, number: int) -> None:
         assert self.shown is not None and self.source is not None
-        slot, stage = self.stages[number], self.shown.stages[number]
-        refit = slot.layer is not None and _is_stale(slot.layer)
-        layer = self._put(slot, stage, f"x({number + 1})", visible=False, refit=refit)
+        managed, stage = self.stages[number], self.shown.stages[number]
+        restyle = managed.layer is not None and _is_stale(managed.layer)
+        layer = self._put(managed, stage, f"x({number + 1})", visible=False, restyle=restyle)
         layer.metadata[layers.SOURCE] = str(self.source.unique_id)
 
-    def _put(self, slot: ManagedLayer, image: Any, suffix: str, **options: bool) -> Image:
+    def _put(self, managed: ManagedLayer, image: Any, suffix: str, **options: bool) -> Image:
         source = self.source
         assert source is not None
         like = self.estimate.layer or source
         arguments = layers.placement(source) | layers.appearance(like)
-        return slot.show(image, f"{source.name} {suffix}", **options, **arguments)
+        return managed.show(image, f"{source.name} {suffix}", **options, **arguments)
 
     def _describe(self, layer: Image, result: Result) -> None:
         assert self.source is not None
@@ -157,17 +163,14 @@ class ResultLayers:
             layers.HEADER: header,
             layers.SCALE: tuple(self.source.scale),
         }
-        if not result.finished:  # no recipe gives it
+        if not result.finished:  # no recipe would reproduce it
             del metadata[layers.RECIPE]
             metadata[layers.HEADER] = replace(header, recipe=None, deconvolved=UNFINISHED)
         layer.metadata = metadata
 
     def _widen_contrast(self, layer: Image, image: Array) -> None:
-        if (
-            layer.rgb
-            or is_lazy(image)
-            or (self.source is not None and self.source.dtype == np.uint8)
-        ):
+        eight_bit = self.source is not None and self.source.dtype == np.uint8
+        if layer.rgb or is_lazy(image) or eight_bit:
             return
         sample = image.reshape(-1)[:: 1 + image.size // 2**18]
         sample = sample[np.isfinite(sample)]
@@ -185,12 +188,8 @@ def _is_stale(stage: Image) -> bool:
     return layers.SOURCE not in stage.metadata
 
 
-STORE_SUFFIX, UNFINISHED_MARK = ".ome.zarr", ".unfinished"
-LONGEST_NAME = 60
-
-
 class ResultStore:
-    """The store's name says that it is unfinished for as long as it is."""
+    """A new OME-Zarr for a result. Its name holds ".unfinished" until it is complete."""
 
     def __init__(self, folder: Path, source: Image, axes: str) -> None:
         name = re.sub(r'[<>:"/\\|?*\x00-\x1f]', "_", source.name).lstrip(". ")[:LONGEST_NAME]
@@ -199,9 +198,9 @@ class ResultStore:
         self.header = with_placement(header_of(source), axes, layers.placement(source))
 
     def finish(self) -> list[Any]:
-        """Give the store its final name, and return its levels there.
+        """Give the store its final name, and return its pyramid levels.
 
-        This is for the GUI's thread, so that the layer is never drawn from a name that has gone.
+        Call this on the GUI thread, so that the layer is never drawn from the old path.
         """
         from napari_delad.io.ome_zarr import OmeZarrWriter
 

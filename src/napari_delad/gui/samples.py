@@ -1,7 +1,4 @@
-"""The sample images as napari layers, each with its scale and optics.
-
-Open napari on the plankton sample, ready to Run.
-"""
+"""The sample images as napari layers, and the demo that opens one."""
 
 import napari
 from qtpy.QtWidgets import QApplication
@@ -51,6 +48,7 @@ def _as_layers(sample: Sample, name: str, preset: str, file: str | None) -> list
 
 
 def open_demo() -> napari.Viewer:
+    """Open napari on the plankton sample, with the Deconvolve dock ready to run."""
     from napari_delad.gui.docks.deconvolve import DeconvolveDock
 
     viewer = napari.Viewer(title="napari-delad")

@@ -1,7 +1,4 @@
-"""Settings as they stand in a form: as typed, and so not always valid.
-
-The settings and chosen layers that one viewer's docks share.
-"""
+"""The settings and the chosen layers that a viewer's docks share. Nothing here uses Qt."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -16,6 +13,7 @@ from napari_delad.errors import InputError
 from napari_delad.gui import layers
 from napari_delad.gui.files import attach_header, header_of
 from napari_delad.gui.layers import data_if_small, is_large
+from napari_delad.gui.napari_private import unwrapped
 from napari_delad.image import Array, StoredArray, as_array, guess_axes
 from napari_delad.pipeline.excerpt import Excerpt
 from napari_delad.pipeline.resolve import Resolver
@@ -24,8 +22,22 @@ from napari_delad.settings.effects import GIVEN_PSF, MODEL_SPECIFIC
 from napari_delad.settings.psf import BY_CHANNEL, FITTED_SETTING, MODEL_SETTINGS
 from napari_delad.settings.recipe import CHOSEN, FIELDS, PRESETS, Origin, Recipe
 
+PRESET_SETTINGS = {name for preset in PRESETS.values() for name in preset.settings}
+WIDTHS = set(FITTED_SETTING.values())
+# Settings that describe one image or were tuned on it, and so are kept for each image.
+IMAGE_SETTINGS = {"axes", "pixel_um", "strength", "noise", "camera_offset"} | (
+    MODEL_SPECIFIC - WIDTHS - {"sweep"}
+)
+ACCESSORY_WORDS = ("psf", "kernel", "flat", "truth")
+PLACEHOLDER = StoredArray([[1]])  # stands for a layer's pixels, which only a worker may read
+
+Entries = dict[str, tuple[Any, Origin]]
+_STATES: list["ViewerState"] = []
+
 
 class FormModel:
+    """The values behind a form, as they were typed, and so not always valid."""
+
     changed = Signal()
 
     def __init__(self, fields: Mapping[str, FieldInfo]) -> None:
@@ -34,7 +46,7 @@ class FormModel:
         self.origins: dict[str, Origin] = {}
 
     def set(self, origin: Origin = "typed", /, **values: Any) -> None:
-        """A value of None clears the setting."""
+        """Change settings. A value of None puts the default back."""
         for name, value in values.items():
             self.values[name] = self.fields[name].default if value is None else value
             self.origins[name] = "assumed" if value is None else origin
@@ -44,24 +56,12 @@ class FormModel:
         return self.origins.get(name, "assumed")
 
     def guess(self, name: str) -> str:
-        """What will be assumed for a setting that is left empty, if that is known."""
+        """Return what will be assumed for a setting that is left empty, if that is known."""
         return ""
 
 
-PRESET_SETTINGS = {name for preset in PRESETS.values() for name in preset.settings}
-WIDTHS = set(FITTED_SETTING.values())
-# These describe or were tuned on one image, so each image has its own.
-IMAGE_SETTINGS = {"axes", "pixel_um", "strength", "noise", "camera_offset"} | (
-    MODEL_SPECIFIC - WIDTHS - {"sweep"}
-)
-ACCESSORY_WORDS = ("psf", "kernel", "flat", "truth")
-PLACEHOLDER = StoredArray([[1]])  # for a layer's pixels, which only a worker may read
-
-Entries = dict[str, tuple[Any, Origin]]
-
-
 class RunInput(NamedTuple):
-    """What a worker needs. Both may be slow to evaluate, since layers can be lazy."""
+    """An image and its settings, for a worker. Either may read lazy layers, and so be slow."""
 
     data: Any
     resolver: Callable[[], Resolver]
@@ -71,10 +71,14 @@ class RunInput(NamedTuple):
 
 
 class ViewerState(FormModel):
-    """It keeps what was typed or fitted. `values` are those, as the resolver completes them."""
+    """The image, PSF, flat field and settings that are chosen in one viewer.
+
+    Only typed and fitted settings are stored. `values` holds those, completed from the image's
+    file and the defaults by the resolver that a run uses.
+    """
 
     restarted = Signal()
-    """Another image or preset was chosen."""
+    """Emitted when another image or preset is chosen."""
 
     def __init__(self, viewer: Viewer) -> None:
         super().__init__(FIELDS)
@@ -84,43 +88,58 @@ class ViewerState(FormModel):
         self.psf_layer: Image | None = None
         self.flat_layer: Image | None = None
         self.found_psf: Array | None = None
-        """What a blind run found in this image."""
+        """The PSF that a blind run estimated from this image."""
         self.warnings: tuple[str, ...] = ()
         self.error = ""
         """Why a run could not start with these settings, if it could not."""
-        self.docks = 0
+        self._users = 0
         self._shared: Entries = {}
         self._by_image: dict[object, Entries] = {}
         self._excerpt: Excerpt | None = None
         self._excerpt_data: Any = None
-        for layer in layers.images(viewer, None):
+        images, active = layers.images(viewer, None), viewer.layers.selection.active
+        for layer in images + [active] * (active in images):
             self._offer_image(layer)
-        active = viewer.layers.selection.active
-        if active in layers.images(viewer, None):
-            self._offer_image(active)
         viewer.layers.events.inserted.connect(self._inserted)
         viewer.layers.events.removed.connect(self._removed)
 
+    @classmethod
+    def acquire(cls, viewer: Viewer) -> "ViewerState":
+        """Return the viewer's one state, which lives until each caller has called `release`."""
+        viewer = unwrapped(viewer)
+        state = next((state for state in _STATES if state.viewer is viewer), None)
+        if state is None:
+            _STATES.append(state := cls(viewer))
+        state._users += 1
+        return state
+
+    def release(self) -> None:
+        self._users -= 1
+        if self._users == 0:
+            _STATES.remove(self)
+            self.viewer.layers.events.inserted.disconnect(self._inserted)
+            self.viewer.layers.events.removed.disconnect(self._removed)
+
     def set(self, origin: Origin = "typed", /, **values: Any) -> None:
-        """A value of None clears the setting, so that the file's or the default applies."""
+        """Change settings. A value of None clears one, so that the file's or the default applies."""
         for name, value in values.items():
             if name in BY_CHANNEL and value is not None and BY_CHANNEL[name] not in values:
-                self._own.pop(BY_CHANNEL[name], None)
-            self._own.pop(name, None)
+                self._per_image.pop(BY_CHANNEL[name], None)
+            self._per_image.pop(name, None)
             self._shared.pop(name, None)
             if value is not None:
-                own = name in IMAGE_SETTINGS or origin in ("read", "fitted")
-                (self._own if own else self._shared)[name] = value, origin
+                per_image = name in IMAGE_SETTINGS or origin in ("read", "fitted")
+                (self._per_image if per_image else self._shared)[name] = value, origin
         self.refresh()
 
     def refresh(self) -> None:
-        """Resolve the settings again, and tell the docks."""
+        """Resolve the settings again, and emit `changed`."""
         entries = self._entries()
         try:
             asked, self.error = _recipe(entries), ""
         except InputError as error:
             valid = {n: entry for n, entry in entries.items() if accepts(FIELDS[n], entry[0])}
-            asked, self.error = _usable(valid), str(error)
+            asked, self.error = _recipe_without_clashes(valid), str(error)
         self.warnings = ()
         large = self.image is not None and is_large(layers.full_data(self.image))
         resolver = self._resolver(None if large else self._current_excerpt())(asked)
@@ -128,7 +147,9 @@ class ViewerState(FormModel):
             self.warnings = resolver.resolved().warnings
         except InputError as error:
             self.error = self.error or str(error)
-        typed = {n: entry for n, entry in (self._own | self._shared).items() if entry[1] != "read"}
+        typed = {
+            n: entry for n, entry in (self._per_image | self._shared).items() if entry[1] != "read"
+        }
         self.values = resolver.values | {name: value for name, (value, _) in typed.items()}
         self.values |= {n: None for n, value in self.values.items() if value is PLACEHOLDER}
         self.origins = resolver.origins | {name: origin for name, (_, origin) in typed.items()}
@@ -138,15 +159,15 @@ class ViewerState(FormModel):
         return self._guessed_axes() if name == "axes" else ""
 
     def choose_image(self, layer: Image | None) -> None:
-        """What was typed before any image was open goes to the first."""
+        """Switch to an image. The first one gets what was typed before any was open."""
         if layer is not None and layer is self.image:
             self.refresh()
             return
-        self._drop_blind_choice()
+        self._forget_blind_choice()
         early = self._by_image.pop(None, {})
         self.image, self.found_psf = layer, None
         self._excerpt = self._excerpt_data = None
-        self._own.update(early)
+        self._per_image.update(early)
         if layer is not None and layers.PRESET in layer.metadata:
             self.psf_layer = None
             self._apply_preset(layer.metadata[layers.PRESET])
@@ -155,7 +176,7 @@ class ViewerState(FormModel):
 
     def choose_preset(self, name: str) -> None:
         self._apply_preset(name)
-        self._own.pop("strength", None)
+        self._per_image.pop("strength", None)
         self.restarted.emit()
         self.refresh()
 
@@ -176,21 +197,24 @@ class ViewerState(FormModel):
         self.set(psf_model=model, **(dict.fromkeys(GIVEN_PSF) | self._unused_by(model) | values))
 
     def _unused_by(self, model: Any) -> dict[str, None]:
-        """The settings to clear for `model`: the widths that it lacks, and all that was fitted."""
+        """Return the settings to clear for a PSF model: widths it lacks, and all fitted values."""
         lacking = {*WIDTHS, "sweep"} - {*MODEL_SETTINGS.get(model, ())}
-        fitted = (name for name, (_, origin) in self._own.items() if origin == "fitted")
+        fitted = (name for name, (_, origin) in self._per_image.items() if origin == "fitted")
         return dict.fromkeys((*lacking, *fitted))
+
+    def _typed(self, name: str) -> Any:
+        return self._shared[name][0] if name in self._shared else None
 
     def _psf_supplied(self) -> bool:
         return self.psf_layer is not None or bool({"psf_file", "psf_pixels"} & self._shared.keys())
 
-    def _drop_blind_choice(self) -> None:
-        """Let a file's optics apply again, where the choice was to have no PSF."""
-        if self._shared.get("psf_model", "?")[0] == "given" and not self._psf_supplied():
+    def _forget_blind_choice(self) -> None:
+        """Undo "Estimate from the image", so that the optics in a file apply again."""
+        if self._typed("psf_model") == "given" and not self._psf_supplied():
             del self._shared["psf_model"]
 
     def load(self, recipe: Recipe) -> None:
-        """Take what `recipe` typed, and what it read or fitted if this is its own image."""
+        """Take a recipe's typed settings, and its others too if it was made from this image."""
         excerpt = self._current_excerpt()
         if excerpt is None or not excerpt.is_image_of(recipe):
             recipe = recipe.only(*CHOSEN)
@@ -199,7 +223,7 @@ class ViewerState(FormModel):
         fits = (n for n, p in reversed(PRESETS.items()) if p.settings.items() <= values.items())
         self.preset = next(fits)
         self._shared.clear()
-        self._own.clear()
+        self._per_image.clear()
         with self.changed.blocked():
             for origin in {*origins.values()} - {"assumed"}:
                 self.set(origin, **{n: values[n] for n, how in origins.items() if how == origin})
@@ -223,47 +247,49 @@ class ViewerState(FormModel):
             volume = psf.ndim - (self._psf_axes(psf) is not None) == 3
         return layers.guessed_axes(self.image, volume)
 
+    def is_typed(self, name: str) -> bool:
+        """Whether the user has changed a setting. Forms show it then, so that it can be cleared."""
+        return name in self.chosen() and self.values[name] != FIELDS[name].default
+
     def chosen(self) -> dict[str, Any]:
-        """The settings that were typed, and so hold for other files too."""
-        entries = (self._own | self._shared).items()
+        """Return the settings that were typed, and so hold for other files too."""
+        entries = (self._per_image | self._shared).items()
         return {name: value for name, (value, how) in entries if how in CHOSEN}
 
     def run_input(self, needs_image: bool = True) -> RunInput:
-        """Check the settings as they now stand."""
+        """Check the current settings, and capture them for a worker."""
         if self.image is None and needs_image:
             raise InputError("Open an image first, or try File > Open Sample > DELAD.")
         if self.psf_layer is not None and self.psf_layer is self.image:
             raise InputError("The PSF is the image itself. Choose the image of a single point.")
         image = None if self.image is None else layers.full_data(self.image)
-        asked, resolver = (
-            self._with_layers(self._entries()),
-            self._resolver(self._current_excerpt()),
-        )
+        asked = self._with_layers(self._entries())
+        resolver = self._resolver(self._current_excerpt())
         return RunInput(image, lambda: resolver(asked()))
 
-    def for_other_files(self) -> Callable[[], Recipe]:
-        """Check what was typed. The recipe holds nothing that was read or fitted."""
+    def batch_recipe(self) -> Callable[[], Recipe]:
+        """Check the typed settings, and return a function that makes a recipe of those alone."""
         entries = self._entries().items()
         return self._with_layers({n: e for n, e in entries if e[1] in CHOSEN})
 
     @property
-    def _own(self) -> Entries:
+    def _per_image(self) -> Entries:
         return self._by_image.setdefault(None if self.image is None else self.image.unique_id, {})
 
     def _entries(self) -> Entries:
-        """All that was typed or fitted, with stand-ins for the pixels of the chosen layers."""
-        entries = self._own | self._shared
+        """Return the typed and fitted settings, with placeholders for layers' pixels."""
+        entries = self._per_image | self._shared
         if (psf := self.psf_layer) is not None:
             entries["psf_pixels"] = PLACEHOLDER, "typed"
             if axes := self._psf_axes(psf):
                 entries["psf_axes"] = axes, "typed"
-        if self.flat_layer is not None and self._shared.get("background", "?")[0] == "flat-field":
+        if self.flat_layer is not None and self._typed("background") == "flat-field":
             entries["flat_pixels"] = PLACEHOLDER, "typed"
         return entries
 
     @staticmethod
     def _psf_axes(layer: Image) -> str | None:
-        """The axes of a PSF layer that has channels, once those come first."""
+        """Return the axes of a PSF layer with its channels first, or None if it has none."""
         axes = header_of(layer).axes or ""
         return "C" + axes.replace("C", "") if axes in ("CYX", "CZYX", "ZCYX") else None
 
@@ -276,7 +302,7 @@ class ViewerState(FormModel):
         return self._excerpt
 
     def _resolver(self, excerpt: Excerpt | None) -> Callable[[Recipe], Resolver]:
-        """Take all from the layer now, so that a worker need not touch it."""
+        """Return a maker of resolvers. The layer is read now, since a worker must not touch it."""
         if self.image is None:
             return lambda asked: Resolver(asked, None)
         shape, header = layers.full_data(self.image).shape, header_of(self.image)
@@ -287,7 +313,7 @@ class ViewerState(FormModel):
         return lambda asked: Resolver(asked, shape, header, excerpt, extra, own=True)
 
     def _with_layers(self, entries: Entries) -> Callable[[], Recipe]:
-        """Check `entries` now, and add the pixels of the chosen layers when called."""
+        """Check `entries`, and return a function that adds the layers' pixels to their recipe."""
         psf, now = self.psf_layer, self.values
         if psf is not None:
             header, axes = header_of(psf), self._psf_axes(psf)
@@ -297,7 +323,7 @@ class ViewerState(FormModel):
                 entries = entries | {"psf_spacing_um": (tuple(steps), "typed")}
             channels_at = (header.axes or "").find("C") if axes else None
         _recipe(entries)
-        flat = self.flat_layer if entries.get("flat_pixels", "?")[0] is PLACEHOLDER else None
+        flat = self.flat_layer if entries.get("flat_pixels", [None])[0] is PLACEHOLDER else None
         psf_data = None if psf is None else data_if_small(psf, "a PSF")
         flat_data = None if flat is None else data_if_small(flat, "a flat field")
 
@@ -315,7 +341,7 @@ class ViewerState(FormModel):
         return complete
 
     def _offer_image(self, layer: Image) -> None:
-        """Take a newly opened image as the one to restore, unless it looks like an accessory."""
+        """Choose a newly opened image, unless it looks like a PSF, a flat field or a truth."""
         small = max(layers.full_data(layer).shape) < 128
         accessory = small or any(word in layer.name.lower() for word in ACCESSORY_WORDS)
         attach_header(self.viewer, layer)
@@ -330,7 +356,7 @@ class ViewerState(FormModel):
     def _removed(self, event: Any) -> None:
         if event.value is self.psf_layer:
             self.psf_layer = None
-            self._drop_blind_choice()
+            self._forget_blind_choice()
         if event.value is self.flat_layer:
             self.flat_layer = None
         if event.value is self.image:
@@ -344,28 +370,8 @@ def _recipe(entries: Entries) -> Recipe:
     return Recipe.of(values, {name: origin for name, (_, origin) in entries.items()})
 
 
-def _usable(entries: Entries) -> Recipe:
-    """Values that are each in range may still clash, as an NA does with too low an immersion."""
+def _recipe_without_clashes(entries: Entries) -> Recipe:
+    """Make a recipe of valid values, less any that clash, as an NA can with the immersion."""
     with suppress(InputError):
         return _recipe(entries)
     return _recipe({n: entry for n, entry in entries.items() if n not in ("na", "axes")})
-
-
-_STATES: list[ViewerState] = []
-
-
-def acquire_state(viewer: Viewer) -> ViewerState:
-    viewer = getattr(viewer, "__wrapped__", viewer)
-    state = next((state for state in _STATES if state.viewer is viewer), None)
-    if state is None:
-        _STATES.append(state := ViewerState(viewer))
-    state.docks += 1
-    return state
-
-
-def release_state(state: ViewerState) -> None:
-    state.docks -= 1
-    if state.docks == 0:
-        _STATES.remove(state)
-        state.viewer.layers.events.inserted.disconnect(state._inserted)
-        state.viewer.layers.events.removed.disconnect(state._removed)

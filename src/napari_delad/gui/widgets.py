@@ -1,7 +1,4 @@
-"""Small magicgui controls that the docks share.
-
-The loss of a run. It is painted here, as pyqtgraph takes as long to load as the whole dock.
-"""
+"""Small widgets and layout helpers that the docks share."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -20,20 +17,21 @@ SPACING, LABEL_WIDTH = 3, 108
 # Legible on both of napari's themes.
 ERROR_COLOUR, WARNING_COLOUR, AXIS_COLOUR = "#e5534b", "#d2901e", "#8a8f98"
 BEFORE, AFTER, THIRD = "#e08a2e", "#2e9be0", "#4fae62"
+PLOT_HEIGHT, PLOT_MARGIN = 100, 4
 
 
-def tight(container: Container[Any]) -> Container[Any]:
+def _tight(container: Container[Any]) -> Container[Any]:
     container.margins = (0, 0, 0, 0)
     container.native.layout().setSpacing(SPACING)
     return container
 
 
 def column(*widgets: Widget) -> Container[Any]:
-    return tight(Container(widgets=widgets, labels=False))
+    return _tight(Container(widgets=widgets, labels=False))
 
 
 def labelled(text: str, *widgets: Widget) -> Container[Any]:
-    """A row whose controls line up with those of other rows, in whatever container."""
+    """Return a row with a label of fixed width, so that the controls of all rows line up."""
     label, line = QLabel(text), row(*widgets)  # a magicgui label is far slower to make
     label.setToolTip(widgets[0].native.toolTip())
     label.setWordWrap(True)
@@ -43,7 +41,7 @@ def labelled(text: str, *widgets: Widget) -> Container[Any]:
 
 
 def row(*widgets: Widget) -> Container[Any]:
-    return tight(Container(widgets=widgets, layout="horizontal", labels=False))
+    return _tight(Container(widgets=widgets, layout="horizontal", labels=False))
 
 
 def button(text: str, tooltip: str, action: Callable[[], object]) -> PushButton:
@@ -68,13 +66,13 @@ def collapsible(title: str, tooltip: str, content: Widget) -> Container[Any]:
 
 def as_widget(native: Any) -> Container[Any]:
     """Put a plain Qt widget where a magicgui one is expected."""
-    holder = column()
+    holder = row()
     holder.native.layout().addWidget(native)
     return holder
 
 
 def timer(action: Callable[[], object]) -> QTimer:
-    """Calls `action` once after each start. Qt would keep a lambda, and all it sees, for good."""
+    """Return a single-shot timer. Pass a bound method: Qt would keep a lambda alive for good."""
     made = QTimer()
     made.setSingleShot(True)
     made.timeout.connect(action)
@@ -97,7 +95,7 @@ class PathBox(LineEdit):
 
     @property
     def path(self) -> Path | None:
-        """File managers put quotes around a path that they copy."""
+        """The absolute path, without the quotes that file managers put around a copied one."""
         text = self.value.strip().strip('"')
         return Path(os.path.abspath(os.path.expanduser(text))) if text else None  # noqa: PTH100, PTH111
 
@@ -188,11 +186,11 @@ class Dropdown(ComboBox):
             self._syncing = False
 
 
-PLOT_HEIGHT, PLOT_MARGIN = 100, 4
-
-
 class LossPlot(QWidget):  # type: ignore[misc]
-    """Each phase has a loss of its own, so each curve is scaled to fill the height."""
+    """The loss against the step, with each phase's curve scaled to fill the height.
+
+    It is painted directly, since importing pyqtgraph takes as long as opening the whole dock.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -252,6 +250,6 @@ class LossPlot(QWidget):  # type: ignore[misc]
 
 
 def _normalised(losses: list[float]) -> np.ndarray:
-    """From 0 to 1, and on a log scale if there can be one."""
+    """Scale losses to run from 0 to 1, logarithmically if they are all positive."""
     values = np.log(losses) if min(losses) > 0 else np.array(losses)
     return np.asarray((values - values.min()) / (np.ptp(values) or 1))

@@ -1,9 +1,4 @@
-"""Run generators in napari thread workers, safely.
-
-Hold an optional chore to a share of the time, whatever it costs on this computer.
-
-The worker's side of a run: pausing, keeping iterates, and pacing the reports.
-"""
+"""Work off the GUI thread: a runner for any task, and the monitor of a deconvolution run."""
 
 import logging
 import shutil
@@ -26,10 +21,24 @@ from napari_delad.gui.state import RunInput
 from napari_delad.image import Array
 from napari_delad.pipeline.history import Entry, History
 
+if TYPE_CHECKING:
+    from napari_delad.pipeline.job import Job
+    from napari_delad.pipeline.outputs import DiskStore
+
+
 T = TypeVar("T")
 Task = Callable[[], Generator[T | None, None, None]]
-"""Yields replies, and None wherever it may be interrupted."""
+"""A generator function that yields replies, and None wherever it may be interrupted."""
+Clock = Callable[[], float]
+
 HEARTBEAT_S = 0.25
+# The shares of a run's time that watching it may take. Drawing counts although it has a thread of
+# its own, since it holds the interpreter's lock and, without a GPU, the solver's cores.
+LOSS_SHARE, SNAPSHOT_SHARE, PICTURE_SHARE, PROGRESS_SHARE = 0.015, 0.025, 0.05, 0.015
+SHORTEST_GAP_S, LONGEST_SILENCE_S = 0.08, 1.0
+FIRST_LOSSES_S = 0.15  # spent on losses before their share applies, so that a short run has a curve
+LONGEST_LOSS_GAP = 0.12  # of the progress, so that every phase has a curve however slow it is
+FIRST_PICTURE_S = 0.02  # charged for the first picture, whose true cost includes adding the layer
 
 
 class _Failure(NamedTuple):
@@ -50,14 +59,17 @@ def error_message(error: BaseException) -> str:
     return f"Something went wrong: {type(error).__name__}: {error}"
 
 
-def _catch_errors(
-    replies: Generator[T | None, None, None], superseded: Event, dropped: Event
+def _relay(
+    replies: Generator[T | None, None, None], superseded: Event, cancelled: Event
 ) -> Generator[T | _Failure | None, None, None]:
-    """napari swallows a RuntimeError, which is how torch reports that memory ran out."""
+    """Pass a task's replies on until it is ended, and turn an exception into a `_Failure`.
+
+    napari's workers swallow a RuntimeError, which is how torch reports that memory ran out.
+    """
     answered, next_beat = False, monotonic() + HEARTBEAT_S
     try:
         for reply in _in_a_new_thread(replies):
-            if dropped.is_set():
+            if cancelled.is_set():
                 return
             answered |= reply is not None
             # Each yield wakes the GUI, but only at a yield can napari end a worker as it quits.
@@ -73,8 +85,10 @@ def _catch_errors(
 
 
 def _in_a_new_thread(replies: Iterator[T]) -> Iterator[T]:
-    """Each thread that has used torch keeps an OpenMP team until it ends, as Qt's pooled ones
-    seldom do. Beside a second team, even an idle one, OpenMP stops spinning and is a sixth slower.
+    """Iterate in a thread that ends with the task, as Qt's pooled threads do not.
+
+    Each thread that has used torch keeps its OpenMP threads until it ends. A second set of
+    those, even an idle one, slows the solver by a sixth.
     """
     with ThreadPoolExecutor(1) as thread:
         while found := thread.submit(list, islice(replies, 1)).result():
@@ -82,8 +96,10 @@ def _in_a_new_thread(replies: Iterator[T]) -> Iterator[T]:
 
 
 class LatestTaskRunner(Generic[T]):
-    """Runs one piece of work at a time. A new request replaces the one waiting and ends the one
-    running, so replies never go stale."""
+    """Runs one task at a time in a worker, and calls back on the GUI thread.
+
+    A new request replaces the one that waits and ends the one that runs.
+    """
 
     def __init__(
         self,
@@ -94,50 +110,49 @@ class LatestTaskRunner(Generic[T]):
         self._on_reply, self._on_failure, self._on_idle = on_reply, on_failure, on_idle
         self._worker: Any = None
         self._waiting: Task[T] | None = None
-        self._superseded, self._dropped = Event(), Event()
+        self._superseded, self._cancelled = Event(), Event()
         self._closed = False
 
     @property
     def busy(self) -> bool:
         return self._worker is not None
 
-    def request(self, work: Task[T]) -> None:
-        """Start `work` once the running work has given its next reply.
+    def request(self, task: Task[T]) -> None:
+        """Start `task` once the running one has given its next reply.
 
-        That reply is still shown, or a slider that keeps moving would never get one.
+        That reply is still delivered, or a slider that keeps moving would never get one.
         """
         if self._closed:
             return
-        self._waiting = work
+        self._waiting = task
         self._superseded.set()
         if not self.busy:
             self._start()
 
     def cancel(self) -> None:
-        """End the running work, and drop its replies."""
+        """End the running task, and drop its replies."""
         self._waiting = None
-        self._dropped.set()
+        self._cancelled.set()
 
     def close(self) -> None:
         self._closed = True
         self.cancel()
 
     def _start(self) -> None:
-        work, self._waiting = self._waiting, None
-        assert work is not None
-        superseded, dropped = self._superseded, self._dropped = Event(), Event()
+        task, self._waiting = self._waiting, None
+        assert task is not None
+        superseded, cancelled = self._superseded, self._cancelled = Event(), Event()
 
         def deliver(reply: T | _Failure | None) -> None:
-            if reply is None or dropped.is_set():
+            if reply is None or cancelled.is_set():
                 return
             if not isinstance(reply, _Failure):
                 self._on_reply(reply)
             elif not superseded.is_set():
                 self._on_failure(reply.message)
 
-        self._worker = create_worker(
-            _catch_errors, work(), superseded, dropped, _start_thread=False
-        )
+        replies = task()
+        self._worker = create_worker(_relay, replies, superseded, cancelled, _start_thread=False)
         self._worker.yielded.connect(deliver)
         self._worker.finished.connect(self._finished)
         self._worker.start()
@@ -152,20 +167,15 @@ class LatestTaskRunner(Generic[T]):
             self._on_idle()
 
 
-Clock = Callable[[], float]
-
-
 class TimeBudget:
-    """Due at once, and again after a rest in proportion to what the chore last cost."""
+    """Limits an optional job to a `share` of the time, by a gap after each time it is done."""
 
     def __init__(
-        self, share: float, least: float = 0, most: float = inf, clock: Clock = perf_counter
+        self, share: float, min_gap: float = 0, max_gap: float = inf, clock: Clock = perf_counter
     ) -> None:
-        """`least` and `most` bound the rest, in seconds."""
-        self._share, self._least, self._most, self._clock = share, least, most, clock
+        self._share, self._min_gap, self._max_gap, self._clock = share, min_gap, max_gap, clock
         self._next = -inf
-        self.total = 0.0
-        """The seconds spent so far."""
+        self.total = 0.0  # seconds spent so far
 
     @property
     def due(self) -> bool:
@@ -173,8 +183,8 @@ class TimeBudget:
 
     def spent(self, seconds: float) -> None:
         self.total += seconds
-        rest = seconds / self._share - seconds
-        self._next = self._clock() + min(max(rest, self._least), self._most)
+        gap = seconds / self._share - seconds
+        self._next = self._clock() + min(max(gap, self._min_gap), self._max_gap)
 
     @contextmanager
     def spending(self) -> Iterator[None]:
@@ -183,21 +193,9 @@ class TimeBudget:
         self.spent(self._clock() - began)
 
 
-if TYPE_CHECKING:
-    from napari_delad.pipeline.job import Job
-    from napari_delad.pipeline.outputs import DiskStore
-
-# The shares of a run's time that watching it may take. PsfView counts although it has a thread of
-# its own, since it holds the interpreter's lock and, without a GPU, the solver's cores.
-LOSS_SHARE, SNAPSHOT_SHARE, PICTURE_SHARE, PROGRESS_SHARE = 0.015, 0.025, 0.05, 0.015
-SHORTEST_GAP_S, LONGEST_SILENCE_S = 0.08, 1.0
-FIRST_LOSSES_S = 0.15  # spent on losses before their share applies, so that a short run has a curve
-LONGEST_LOSS_GAP = 0.12  # of the progress, so that every phase has a curve however slow it is
-FIRST_PICTURE_S = 0.02
-"""What the first picture counts as. It adds the layer, so it says nothing of the later ones."""
-
-
 class RunUpdate(NamedTuple):
+    """What the GUI is told of a run. A loss is given with its phase and its step."""
+
     step: int
     phase: str
     progress: float
@@ -207,19 +205,20 @@ class RunUpdate(NamedTuple):
 
 
 class MonitoredRun:
+    """A run of the pipeline that can be paused, keeps iterates and yields `RunUpdate`s."""
+
     def __init__(
         self, given: RunInput, destination: ResultStore | None = None, clock: Clock = perf_counter
     ) -> None:
         self._given, self.destination = given, destination
         self.history = History()
-        """Stays empty with a `destination`, which holds no iterates but the last."""
+        """The kept iterates. It stays empty if the result goes to a `destination` on the disk."""
         self.newest: Entry | None = None
         self._store: DiskStore | None = None
         self.unpaused = Event()
-        """Cleared to pause."""
         self.unpaused.set()
         self.job: Job | None = None
-        self._steps_done, self._pictured, self._filled = 0, False, False
+        self._count, self._pictured, self._filled = 0, False, False
         self._undrawn: RunUpdate | None = None
         self._losses = TimeBudget(LOSS_SHARE, clock=clock)
         self._snapshots = TimeBudget(SNAPSHOT_SHARE, clock=clock)
@@ -227,7 +226,7 @@ class MonitoredRun:
         self._progress = TimeBudget(PROGRESS_SHARE, 2 * SHORTEST_GAP_S, LONGEST_SILENCE_S, clock)
 
     def start(self) -> Generator[RunUpdate | None, None, None]:
-        """Started again, a run with a destination skips what is already there."""
+        """Run from the beginning, skipping the tiles that the destination already holds."""
         # Imported in the worker, so that opening a dock does not wait for torch.
         from napari_delad.io.atomic import make_folder
         from napari_delad.pipeline.job import Job
@@ -251,7 +250,7 @@ class MonitoredRun:
 
     @property
     def levels(self) -> list[Any] | None:
-        """The pyramid of a result on the disk, once there is a picture of it."""
+        """The pyramid levels of a result on the disk, or None for one in memory."""
         return None if self._store is None else list(self._store.canvas.levels)
 
     def more_steps(self, count: int) -> Generator[RunUpdate | None, None, None]:
@@ -259,7 +258,7 @@ class MonitoredRun:
         yield from self.follow(self.job.more(count))
 
     def drawn(self, seconds: float) -> None:
-        """The GUI took this long over the last report. Until it says so, none other is due."""
+        """Record how long the GUI took to draw the last update. The next waits for this call."""
         if self._undrawn is not None and self._undrawn.picture is not None:
             self._pictures.spent(seconds if self._pictured else FIRST_PICTURE_S)
             self._pictured = True
@@ -267,39 +266,38 @@ class MonitoredRun:
         self._undrawn = None
 
     def follow(self, steps: Iterator[Step]) -> Generator[RunUpdate | None, None, None]:
+        """Turn steps into updates, evaluating losses and snapshots as their budgets allow."""
         losses: list[tuple[str, int, float]] = []
         unseen: Result | None = None
         phase, plotted_at = "", 0.0
         for step in steps:
             yield None
-            self._steps_done += 1
-            held = step.progress == 1 or not self.unpaused.is_set()
+            self._count += 1
+            must_show = step.progress == 1 or not self.unpaused.is_set()
             early = self._losses.total < FIRST_LOSSES_S
             overdue = step.phase != phase or step.progress > plotted_at + LONGEST_LOSS_GAP
-            plotted = held or early or overdue or self._losses.due
+            plotted = must_show or early or overdue or self._losses.due
             # The last step's loss takes most of a further step, and would hold up the result.
             if step.loss is not None and plotted and not self._filled and step.progress < 1:
                 with self._losses.spending():
-                    losses.append((step.phase, self._steps_done, step.loss()))
+                    losses.append((step.phase, self._count, step.loss()))
                 phase, plotted_at = step.phase, step.progress
             self._filled |= step.filled  # each tile has a loss of its own; the first stands for all
             if self.destination is None:
-                wanted = held or step.stage or self._snapshots.due
+                wanted = must_show or step.stage or self._snapshots.due
             else:
                 wanted = step.filled or step.progress == 1
             if step.snapshot is not None and wanted:
                 with self._snapshots.spending():
                     unseen = step.snapshot()
-                self.newest = Entry(self._steps_done, unseen)
+                self.newest = Entry(self._count, unseen)
                 if self.destination is None:
                     self.history.add(self.newest)
-            picture = unseen if held or step.stage or self._pictures.due else None
-            if held or (self._undrawn is None and (picture is not None or self._progress.due)):
+            picture = unseen if must_show or step.stage or self._pictures.due else None
+            if must_show or (self._undrawn is None and (picture is not None or self._progress.due)):
                 kernel = None if step.kernel is None else step.kernel()
-                report = RunUpdate(
-                    self._steps_done, step.phase, step.progress, losses, picture, kernel
-                )
-                self._undrawn, losses, unseen = report, [], unseen if picture is None else None
-                yield report
-            while held and step.progress < 1 and not self.unpaused.wait(0.05):
+                update = RunUpdate(self._count, step.phase, step.progress, losses, picture, kernel)
+                self._undrawn, losses, unseen = update, [], unseen if picture is None else None
+                yield update
+            while must_show and step.progress < 1 and not self.unpaused.wait(0.05):
                 yield None

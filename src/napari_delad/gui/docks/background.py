@@ -17,7 +17,6 @@ from napari_delad.gui.layers import Crop, ManagedLayer, around, context_sizes, v
 from napari_delad.gui.plots import ImagePlot
 from napari_delad.gui.state import RunInput
 from napari_delad.gui.widgets import Dropdown, as_widget, button, row, timer
-from napari_delad.gui.workers import LatestTaskRunner
 from napari_delad.image import Array, Box, as_array, filled, whole_box
 from napari_delad.pipeline.stack import luma
 from napari_delad.settings.psf import MODEL_SETTINGS
@@ -56,9 +55,7 @@ class BackgroundDock(Dock):
         self.corrected = ImagePlot("The plane without its background.", 160, "Corrected")
         self.view: BackgroundView | None = None
         self._requested: tuple[Any, ...] = ()
-        self.runner: LatestTaskRunner[BackgroundView] = LatestTaskRunner(
-            self._draw, self.message.error
-        )
+        self.runner = self.new_runner(self._draw)
         self.add_button = button("Add as layers", "Add both of these to the viewer.", self._add)
         self.on_change(form.refresh, self.flat.reset_choices, self._request)
         self.listen(self.viewer.dims.events.point, self._request)

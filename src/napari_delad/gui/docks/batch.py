@@ -1,7 +1,4 @@
-"""The Batch dock: restore folders of files with the settings tuned on one image.
-
-What a batch has come to so far, in words. A worker adds to it, and the GUI reads it.
-"""
+"""The Batch dock: restore folders of files with the settings that were tuned on one image."""
 
 from collections import deque
 from collections.abc import Callable, Generator
@@ -27,16 +24,60 @@ from napari_delad.gui.widgets import (
     collapsible,
     labelled,
     row,
-    timer,
 )
-from napari_delad.gui.workers import LatestTaskRunner
 from napari_delad.io.recipes import load_recipe
 from napari_delad.settings.batch import BatchSettings
 from napari_delad.settings.recipe import FIELDS, Recipe
 
+if TYPE_CHECKING:
+    from napari_delad.batch.report import Outcome, Progress
+
+
 CLUSTER = ("workers", "scheduler")
 REFRESH_MS = 500
 MOST_WARNINGS = 6  # the results table has them all
+MOST_FAILURES, MOST_OTHERS = 500, 100  # that are listed; the results table has them all
+STATUS_WORDS = {"done": "restored", "kept": "kept from an earlier run", "failed": "failed"}
+
+
+class BatchStatus:
+    """A batch's progress and outcomes, in words. The worker adds to it and the dock polls it."""
+
+    def __init__(self) -> None:
+        self.progress = 0.0
+        self.table: Path | None = None
+        self.counts: dict[str, int] = {}
+        self.failures: list[str] = []
+        self.warnings: list[str] = []
+        self._others: deque[str] = deque(maxlen=MOST_OTHERS)
+        self._phase = "Starting…"
+        self._seconds_left: float | None = None
+
+    def add(self, report: "Progress") -> None:
+        if is_warning(report.phase):
+            self.warnings.append(report.phase)
+            return
+        self._phase, self.progress = report.phase, report.progress
+        self._seconds_left = report.seconds_left
+        if (outcome := report.outcome) is not None:
+            self.counts[outcome.status] = self.counts.get(outcome.status, 0) + 1
+            if outcome.status != "failed":
+                self._others.appendleft(_line(outcome))
+            elif len(self.failures) < MOST_FAILURES:
+                self.failures.append(_line(outcome))
+
+    def summary(self) -> str:
+        left = self._seconds_left
+        waiting = "" if left is None else f", about {duration(left)} left"
+        return f"{self._phase}{waiting}\n{self.counted()}".strip()
+
+    def counted(self) -> str:
+        known = (status for status in STATUS_WORDS if status in self.counts)
+        text = ", ".join(f"{self.counts[status]:,} {STATUS_WORDS[status]}" for status in known)
+        return text and f"{text}."
+
+    def listing(self) -> str:
+        return "\n".join([*self.failures, *self._others.copy()])
 
 
 class BatchDock(Dock):
@@ -48,10 +89,8 @@ class BatchDock(Dock):
         self._recipe_file: Path | None = None
         self._error = ""
         self._stopped = False
-        self.runner: LatestTaskRunner[None] = LatestTaskRunner(
-            lambda _: None, self._failed, self._ended
-        )
-        self._timer = timer(self._tick)
+        self.runner = self.new_runner(lambda _: None, self._failed, self._ended)
+        self._timer = self.new_timer(self._poll)
 
         self.inputs = PathBox(
             "Inputs", "A folder, a file, or a pattern such as cruise/**/*.png.", "inputs"
@@ -81,7 +120,6 @@ class BatchDock(Dock):
         self.outcomes.setMaximumHeight(170)
         self._set_files([])
         self.on_change(main.refresh, cluster.refresh, self._summarise)
-        self.on_close(self.runner.close, self._timer.stop)
         self.lay_out(
             labelled("Inputs", self.inputs),
             self._pickers(),
@@ -110,8 +148,8 @@ class BatchDock(Dock):
             status = self.status = BatchStatus()
             self._error, self._stopped = "", False
             self.run_button.enabled, self.stop_button.enabled = False, True
-            self.runner.request(lambda: _work(inputs, output, recipe, options, status))
-            self._tick()
+            self.runner.request(lambda: _run_batch(inputs, output, recipe, options, status))
+            self._poll()
 
     def stop(self) -> None:
         self.runner.cancel()
@@ -121,9 +159,9 @@ class BatchDock(Dock):
 
     def _recipe(self) -> Callable[[], Recipe]:
         file = self._recipe_file
-        return self.state.for_other_files() if file is None else lambda: load_recipe(file)
+        return self.state.batch_recipe() if file is None else lambda: load_recipe(file)
 
-    def _tick(self) -> None:
+    def _poll(self) -> None:
         self._draw()
         self.message.info(self.status.summary())
         self._timer.start(REFRESH_MS)
@@ -191,12 +229,12 @@ class BatchDock(Dock):
         self.summary.visible = self._recipe_file is None
 
 
-def _work(
+def _run_batch(
     inputs: list[Path],
     output: Path,
     recipe: Callable[[], Recipe],
     options: BatchSettings,
-    status: "BatchStatus",
+    status: BatchStatus,
 ) -> Generator[None, None, None]:
     # Imported in the worker, so that opening a dock does not wait for torch.
     from napari_delad.batch.report import TABLE_NAME
@@ -212,51 +250,6 @@ def _work(
         for report in reports:
             status.add(report)
             yield
-
-
-if TYPE_CHECKING:
-    from napari_delad.batch.report import Outcome, Progress
-
-MOST_FAILURES, MOST_OTHERS = 500, 100  # that are listed; the results table has them all
-STATUS_WORDS = {"done": "restored", "kept": "kept from an earlier run", "failed": "failed"}
-
-
-class BatchStatus:
-    def __init__(self) -> None:
-        self.progress = 0.0
-        self.table: Path | None = None
-        self.counts: dict[str, int] = {}
-        self.failures: list[str] = []
-        self.warnings: list[str] = []
-        self._others: deque[str] = deque(maxlen=MOST_OTHERS)
-        self._phase = "Starting…"
-        self._seconds_left: float | None = None
-
-    def add(self, report: "Progress") -> None:
-        if is_warning(report.phase):
-            self.warnings.append(report.phase)
-            return
-        self._phase, self.progress = report.phase, report.progress
-        self._seconds_left = report.seconds_left
-        if (outcome := report.outcome) is not None:
-            self.counts[outcome.status] = self.counts.get(outcome.status, 0) + 1
-            if outcome.status != "failed":
-                self._others.appendleft(_line(outcome))
-            elif len(self.failures) < MOST_FAILURES:
-                self.failures.append(_line(outcome))
-
-    def summary(self) -> str:
-        left = self._seconds_left
-        waiting = "" if left is None else f", about {duration(left)} left"
-        return f"{self._phase}{waiting}\n{self.counted()}".strip()
-
-    def counted(self) -> str:
-        known = (status for status in STATUS_WORDS if status in self.counts)
-        text = ", ".join(f"{self.counts[status]:,} {STATUS_WORDS[status]}" for status in known)
-        return text and f"{text}."
-
-    def listing(self) -> str:
-        return "\n".join([*self.failures, *self._others.copy()])
 
 
 def duration(seconds: float) -> str:

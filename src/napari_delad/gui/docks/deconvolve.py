@@ -1,7 +1,4 @@
-"""The Deconvolve dock.
-
-Save, load and copy the settings.
-"""
+"""The Deconvolve dock: choose an image and its settings, preview it and run."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -27,14 +24,12 @@ from napari_delad.io.recipes import (
     save_recipe,
 )
 from napari_delad.pipeline.resolve import Resolver
-from napari_delad.settings.recipe import CHOSEN, FIELDS, PRESETS, SECTIONS, Recipe
+from napari_delad.settings.recipe import CHOSEN, PRESETS, SECTIONS, Recipe
 
 GENERAL = ("method", "memory_gb", "background", "rolling_frames", "objects", "sparsity", "noise")
-ENGINE_OF = {
-    name: engine
-    for engine in ("delad", "hs", "rl", "fast")
-    for name in SECTIONS[engine].model_fields
-}
+SOLVERS = ("delad", "hs", "rl", "fast")
+SOLVER_OF = {name: solver for solver in SOLVERS for name in SECTIONS[solver].model_fields}
+LONGEST_COMMAND = 8000  # what Windows' command prompt takes
 
 
 class DeconvolveDock(Dock):
@@ -54,13 +49,13 @@ class DeconvolveDock(Dock):
         self.recipes = RecipePanel(self)
         self.runs.run_button.changed.connect(self.preview.end)
         main = Form(state, ("axes", "stacks", "strength"), self._applies)
-        more = Form(state, (*GENERAL, *ENGINE_OF, *MORE_PSF_SETTINGS, "device"), self._applies)
+        more = Form(state, (*GENERAL, *SOLVER_OF, *MORE_PSF_SETTINGS, "device"), self._applies)
         self.on_change(presets.reset_choices, main.refresh, more.refresh)
         self.lay_out(
             self.image_menu().with_label(),
             presets.with_label(),
             self.psf.row,
-            self.psf.essentials.widget,
+            self.psf.form.widget,
             main.widget,
             self.preview.switch,
             self.runs.widget,
@@ -69,9 +64,10 @@ class DeconvolveDock(Dock):
         )
 
     def _applies(self, name: str) -> bool:
+        """Whether a setting matters to this image and method, and so is shown."""
         state, method = self.state, str(self.state.values["method"])
-        if name in state.chosen() and state.values[name] != FIELDS[name].default:
-            return True  # so that it can be cleared
+        if state.is_typed(name):
+            return True
         if name == "axes":
             return state.image is not None and state.image.ndim > 2
         if name == "stacks":
@@ -85,13 +81,12 @@ class DeconvolveDock(Dock):
             "hs": method == "hs" or not state.has_psf,
             "rl": method == "rl" or (method == "auto" and state.has_psf),
             "fast": method != "rl",
-        }.get(ENGINE_OF.get(name, ""), True)
-
-
-LONGEST_COMMAND = 8000  # what Windows' command prompt takes
+        }.get(SOLVER_OF.get(name, ""), True)
 
 
 class RecipePanel:
+    """Saves, loads and copies the settings."""
+
     def __init__(self, dock: Dock) -> None:
         self._dock, self._state = dock, dock.state
         self.widget = column(
@@ -140,11 +135,11 @@ class RecipePanel:
 
     def copy_python(self) -> None:
         with self._dock.showing_errors():
-            self._copy(as_python(self._beside_the_file(), self._source_file()))
+            self._copy(as_python(self._recipe_for_code(), self._source_file()))
 
     def copy_command(self) -> None:
         with self._dock.showing_errors():
-            recipe, source = self._beside_the_file(), self._source_file()
+            recipe, source = self._recipe_for_code(), self._source_file()
             if source is None:
                 raise InputError("A command needs the image in a file. Save it and open it again.")
             output = f"{Path(source).stem}_deconvolved.ome.tif"
@@ -158,8 +153,8 @@ class RecipePanel:
     def _recipe(self) -> Recipe:
         return self._state.run_input(needs_image=False).recipe()
 
-    def _beside_the_file(self) -> Recipe:
-        """The recipe without what the image's file states, which code would give as if typed."""
+    def _recipe_for_code(self) -> Recipe:
+        """Return the recipe less what the image's file states, which would count as typed."""
         recipe, file = self._recipe(), self._source_file()
         if file is not None:
             with suppress(InputError):  # another plugin's format

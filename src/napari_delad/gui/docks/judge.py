@@ -1,9 +1,4 @@
-"""The Judge dock: compare a result with its input, and weigh the evidence on it.
-
-Two ways to see a result beside its input: a curtain, and a grid.
-
-A line that the user drags across the image, with the grey levels along it.
-"""
+"""The Judge dock: compare a result with its input, and measure how well it explains the data."""
 
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any
@@ -19,13 +14,18 @@ from napari_delad.gui import layers
 from napari_delad.gui.dock import Dock
 from napari_delad.gui.layers import ManagedLayer, context_sizes, visible_crop
 from napari_delad.gui.plots import LinePlot
-from napari_delad.gui.widgets import AFTER, BEFORE, Dropdown, as_widget, button, column, row, timer
-from napari_delad.gui.workers import LatestTaskRunner
+from napari_delad.gui.widgets import AFTER, BEFORE, Dropdown, as_widget, button, column, row
 from napari_delad.image import Array, as_array
 from napari_delad.measure.diagnostics import line_profile
 
 if TYPE_CHECKING:
     from napari_delad.measure.diagnostics import Judgement
+
+LINKED = ("contrast_limits", "gamma")
+CURTAIN_STEPS = 1000
+
+Pair = Callable[[], tuple[Image, Image]]
+"""Returns the input and the result, or raises an `InputError`."""
 
 
 class JudgeDock(Dock):
@@ -37,7 +37,7 @@ class JudgeDock(Dock):
         self._residual_place: dict[str, Any] = {}
         self.judgement: Judgement | None = None
         self.residual = ManagedLayer(self.viewer)
-        self.runner: LatestTaskRunner[Judgement] = LatestTaskRunner(self._show, self.message.error)
+        self.runner = self.new_runner(self._show)
         self.compare = ComparePanel(self, self._pair)
         results = Dropdown(
             "Result",
@@ -59,9 +59,10 @@ class JudgeDock(Dock):
         )
         self.residual_button.enabled = False
         self.profile = ProfilePanel(self, self._pair)
-        self.spectrum = LinePlot("Power at each fineness of detail.", "cycles per pixel", 150, True)
+        self.spectrum = LinePlot(
+            "The power at each spatial frequency.", "cycles per pixel", 150, True
+        )
         self.on_change(self._forget_deleted, results.reset_choices, self.truths.reset_choices)
-        self.on_close(self.runner.close)
         self.lay_out(
             results.with_label(),
             self.truths.with_label(),
@@ -73,7 +74,7 @@ class JudgeDock(Dock):
         )
 
     def _forget_deleted(self) -> None:
-        """Forget deleted layers, which hands their memory back."""
+        """Drop the references to deleted layers, so that their memory is freed."""
         self._result, self._truth = (
             layer if layer in self.viewer.layers else None for layer in (self._result, self._truth)
         )
@@ -164,17 +165,14 @@ class JudgeDock(Dock):
             self._residual_name,
             **self._residual_place,
             contrast_limits=(-reach, reach),
-            refit=True,
+            restyle=True,
         )
 
 
-LINKED = ("contrast_limits", "gamma")
-CURTAIN_STEPS = 1000
-
-
 class ComparePanel:
-    def __init__(self, dock: Dock, pair: Callable[[], tuple[Image, Image]]) -> None:
-        """`pair` gives the input and the result, or raises an `InputError`."""
+    """Shows a result beside its input, behind a curtain or in a grid."""
+
+    def __init__(self, dock: Dock, pair: Pair) -> None:
         self._dock, self._viewer, self._pair = dock, dock.viewer, pair
         self.before = ManagedLayer(self._viewer)
         self._linked: list[Image] = []
@@ -189,10 +187,10 @@ class ComparePanel:
         self.curtain.changed.connect(lambda on: self._switch(on, self.grid, self._draw_curtain))
         self.grid.changed.connect(lambda on: self._switch(on, self.curtain, self._lay_grid))
         self.edge.changed.connect(self._moved)
-        self._ending = timer(self.end)
+        self._ending = dock.new_timer(self.end)
         dock.listen(self._viewer.layers.events.removed, self._layer_removed)
         dock.on_undock(self.end)
-        dock.on_close(self._unlink, self._ending.stop)
+        dock.on_close(self._unlink)
 
     def end(self) -> None:
         self.curtain.value = self.grid.value = False
@@ -273,8 +271,9 @@ class ComparePanel:
 
 
 class ProfilePanel:
-    def __init__(self, dock: Dock, pair: Callable[[], tuple[Image, Image]]) -> None:
-        """`pair` gives the input and the result, or raises an `InputError`."""
+    """Plots the grey levels of the input and the result along a line that the user drags."""
+
+    def __init__(self, dock: Dock, pair: Pair) -> None:
         self._dock, self._viewer, self._pair = dock, dock.viewer, pair
         self._line: Shapes | None = None
         self.button = button("Line profile", "Add a line to plot along; drag it.", self._add)
@@ -294,7 +293,7 @@ class ProfilePanel:
                 self.curves.draw(name, colour, np.arange(len(levels)), levels)
 
     def _vertices(self, line: Shapes, layer: Image) -> tuple[Array, list[int]]:
-        """The line's vertices in pixels of the layer's two axes on show, and those axes."""
+        """Return the line's vertices in pixels of the layer's displayed axes, and those axes."""
         dims = self._viewer.dims
         shown = list(dims.displayed)
         axes = sorted(axis - (dims.ndim - layer.ndim) for axis in shown)
@@ -306,12 +305,12 @@ class ProfilePanel:
         return np.array([layer.world_to_data(point)[axes] for point in world]), axes
 
     def _on_canvas(self) -> list[int]:
-        """Which of a 2D layer's axes napari draws down the canvas, and which across it."""
+        """Return which of a 2D layer's axes runs down the canvas, and which across it."""
         dims = self._viewer.dims
         return [axis - (dims.ndim - 2) for axis in dims.order if axis >= dims.ndim - 2]
 
     def _levels(self, layer: Image, vertices: Array, axes: list[int]) -> Array:
-        """Reads only the box around the line."""
+        """Return the grey levels along the line, reading only the box around it."""
         data = layers.full_data(layer)
         last = np.array(data.shape)[axes] - 1
         low = np.clip(np.floor(vertices.min(0)), 0, last).astype(int)

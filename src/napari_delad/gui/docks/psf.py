@@ -10,12 +10,11 @@ from napari_delad.gui import layers
 from napari_delad.gui.dock import Dock
 from napari_delad.gui.files import header_of
 from napari_delad.gui.forms import Form
-from napari_delad.gui.layers import ManagedLayer, data_if_small
+from napari_delad.gui.layers import ManagedLayer
 from napari_delad.gui.panels.psf import MORE_PSF_SETTINGS, PsfPanel
 from napari_delad.gui.plots import DECADES, ImagePlot
 from napari_delad.gui.state import RunInput
 from napari_delad.gui.widgets import Dropdown, as_widget, button, collapsible, row
-from napari_delad.gui.workers import LatestTaskRunner
 from napari_delad.image import Array
 from napari_delad.settings.psf import FITTED_SETTING, PsfSettings
 
@@ -32,19 +31,17 @@ class PsfView(NamedTuple):
 class PsfDock(Dock):
     def __init__(self, napari_viewer: Viewer) -> None:
         super().__init__(napari_viewer)
-        self.chooser = PsfPanel(self)
+        self.psf = PsfPanel(self)
         scale = f"on a log scale over {DECADES} decades."
         self.top = ImagePlot(f"The PSF's brightest plane, {scale}", 160, "XY")
         self.side = ImagePlot(f"A cut along the optical axis, {scale}", 160, "XZ")
         self.view: PsfView | None = None
         self._requested: tuple[Any, ...] = ()
         self._beads: Any = None
-        self.runner: LatestTaskRunner[PsfView] = LatestTaskRunner(self._draw, self._failed)
-        self.bead_runner: LatestTaskRunner[PsfView] = LatestTaskRunner(
-            self._distilled, self.message.error
-        )
+        self.runner = self.new_runner(self._draw, self._failed)
+        self.bead_runner = self.new_runner(self._distilled)
         self.add_button = button("Add as layer", "Add this PSF to the viewer.", self._add)
-        more = Form(self.state, MORE_PSF_SETTINGS, self.chooser.applies)
+        more = Form(self.state, MORE_PSF_SETTINGS, self.psf.applies)
         beads = Dropdown(
             "Beads",
             "An image or stack of fluorescent beads smaller than the resolution.",
@@ -55,10 +52,9 @@ class PsfDock(Dock):
         distil = button("Distil", "Average the isolated beads into a PSF, and use it.", self.distil)
         self.on_change(more.refresh, beads.reset_choices, self._request)
         self.listen(self.viewer.dims.events.point, self._request)
-        self.on_close(self.runner.close, self.bead_runner.close)
         self.lay_out(
-            self.chooser.row,
-            self.chooser.essentials.widget,
+            self.psf.row,
+            self.psf.form.widget,
             row(as_widget(self.top), as_widget(self.side)),
             self.message,
             self.add_button,
@@ -140,7 +136,7 @@ class PsfDock(Dock):
             layer = self._bead_layer()
             if layer is None:
                 raise InputError("Open an image of beads first.")
-            data, header = data_if_small(layer, "an image of beads"), header_of(layer)
+            data, header = layers.data_if_small(layer, "an image of beads"), header_of(layer)
             self.message.info("Looking for beads…")
             spacing = (header.z_step_um, header.pixel_um, header.pixel_um)
             self.bead_runner.request(lambda: _distil(data, spacing))
@@ -154,7 +150,7 @@ class PsfDock(Dock):
 
 
 def _simulate(given: RunInput, planes: int, channel: int) -> Generator[PsfView, None, None]:
-    """Draw the PSF that a run would give this channel."""
+    """Yield the PSF that a run would use for this channel."""
     # Imported in the worker, so that opening a dock does not wait for SciPy.
     from napari_delad.pipeline.given import one_point, read_given
     from napari_delad.psf.build import build_psf, side_view

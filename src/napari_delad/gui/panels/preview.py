@@ -10,26 +10,18 @@ from napari.layers import Shapes
 from napari_delad.errors import InputError
 from napari_delad.gui import layers
 from napari_delad.gui.dock import Dock
-from napari_delad.gui.layers import (
-    Crop,
-    ManagedLayer,
-    Region,
-    context_sizes,
-    is_large,
-    visible_crop,
-    visible_region,
-)
+from napari_delad.gui.layers import Crop, ManagedLayer, Region, context_sizes, visible_crop
 from napari_delad.gui.panels.run import METHOD_NAMES
 from napari_delad.gui.state import RunInput
-from napari_delad.gui.widgets import timer
-from napari_delad.gui.workers import LatestTaskRunner
 from napari_delad.image import Array
 
 if TYPE_CHECKING:
     from napari_delad.pipeline.scene import Scene
 
 
-class PreviewImage(NamedTuple):
+class PreviewUpdate(NamedTuple):
+    """Restored pixels, their offset in the layer, and the settings that were fitted for them."""
+
     pixels: Array
     offset: tuple[int, ...]
     fitted: dict[str, float]
@@ -38,6 +30,8 @@ class PreviewImage(NamedTuple):
 
 
 class _Cached(NamedTuple):
+    """The last crop as the pipeline measured it, which is reused while the settings allow."""
+
     data: Any
     crop: Crop
     scene: "Scene"
@@ -47,9 +41,7 @@ class PreviewPanel:
     def __init__(self, dock: Dock) -> None:
         self._dock, self._state, self._viewer = dock, dock.state, dock.viewer
         self.output = ManagedLayer(self._viewer)
-        self.runner: LatestTaskRunner[PreviewImage] = LatestTaskRunner(
-            self._show, dock.message.error
-        )
+        self.runner = dock.new_runner(self._show)
         self.switch = CheckBox(
             text="Preview",
             tooltip="Restore what is on screen, or a rectangle drawn in a Shapes layer, as you "
@@ -60,14 +52,14 @@ class PreviewPanel:
         self._requested: tuple[Any, ...] = ()
         self._source: Any = None
         # One request serves all the events of a single drag or zoom.
-        self._timer = timer(self._request)
+        self._timer = dock.new_timer(self._request)
         camera, dims = self._viewer.scene.camera.events, self._viewer.dims.events
         for event in (camera.center, camera.zoom, dims.point, self._viewer.canvas.events.size):
             dock.listen(event, self._schedule)
         dock.listen(self._viewer.layers.events, self._layer_event)
         dock.on_change(self._schedule)
         dock.on_undock(self.end)
-        dock.on_close(self.runner.close, self._timer.stop, self._release)
+        dock.on_close(self._release)
 
     def end(self) -> None:
         self.switch.value = False
@@ -102,7 +94,8 @@ class PreviewPanel:
                 raise InputError(
                     "The preview needs a PSF. Choose one, or Run to have it estimated."
                 )
-            at, region = layers.position(self._viewer, source), visible_region(self._viewer, source)
+            at = layers.position(self._viewer, source)
+            region = layers.visible_region(self._viewer, source)
             asked = (dict(state.values), state.psf_layer, state.flat_layer, at[:-2], region)
             if asked != self._requested and region is not None:
                 crop = visible_crop(self._viewer, source, state.axes, context_sizes(state.values))
@@ -115,7 +108,7 @@ class PreviewPanel:
 
     def _restore(
         self, given: RunInput, crop: Crop, at: tuple[int, ...], region: Region
-    ) -> Generator[PreviewImage | None, None, None]:
+    ) -> Generator[PreviewUpdate | None, None, None]:
         # Imported in the worker, so that opening a dock does not wait for torch.
         from napari_delad.pipeline.fitting import missing_width
         from napari_delad.pipeline.known import known_psf
@@ -136,7 +129,7 @@ class PreviewPanel:
         ):
             pixels = crop.read(given.data)
             if len(at) == 2 and (rough := glance(pixels, recipe, (rows, columns))) is not None:
-                yield PreviewImage(rough, corner, {}, False)
+                yield PreviewUpdate(rough, corner, {}, False)
             cached = self._cached = _Cached(given.data, crop, Scene(pixels, recipe))
         scene, fitted = cached.scene, missing_width(cached.scene, recipe)
         recipe, stack = recipe.changed(**fitted), scene.stack
@@ -146,22 +139,22 @@ class PreviewPanel:
         assert psf is not None
         offset = (*crop.frame_start(at, stack.axes, stack.volumes)[:-2], *corner)
         for answer in preview(scene, recipe, psf, stack.index_of(at), (rows, columns)):
-            yield answer and PreviewImage(
+            yield answer and PreviewUpdate(
                 answer.pixels, offset, fitted, answer.exact, answer.method
             )
 
-    def _show(self, patch: PreviewImage) -> None:
+    def _show(self, update: PreviewUpdate) -> None:
         source = self._source
         if source is not self._state.image or source is None:
             return
-        placement = layers.placement(source, patch.offset)
+        placement = layers.placement(source, update.offset)
         arguments = placement | layers.appearance(source)
-        layer = self.output.show(patch.pixels, f"{source.name} preview", **arguments)
+        layer = self.output.show(update.pixels, f"{source.name} preview", **arguments)
         if not np.array_equal(layer.affine.affine_matrix, placement["affine"]):
             layer.affine = placement["affine"]
-        text = f"Preview of {METHOD_NAMES[patch.method]}."
-        if is_large(layers.full_data(source)):
+        text = f"Preview of {METHOD_NAMES[update.method]}."
+        if layers.is_large(layers.full_data(source)):
             text += " This large image was measured only around the part on show."
-        self._dock.message.info(text if patch.exact else "Refining…")
-        if any(self._state.values[name] is None for name in patch.fitted):
-            self._state.set("fitted", **patch.fitted)
+        self._dock.message.info(text if update.exact else "Refining…")
+        if any(self._state.values[name] is None for name in update.fitted):
+            self._state.set("fitted", **update.fitted)

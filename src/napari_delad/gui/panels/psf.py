@@ -1,4 +1,4 @@
-"""Choose a PSF: estimated, simulated, or from a layer or file."""
+"""The choice of a PSF (estimated, simulated, or from a layer or file) and its main settings."""
 
 from collections.abc import Generator
 from pathlib import Path
@@ -9,10 +9,8 @@ from qtpy.QtWidgets import QFileDialog
 from napari_delad.gui.dock import Dock
 from napari_delad.gui.forms import Form
 from napari_delad.gui.widgets import Dropdown, button
-from napari_delad.gui.workers import LatestTaskRunner
 from napari_delad.settings.effects import models_in_use
 from napari_delad.settings.psf import BY_CHANNEL, FITTED_SETTING, MODEL_SETTINGS
-from napari_delad.settings.recipe import FIELDS
 
 MODEL_TITLES = {
     "given": "Estimate from the image",
@@ -23,23 +21,11 @@ MODEL_TITLES = {
     "confocal": "Confocal, from the optics",
     "focus-sweep": "EDOF, from the optics",
 }
-MAIN_PSF_SETTINGS = (
-    "radius_px",
-    "sigma_px",
-    "pinhole_airy",
-    "sweep_um",
-    "pixel_um",
-    "z_step_um",
-    "na",
-    "wavelength_nm",
-    "channel_wavelengths_nm",
-    "channel_modes",
-    "channel_pinholes_airy",
-    "n_immersion",
-)
-MORE_PSF_SETTINGS = tuple(
-    n for names in MODEL_SETTINGS.values() for n in names if n not in MAIN_PSF_SETTINGS
-)
+WIDTHS = ("radius_px", "sigma_px", "pinhole_airy", "sweep_um")
+CHANNELS = ("channel_wavelengths_nm", "channel_modes", "channel_pinholes_airy")
+OPTICS = ("pixel_um", "z_step_um", "na", "wavelength_nm", *CHANNELS, "n_immersion")
+MAIN_PSF_SETTINGS = (*WIDTHS, *OPTICS)
+MORE_PSF_SETTINGS = [n for ns in MODEL_SETTINGS.values() for n in ns if n not in MAIN_PSF_SETTINGS]
 
 
 class PsfPanel:
@@ -55,18 +41,16 @@ class PsfPanel:
         self.fit_button = button("Fit", "Fit this PSF's width to the image.", self.fit)
         self.fit_button.max_width = 40
         self.row = self.menu.with_label(self.fit_button)
-        self.essentials = Form(self._state, MAIN_PSF_SETTINGS, self.applies)
+        self.form = Form(self._state, MAIN_PSF_SETTINGS, self.applies)
         self._fitting: object = None
-        self.runner: LatestTaskRunner[dict[str, float]] = LatestTaskRunner(
-            self._fitted, dock.message.error
-        )
-        dock.on_change(self.menu.reset_choices, self.essentials.refresh, self._refresh)
-        dock.on_close(self.runner.close)
+        self.runner = dock.new_runner(self._fitted)
+        dock.on_change(self.menu.reset_choices, self.form.refresh, self._refresh)
 
     def applies(self, name: str) -> bool:
+        """Whether a PSF setting matters to this image and PSF model, and so is shown."""
         state, values = self._state, self._state.values
-        if name in state.chosen() and values[name] != FIELDS[name].default:
-            return True  # so that it can be cleared
+        if state.is_typed(name):
+            return True
         if name == "z_step_um" and state.image is not None and state.image.ndim == 2:
             return False
         if name.startswith("channel_") and "C" not in state.axes:

@@ -1,15 +1,10 @@
-"""Run, Pause and Stop, with the progress bar and the loss plot.
-
-Go back through a run's iterates, keep one, or save them as an animation.
-
-Where the result of a layer goes that is too large to hold: a new OME-Zarr on the disk.
-"""
+"""The controls of a run: Run, Pause and Stop, its plots, its history and where it is stored."""
 
 import os
 import sys
 from collections.abc import Callable, Generator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from math import prod
 from pathlib import Path
 from time import perf_counter
@@ -23,7 +18,6 @@ from napari_delad.errors import is_warning
 from napari_delad.events import Result
 from napari_delad.gui import layers
 from napari_delad.gui.dock import Dock
-from napari_delad.gui.layers import is_large
 from napari_delad.gui.results import ResultLayers, ResultStore
 from napari_delad.gui.state import ViewerState
 from napari_delad.gui.widgets import (
@@ -31,13 +25,13 @@ from napari_delad.gui.widgets import (
     Message,
     PathBox,
     PercentBar,
+    as_widget,
     button,
     column,
     row,
-    timer,
 )
-from napari_delad.gui.workers import LatestTaskRunner, MonitoredRun, RunUpdate, Task
-from napari_delad.image import MOST_IMAGE_PIXELS, is_lazy
+from napari_delad.gui.workers import MonitoredRun, RunUpdate, Task
+from napari_delad.image import MOST_IMAGE_PIXELS, Array, is_lazy
 from napari_delad.pipeline.history import BUDGET_BYTES, Entry
 from napari_delad.settings.psf import FITTED_SETTING
 
@@ -57,24 +51,22 @@ METHOD_NAMES = {
 
 
 class RunPanel:
+    """Starts a `MonitoredRun` in a worker, and draws the updates that come back."""
+
     def __init__(self, dock: Dock) -> None:
         self._dock, self._state = dock, dock.state
         self.results = ResultLayers(dock.viewer)
-        self.runner: LatestTaskRunner[RunUpdate] = LatestTaskRunner(
-            self._draw, self._failed, self._ended
-        )
+        self.runner = dock.new_runner(self._draw, self._failed, self._ended)
         self._run: MonitoredRun | None = None
         self._began = self._drawing_began = 0.0
         self.active = self._blind = self._finished = False
-        self._repainted = timer(self._drawn)
+        self._repainted = dock.new_timer(self._drawn)
 
         self.run_button = button("Run", "Restore the image into a new layer.", self.run)
         self.pause_button = button("Pause", "Hold the run, or let it go on.", self.toggle_pause)
         self.stop_button = button("Stop", "End the run and keep the current estimate.", self.stop)
         self.more_button = button(
-            "More steps",
-            f"Take {MORE_STEPS} more steps, or finish a stopped store.",
-            self.more_steps,
+            "More steps", f"Take {MORE_STEPS} more steps, or resume a stopped run.", self.go_on
         )
         self.progress = PercentBar("How far the run has come.")
         self.warnings = Message()
@@ -84,8 +76,8 @@ class RunPanel:
         self.plot = LossPlot()
         self.history = HistoryPanel(dock, self.results, self.plot.mark, self.more_button)
         self.store = StorePanel(self._state)
-        self._plots = row()
-        self._plots.native.layout().addWidget(self.plot)
+        self.kernel: ImagePlot | None = None
+        self._plots = as_widget(self.plot)
         self.plot.hide()  # until there is a run
         self.widget = column(
             self.store.widget,
@@ -96,20 +88,11 @@ class RunPanel:
             self._plots,
             self.history.widget,
         )
-        dock.on_change(self.store.refresh, self._warn)
+        dock.on_change(self.store.refresh, self._show_warnings)
         dock.listen(self._state.restarted, self._clear)
         dock.listen(dock.viewer.layers.events.removed, self._layer_removed)
-        dock.on_close(self._forget, self.runner.close, self._repainted.stop)
-        self._enable()
-
-    @cached_property
-    def kernel(self) -> "ImagePlot":
-        from napari_delad.gui.plots import ImagePlot
-
-        picture = ImagePlot("The blur found so far, on a log scale.", self.plot.height())
-        picture.setFixedWidth(self.plot.height())
-        self._plots.native.layout().addWidget(picture)
-        return picture
+        dock.on_close(self._forget)
+        self._update_buttons()
 
     def run(self) -> None:
         with self._dock.showing_errors():
@@ -118,89 +101,93 @@ class RunPanel:
             self._known_warnings = self._state.warnings
             self._run = MonitoredRun(self._state.run_input(), self.store.new())
             self._blind = not self._state.has_psf or self._state.values["method"] == "hs"
-            if "kernel" in vars(self):
-                self.kernel.hide()
-            self.plot.reset()
-            self.plot.show()
+            self._reset_plots(visible=True)
             self.results.begin(self._state.image)
             self._launch(self._run.start)
 
-    def more_steps(self) -> None:
+    def go_on(self) -> None:
         if (run := self._run) is not None:
             self._launch(run.start if run.destination else partial(run.more_steps, MORE_STEPS))
 
     def toggle_pause(self) -> None:
         if self._run is not None:
-            going = self._run.unpaused
-            going.clear() if going.is_set() else going.set()
-            self._enable()
+            unpaused = self._run.unpaused
+            unpaused.clear() if unpaused.is_set() else unpaused.set()
+            self._update_buttons()
 
     def stop(self) -> None:
-        """Keep the newest iterate at once; the worker ends by itself after its step."""
+        """Show the newest iterate at once. The worker ends by itself after its current step."""
         self.runner.cancel()
         if (run := self._run) is not None and self.active:
-            entries = run.history.entries  # the worker may yet add to its own
-            self._show_newest(run, entries[-1] if entries else run.newest)
+            entries = run.history.entries  # a copy, since the worker may still add one
+            if (newest := entries[-1] if entries else run.newest) is not None:
+                self.results.show(newest.result, run.levels, newest.step)
+                self.plot.mark(newest.step)
             self._conclude(run)
             self.history.set_entries(entries)
             self._run = run if run.destination else None
-        self._enable()
+        self._update_buttons()
 
-    def _warn(self) -> None:
-        refusal = [f"Cannot run: {self._state.error}"] if self._state.error else []
-        self.warnings.warn(
-            list(dict.fromkeys([*refusal, *self._state.warnings, *self._run_warnings]))
-        )
+    def _show_warnings(self) -> None:
+        error = [f"Cannot run: {self._state.error}"] if self._state.error else []
+        self.warnings.warn([*dict.fromkeys([*error, *self._state.warnings, *self._run_warnings])])
 
     def _clear(self) -> None:
-        """What the last run left on show says nothing of another image or preset."""
+        """Clear the last run's messages and plots when another image or preset is chosen."""
         if self.active:
             return
         self._run_warnings = ()
         self._dock.message.info("")
         self.progress.set_fraction(0)
-        self.plot.reset()
-        self.plot.hide()
-        if "kernel" in vars(self):
-            self.kernel.hide()
+        self._reset_plots(visible=False)
         self.history.set_entries([])
         if self._run is not None and self._run.destination is None:
             self._run = None
-        self._enable()
+        self._update_buttons()
 
-    def _show_newest(self, run: MonitoredRun, newest: Entry | None) -> None:
-        if newest is not None:
-            self.results.show(newest.result, run.levels, newest.step)
-            self.plot.mark(newest.step)
-
-    def _launch(self, work: Task[RunUpdate]) -> None:
+    def _launch(self, task: Task[RunUpdate]) -> None:
         assert self._run is not None
         self._run.unpaused.set()
         self._began, self._finished, self.active = perf_counter(), False, True
         self.progress.set_fraction(0)
         self.history.set_entries([])
         self._dock.message.info("Starting…")
-        self.runner.request(work)
-        self._enable()
+        self.runner.request(task)
+        self._update_buttons()
 
-    def _draw(self, report: RunUpdate) -> None:
+    def _draw(self, update: RunUpdate) -> None:
         assert self._run is not None
-        self._drawing_began, self._finished = perf_counter(), report.progress == 1
-        self.progress.set_fraction(report.progress)
-        self.plot.extend(report.losses)
-        self.plot.mark(report.step)
+        self._drawing_began, self._finished = perf_counter(), update.progress == 1
+        self.progress.set_fraction(update.progress)
+        self.plot.extend(update.losses)
+        self.plot.mark(update.step)
         place = f"\nWriting {self._run.destination.path}" if self._run.destination else ""
-        # No step count here: a new text is laid out again, and the window painted for each box.
-        self._dock.message.info(f"{report.phase}…{place}")
-        if report.kernel is not None:
-            self.kernel.draw_psf(report.kernel, decades=2)
-            self.kernel.show()
-        if report.picture is not None:
-            step = None if self._finished else report.step
-            self.results.show(report.picture, self._run.levels, step)
+        # No step count here, since each new text makes Qt lay out and repaint the window.
+        self._dock.message.info(f"{update.phase}…{place}")
+        if update.kernel is not None:
+            self._draw_kernel(update.kernel)
+        if update.picture is not None:
+            step = None if self._finished else update.step
+            self.results.show(update.picture, self._run.levels, step)
             if not self._run.unpaused.is_set():  # a paused iterate may be saved
                 self.results.attach_recipe()
         self._repainted.start(REPAINT_MS)  # Qt paints first, so the cost includes that
+
+    def _draw_kernel(self, kernel: Array) -> None:
+        if self.kernel is None:
+            from napari_delad.gui.plots import ImagePlot  # pyqtgraph is slow to import
+
+            self.kernel = ImagePlot("The blur found so far, on a log scale.", self.plot.height())
+            self.kernel.setFixedWidth(self.plot.height())
+            self._plots.native.layout().addWidget(self.kernel)
+        self.kernel.draw_psf(kernel, decades=2)
+        self.kernel.show()
+
+    def _reset_plots(self, visible: bool) -> None:
+        self.plot.reset()
+        self.plot.setVisible(visible)
+        if self.kernel is not None:
+            self.kernel.hide()
 
     def _drawn(self) -> None:
         if self._run is not None:
@@ -224,7 +211,7 @@ class RunPanel:
             self.history.set_entries(run.history.entries, self._finished)
             with self._dock.showing_errors():
                 self._finish_store(run)
-        self._enable()
+        self._update_buttons()
         if (device := sys.modules.get("napari_delad.device")) is not None:
             device.release_device_memory()
 
@@ -239,30 +226,28 @@ class RunPanel:
         seconds, method = perf_counter() - self._began, METHOD_NAMES[result.recipe.method]
         routine = (note for note in result.notes if not is_warning(note))
         self._dock.message.info(" ".join([f"{how} in {seconds:.1f} s with {method}.", *routine]))
-        self._run_warnings = tuple(
-            each for each in result.warnings if each not in self._known_warnings
-        )
-        self._warn()
+        self._run_warnings = tuple(w for w in result.warnings if w not in self._known_warnings)
+        self._show_warnings()
         if run.destination is not None and not self._finished:
-            self._dock.message.add(f"What is done is in {run.destination.path}")
+            self._dock.message.add(f"The finished tiles are in {run.destination.path}")
         self._share_psf(result)
 
     def _finish_store(self, run: MonitoredRun) -> None:
         if run.destination is not None and self.results.shown is not None:
             self._run, levels = None, run.destination.finish()
             self.results.show(replace(self.results.shown, image=levels[0]), levels)
-            self.results.name_file(run.destination.path)
+            self.results.set_file(run.destination.path)
             self._dock.message.add(f"The result is in {run.destination.path}")
 
     def _share_psf(self, result: Result) -> None:
-        """Offer what the run found out about the blur to the next run."""
+        """Make the PSF that the run estimated, or the width that it fitted, available to others."""
         if self._blind and result.psf.size > 1:
             self.results.show_psf(result.psf)
             if self._state.image is self.results.source:
                 self._state.found_psf = result.psf
                 self._state.changed.emit()
-            if self._finished and "kernel" in vars(self):  # the last draft may have been rejected
-                self.kernel.draw_psf(result.psf, decades=2)
+            if self._finished and self.kernel is not None:  # the last draft may have been rejected
+                self._draw_kernel(result.psf)
             self._blind = False
         state, name = self._state, FITTED_SETTING.get(result.recipe.psf.psf_model)
         if name and state.values[name] is None and state.image is self.results.source:
@@ -271,12 +256,12 @@ class RunPanel:
             state.set("fitted", **{each: found[each] for each in names})
 
     def _layer_removed(self, event: Any) -> None:
-        """Without its source or its result a run has no point, and its memory is handed back."""
+        """End the run, and free its memory, if its input or its result is deleted."""
         if event.value is self.results.source or self.results.estimate.owns(event.value):
             if self.active:
                 self._dock.message.info("The run was ended because its layer was deleted.")
             self._forget()
-            self._enable()
+            self._update_buttons()
 
     def _forget(self) -> None:
         self.runner.cancel()
@@ -285,7 +270,7 @@ class RunPanel:
         self._run, self.active = None, False
         self.history.set_entries([])
 
-    def _enable(self) -> None:
+    def _update_buttons(self) -> None:
         busy, run = self.active, self._run
         self.run_button.enabled = not busy
         self.pause_button.enabled = self.stop_button.enabled = busy
@@ -297,15 +282,14 @@ class RunPanel:
 
 
 class HistoryPanel:
+    """Goes back through a run's iterates, keeps one, or saves them as an animation."""
+
     def __init__(
-        self, dock: Dock, results: ResultLayers, mark: Callable[[int], None], more: PushButton
+        self, dock: Dock, results: ResultLayers, on_step: Callable[[int], None], more: PushButton
     ) -> None:
-        """`mark` is told the step on show."""
-        self._dock, self._results, self._mark = dock, results, mark
+        self._dock, self._results, self._on_step = dock, results, on_step
         self.entries: list[Entry] = []
-        self._exports: LatestTaskRunner[str] = LatestTaskRunner(
-            dock.message.info, dock.message.error
-        )
+        self._exports = dock.new_runner(dock.message.info)
         self.scrubber = Slider(
             max=0,
             readout=False,
@@ -316,10 +300,9 @@ class HistoryPanel:
         self._gif = button("GIF…", "Save the history as an animation.", self._export)
         self.widget = row(self.scrubber, self._keep, more, self._gif)
         self.set_entries([])
-        dock.on_close(self._exports.close)
 
     def set_entries(self, entries: list[Entry], complete: bool = False) -> None:
-        """The last of the entries is the run's result if they are `complete`."""
+        """Offer these iterates. If they are `complete`, the last is the run's final result."""
         self.entries, self._complete = entries, complete
         with self.scrubber.changed.blocked():
             self.scrubber.max = self.scrubber.value = max(len(entries) - 1, 0)
@@ -332,7 +315,7 @@ class HistoryPanel:
         self._results.show(entry.result, step=None if final else entry.step)
         self._results.attach_recipe()
         self._results.update_later()
-        self._mark(entry.step)
+        self._on_step(entry.step)
 
     def _export(self) -> None:
         name, _ = QFileDialog.getSaveFileName(self._dock.native, "Save GIF", "history.gif", "*.gif")
@@ -353,6 +336,8 @@ class HistoryPanel:
 
 
 class StorePanel:
+    """Asks for a folder if the result is too large for memory, and is hidden otherwise."""
+
     def __init__(self, state: ViewerState) -> None:
         self._state = state
         self.folder = PathBox(
@@ -367,7 +352,7 @@ class StorePanel:
         self.folder.native.setPlaceholderText(str(self._usual_folder()))
 
     def new(self) -> ResultStore | None:
-        """A place for the next result, unless that can stay in memory."""
+        """Return a store for the next result, or None if that can stay in memory."""
         image, folder = self._state.image, self.folder.path or self._usual_folder()
         return ResultStore(folder, image, self._state.axes) if self._needed() else None
 
@@ -376,10 +361,10 @@ class StorePanel:
             return False
         data = layers.full_data(self._state.image)
         budgeted = is_lazy(data) and self._state.values["memory_gb"] is not None
-        return budgeted or is_large(data) or prod(data.shape) > MOST_IMAGE_PIXELS
+        return budgeted or layers.is_large(data) or prod(data.shape) > MOST_IMAGE_PIXELS
 
     def _usual_folder(self) -> Path:
-        """Beside the image's file, whose disk is at least of the right size."""
+        """Return the image's own folder if it is writable, as that disk is likely to be large."""
         file = None if self._state.image is None else layers.file_of(self._state.image)
         if file is not None and os.access(Path(file).parent, os.W_OK):
             return Path(file).absolute().parent
