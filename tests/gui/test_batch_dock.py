@@ -82,7 +82,8 @@ def test_stop_and_closing_end_a_batch_and_leave_no_part_of_an_output(user, dock,
         user.wait(lambda: dock.status.progress > 0)
         end()
         user.wait_for_workers()
-        assert [path.name for path in (tmp_path / "out").glob("*.*.*")] == []
+        left = {path.name for path in (tmp_path / "out").iterdir()}
+        assert left == {"delad-results.csv", ".delad-unfinished"}  # the second marks the cut
 
 
 def test_the_time_left_is_in_a_fitting_unit():

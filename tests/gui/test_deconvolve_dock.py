@@ -102,7 +102,7 @@ def test_pause_holds_resume_goes_on_and_stop_keeps_the_estimate(user):
 
 
 @pytest.mark.parametrize("victim", ["source", "result", "dock"])
-def test_a_paused_run_ends_and_lets_go_when_its_ground_is_taken_away(user, victim):
+def test_a_paused_run_ends_and_lets_go_when_its_layer_or_dock_is_removed(user, victim):
     source, dock = endless(user)
     job = weakref.ref(dock.runs._run.job)
     user.click(dock, "Pause")

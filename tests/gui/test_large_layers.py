@@ -94,7 +94,7 @@ def test_a_tiled_layer_in_memory_stays_there(user, dock, tmp_path):
 
 def test_the_other_tools_read_only_the_part_on_show_or_refuse(user, dock, monkeypatch):
     source, result = dock.state.image, user.run(dock)
-    judge, ground, psf = (user.open(name) for name in ("Judge", "Background", "PSF"))
+    judge, background, psf = (user.open(name) for name in ("Judge", "Background", "PSF"))
     psf._beads = source.unique_id
     for other, text in ((dock, "Preview"), (judge, "Judge"), (psf, "Distil")):
         user.finish(psf.runner)
@@ -102,7 +102,7 @@ def test_the_other_tools_read_only_the_part_on_show_or_refuse(user, dock, monkey
         user.wait(
             lambda other=other: "too large" in other.message.value or "limit" in other.message.value
         )
-    assert "Zoom in" in ground.message.value
+    assert "Zoom in" in background.message.value
 
     sizes, read = [], layers.Crop.read
     monkeypatch.setattr(
@@ -110,7 +110,7 @@ def test_the_other_tools_read_only_the_part_on_show_or_refuse(user, dock, monkey
     )
     user.viewer.add_shapes([np.array([(150, 160), (189, 209)])], **PLACED)
     user.click(judge, "Judge")
-    user.wait(lambda: dock.preview.output.layer and ground.view and judge.judgement)
+    user.wait(lambda: dock.preview.output.layer and background.view and judge.judgement)
     user.wait_for_workers()
     assert set(sizes) == {(40 + 2 * layers.MARGIN) * (50 + 2 * layers.MARGIN)}
     preview = dock.preview.output.layer
@@ -127,6 +127,6 @@ def test_the_background_dock_takes_its_part_of_a_whole_flat_field(user, dock):
     flat = np.linspace(1, 3, IMAGE.size).reshape(IMAGE.shape)
     user.viewer.add_shapes([np.array([(150, 160), (189, 209)])], **PLACED)
     dock.state.set(background="flat-field", flat_pixels=flat)
-    ground = user.open("Background")
-    user.finish(ground.runner)
-    np.testing.assert_allclose(ground.view.corrected(()), (2 * IMAGE / flat)[86:254, 96:274], 1e-5)
+    background = user.open("Background")
+    user.finish(background.runner)
+    np.testing.assert_allclose(background.view.corrected, (2 * IMAGE / flat)[86:254, 96:274], 1e-5)

@@ -7,6 +7,7 @@ from npe2 import PluginManager
 from simulated import bell, blocks, blurred
 
 from napari_delad import Recipe, deconvolve, estimate_background, simulate_psf
+from napari_delad.background.correct import Correction
 from napari_delad.measure.diagnostics import SOUND
 from napari_delad.samples.plankton import simulate_plankton
 
@@ -78,11 +79,11 @@ def test_the_background_dock_gives_the_apis_estimate(user):
     assert tuple(layer.scale) == (2, 2)
 
 
-def test_the_background_dock_frees_a_rolling_ground_of_flicker_and_blank_frames(user):
-    ground = np.full((20, 24), 200.0)
-    ground[:, :5] = 120
+def test_the_background_dock_frees_a_rolling_background_of_flicker_and_blank_frames(user):
+    background = np.full((20, 24), 200.0)
+    background[:, :5] = 120
     flicker = (0.9, 1.2, 1.3, 0, 1, 1.1, 1.25, 0.8, 1)
-    scenes = [ground * (1 - np.eye(20, 24, shift) / 2) for shift in range(9)]
+    scenes = [background * (1 - np.eye(20, 24, shift) / 2) for shift in range(9)]
     user.viewer.add_image(np.reshape(flicker, (9, 1, 1)) * scenes, name="movie")
     dock = user.open("Background")
     dock.state.choose_preset("series")
@@ -90,10 +91,10 @@ def test_the_background_dock_frees_a_rolling_ground_of_flicker_and_blank_frames(
     user.finish(dock.runner)
     user.click(dock, "Add as layers")
     layer = user.viewer.layers["movie background"]
-    np.testing.assert_allclose(layer.data, ground[None], rtol=1e-5)
+    np.testing.assert_allclose(layer.data, background[None], rtol=1e-5)
     assert layer.data_to_world((0, 0, 0)) == (4, 0, 0)
     corrected = user.viewer.layers["movie corrected"].data[0]
-    np.testing.assert_allclose(corrected, 200 * scenes[4] / ground, rtol=1e-5)
+    np.testing.assert_allclose(corrected, 200 * scenes[4] / background, rtol=1e-5)
 
 
 def test_the_background_dock_shows_the_clear_water_of_an_edof_run(user):
@@ -125,15 +126,66 @@ def test_the_background_dock_shows_the_plane_of_a_3d_flat_field(user):
     dock.state.set(background="flat-field", flat_pixels=flat)
     user.finish(dock.runner)
     np.testing.assert_allclose(dock.view.background, flat[3], 1e-5)
-    np.testing.assert_allclose(dock.view.corrected(()), 2 * 90, 1e-5)
+    np.testing.assert_allclose(dock.view.corrected, 2 * 90, 1e-5)
 
 
-def test_the_background_dock_takes_the_same_neighbours_as_a_run(user):
-    user.viewer.add_image(np.ones((12, 8, 8)), axis_labels=tuple("tyx"))
+def moving_shadows():
+    light = 150 + 60 * np.linspace(0, 1, 64) ** 2
+    flicker = np.random.default_rng(0).uniform(0.9, 1.1, 9)
+    return np.stack([f * light * (1 - blocks((64, 64), n) / 600) for n, f in enumerate(flicker)])
+
+
+SHADOWS = moving_shadows().astype("f4")
+FLAT = np.tile(np.linspace(1, 3, 64), (64, 1))
+GAUSSIAN = {"psf_model": "gaussian", "sigma_px": 1}
+EDOF = {"psf_model": "edof", "radius_px": 8, "sparsity": 1, "objects": "dark"}
+WIDEFIELD = {"psf_model": "gibson-lanni", "na": 1.2, "pixel_um": 0.1, "z_step_um": 0.3}
+
+
+@pytest.mark.parametrize(
+    ("axes", "settings"),
+    [
+        ("TYX", GAUSSIAN | {"background": "wavelet", "objects": "bright"}),
+        ("TYX", GAUSSIAN | {"background": "wavelet"}),
+        ("TYX", GAUSSIAN | {"background": "rolling", "rolling_frames": 3, "objects": "dark"}),
+        ("TYX", GAUSSIAN | {"background": "flat-field", "flat_pixels": FLAT}),
+        ("TYX", EDOF | {"background": "wavelet"}),
+        ("TYX", EDOF | {"background": "rolling", "rolling_frames": 4}),
+        ("ZYX", WIDEFIELD | {"background": "wavelet", "objects": "dark"}),
+    ],
+    ids=["bright", "auto", "rolling", "flat", "edof", "edof-rolling", "volume"],
+)
+def test_the_background_dock_shows_what_a_run_hands_its_solver(user, monkeypatch, axes, settings):
+    image = SHADOWS.copy()
+    image[6, 20, 30] = np.nan
+    recipe = Recipe().changed(axes=axes, method="fast", iterations=1, refinement=0, **settings)
+    corrected, applied = [], Correction.applied
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            Correction, "applied", lambda *all: corrected.append(a := applied(*all)) or a.copy()
+        )
+        deconvolve(image, recipe=recipe)
+    planes = [plane for each in corrected for plane in each.reshape(-1, *each.shape[-2:])]
+
+    user.viewer.add_image(image, axis_labels=tuple(axes))
     dock = user.open("Background")
-    user.viewer.dims.point = (6, 0, 0)
-    dock.state.set(background="rolling", rolling_frames=3)
-    assert dock._planes(dock.state.image)[0].box[0] == slice(5, 9)
+    dock.state.set(**settings)
+    for index in (6, 1):
+        user.viewer.dims.set_point(0, index)
+        user.finish(dock.runner)
+        assert dock.view.start == (index, 0, 0)
+        assert any(np.array_equal(dock.view.corrected, plane) for plane in planes)
+        errors = [np.nanstd(dock.view.corrected * dock.view.background / each) for each in image]
+        assert settings.get("objects") != "dark" or np.argmin(errors) == index
+
+
+def test_the_background_dock_needs_no_psf_for_a_stack(user):
+    user.viewer.add_image(SHADOWS, axis_labels=tuple("zyx"))
+    dock = user.open("Background")
+    for preset in ("standard", "widefield"):  # the second lacks its optics
+        dock.state.choose_preset(preset)
+        user.finish(dock.runner)
+        assert dock.message.value.startswith("The background runs from")
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ SHAPES = [(48, 56), (2, 40, 40), (40, 44, 3)]
 DOCKS = ("Deconvolve", "PSF", "Background", "Judge", "Batch")
 
 
-@pytest.mark.parametrize("seed", [3])
+@pytest.mark.parametrize("seed", range(8))
 def test_any_order_of_actions_leaves_run_working_and_leaks_nothing(user, seed):
     rng, viewer, images = random.Random(seed), user.viewer, []
     closed = []

@@ -121,7 +121,7 @@ class ViewerState(FormModel):
             self.viewer.layers.events.removed.disconnect(self._removed)
 
     def set(self, origin: Origin = "typed", /, **values: Any) -> None:
-        """Change settings. A value of None clears one, so that the file's or the default applies."""
+        """Change settings. None clears one, so that the file's value or the default applies."""
         for name, value in values.items():
             if name in BY_CHANNEL and value is not None and BY_CHANNEL[name] not in values:
                 self._per_image.pop(BY_CHANNEL[name], None)

@@ -208,9 +208,9 @@ class MonitoredRun:
     """A run of the pipeline that can be paused, keeps iterates and yields `RunUpdate`s."""
 
     def __init__(
-        self, given: RunInput, destination: ResultStore | None = None, clock: Clock = perf_counter
+        self, inputs: RunInput, destination: ResultStore | None = None, clock: Clock = perf_counter
     ) -> None:
-        self._given, self.destination = given, destination
+        self._inputs, self.destination = inputs, destination
         self.history = History()
         """The kept iterates. It stays empty if the result goes to a `destination` on the disk."""
         self.newest: Entry | None = None
@@ -233,9 +233,9 @@ class MonitoredRun:
         from napari_delad.pipeline.outputs import DiskStore
         from napari_delad.pipeline.scene import Scene
 
-        resolved = self._given.resolver().resolved()
+        resolved = self._inputs.resolver().resolved()
         recipe = resolved.recipe
-        scene = Scene(self._given.data, recipe)
+        scene = Scene(self._inputs.data, recipe)
         if self.destination is not None:
             make_folder(self.destination.path.parent)
             self._store = DiskStore(self.destination.path, self.destination.header)

@@ -25,6 +25,7 @@ from napari_delad.gui.widgets import (
     labelled,
     row,
 )
+from napari_delad.gui.workers import LatestTaskRunner
 from napari_delad.io.recipes import load_recipe
 from napari_delad.settings.batch import BatchSettings
 from napari_delad.settings.recipe import FIELDS, Recipe
@@ -89,6 +90,7 @@ class BatchDock(Dock):
         self._recipe_file: Path | None = None
         self._error = ""
         self._stopped = False
+        self.runner: LatestTaskRunner[None]
         self.runner = self.new_runner(lambda _: None, self._failed, self._ended)
         self._timer = self.new_timer(self._poll)
 

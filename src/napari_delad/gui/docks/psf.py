@@ -85,12 +85,12 @@ class PsfDock(Dock):
             sizes = dict(zip(state.axes, layers.full_data(state.image).shape, strict=False))
             planes = sizes.get("Z", 0) * (state.values["stacks"] == "volume")
         try:
-            given = state.run_input(needs_image=False)
+            inputs = state.run_input(needs_image=False)
         except InputError as error:
             self.runner.cancel()
             self._failed(str(error))
         else:
-            self.runner.request(lambda: _simulate(given, planes, channel))
+            self.runner.request(lambda: _simulate(inputs, planes, channel))
 
     def _channel_on_show(self) -> int:
         image, axes = self.state.image, self.state.axes
@@ -149,14 +149,14 @@ class PsfDock(Dock):
         self.runner.cancel()  # its drawing would replace the count of beads
 
 
-def _simulate(given: RunInput, planes: int, channel: int) -> Generator[PsfView, None, None]:
+def _simulate(inputs: RunInput, planes: int, channel: int) -> Generator[PsfView, None, None]:
     """Yield the PSF that a run would use for this channel."""
     # Imported in the worker, so that opening a dock does not wait for SciPy.
     from napari_delad.pipeline.given import one_point, read_given
     from napari_delad.psf.build import build_psf, side_view
     from napari_delad.psf.measure import describe
 
-    recipe = given.recipe()
+    recipe = inputs.recipe()
     whole, given = recipe.psf, read_given(recipe.psf, recipe.stacks == "planes")
     count = len(given.psfs) if given else whole.channel_count
     settings = whole if given else whole.of_channel(min(channel, count - 1))

@@ -89,7 +89,7 @@ class PreviewPanel:
             self._source = source
             self.output.remove()
         with self._dock.showing_errors():
-            given = state.run_input()
+            inputs = state.run_input()
             if not state.has_psf:
                 raise InputError(
                     "The preview needs a PSF. Choose one, or Run to have it estimated."
@@ -100,14 +100,14 @@ class PreviewPanel:
             if asked != self._requested and region is not None:
                 crop = visible_crop(self._viewer, source, state.axes, context_sizes(state.values))
                 self._requested = asked
-                self.runner.request(lambda: self._restore(given, crop, at, region))
+                self.runner.request(lambda: self._restore(inputs, crop, at, region))
 
     def _layer_event(self, event: Any) -> None:
         if isinstance(event.source, Shapes) and event.type in ("data", "visible"):
             self._schedule()
 
     def _restore(
-        self, given: RunInput, crop: Crop, at: tuple[int, ...], region: Region
+        self, inputs: RunInput, crop: Crop, at: tuple[int, ...], region: Region
     ) -> Generator[PreviewUpdate | None, None, None]:
         # Imported in the worker, so that opening a dock does not wait for torch.
         from napari_delad.pipeline.fitting import missing_width
@@ -120,17 +120,17 @@ class PreviewPanel:
             slice(side.start - start, side.stop - start)
             for side, start in zip(region, crop.start[-2:], strict=True)
         )
-        recipe, cached = given.recipe(), self._cached
+        recipe, cached = inputs.recipe(), self._cached
         if (
             cached is None
-            or cached.data is not given.data
+            or cached.data is not inputs.data
             or cached.crop != crop
             or not cached.scene.serves(recipe)
         ):
-            pixels = crop.read(given.data)
+            pixels = crop.read(inputs.data)
             if len(at) == 2 and (rough := glance(pixels, recipe, (rows, columns))) is not None:
                 yield PreviewUpdate(rough, corner, {}, False)
-            cached = self._cached = _Cached(given.data, crop, Scene(pixels, recipe))
+            cached = self._cached = _Cached(inputs.data, crop, Scene(pixels, recipe))
         scene, fitted = cached.scene, missing_width(cached.scene, recipe)
         recipe, stack = recipe.changed(**fitted), scene.stack
         if not stack.axes.rstrip("S").endswith("YX"):

@@ -64,14 +64,14 @@ class PsfPanel:
             self._fitting = self._image_id()
             unset = {FITTED_SETTING[self._state.values["psf_model"]]: None, "sharp_share": None}
             self._state.set(**unset)
-            given = self._state.run_input()
+            inputs = self._state.run_input()
 
             def search() -> Generator[dict[str, float], None, None]:
                 from napari_delad.pipeline.fitting import missing_width
                 from napari_delad.pipeline.scene import Scene
 
-                recipe = given.recipe().changed(**unset)  # a sample states its own
-                yield missing_width(Scene(given.data, recipe), recipe)
+                recipe = inputs.recipe().changed(**unset)  # a sample states its own
+                yield missing_width(Scene(inputs.data, recipe), recipe)
 
             self._dock.message.info("Fitting the PSF…")
             self.runner.request(search)
