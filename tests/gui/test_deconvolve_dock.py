@@ -1,5 +1,6 @@
 import gc
 import weakref
+from threading import Event
 
 import napari
 import numpy as np
@@ -10,6 +11,7 @@ from simulated import bell, blocks, blurred, gain_db
 
 from napari_delad import Recipe, deconvolve
 from napari_delad.gui.forms import Form
+from napari_delad.gui.layers import Crop
 from napari_delad.io.recipes import recipe_from_toml
 from napari_delad.settings.recipe import FIELDS
 from napari_delad.solvers.delad import network as landweber
@@ -214,6 +216,27 @@ def test_the_preview_follows_the_settings_and_a_rectangle(user):
     assert layer.data_to_world((0, 0)) == (5, 5) and max(layer.data.shape) < 48
     user.click(dock, "Preview")
     assert layer not in user.viewer.layers
+
+
+def test_a_preview_lets_go_of_an_image_that_is_deleted_while_it_is_read(user, monkeypatch):
+    reading, deleted, read = Event(), Event(), Crop.read
+
+    def slow_read(*arguments):
+        reading.set()
+        deleted.wait(30)
+        return read(*arguments)
+
+    monkeypatch.setattr(Crop, "read", slow_read)
+    image = weakref.ref(prepared(user, IMAGE.copy())[0].data)
+    dock = user.open()
+    user.click(dock, "Preview")
+    user.wait(reading.is_set)
+    user.viewer.layers.clear()
+    user.qtbot.wait(20)
+    deleted.set()
+    user.finish(dock.preview.runner)
+    gc.collect()
+    assert image() is None
 
 
 def test_recipes_are_saved_loaded_copied_and_taken_from_a_layer(user, tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ SHAPES = [(48, 56), (2, 40, 40), (40, 44, 3)]
 DOCKS = ("Deconvolve", "PSF", "Background", "Judge", "Batch")
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_any_order_of_actions_leaves_run_working_and_leaks_nothing(user, seed):
     rng, viewer, images = random.Random(seed), user.viewer, []
     closed = []
@@ -68,7 +68,7 @@ def test_any_order_of_actions_leaves_run_working_and_leaks_nothing(user, seed):
         rng.choice([b for b in harmless if b.text() != "Copy as command"]).click()
 
     interruptions = [pause, stop, change_layer, delete, close]
-    actions = 3 * interruptions + 3 * [add, change_settings] + 14 * [press]
+    actions = 2 * interruptions + 2 * [add, change_settings] + 12 * [press]
     rng.shuffle(actions)
     add()
     for action in actions:

@@ -41,7 +41,7 @@ class PreviewPanel:
     def __init__(self, dock: Dock) -> None:
         self._dock, self._state, self._viewer = dock, dock.state, dock.viewer
         self.output = ManagedLayer(self._viewer)
-        self.runner = dock.new_runner(self._show)
+        self.runner = dock.new_runner(self._show, on_idle=self._drop_stale_cache)
         self.switch = CheckBox(
             text="Preview",
             tooltip="Restore what is on screen, or a rectangle drawn in a Shapes layer, as you "
@@ -74,6 +74,11 @@ class PreviewPanel:
 
     def _release(self) -> None:
         self._cached, self._requested, self._source = None, (), None
+
+    def _drop_stale_cache(self) -> None:
+        """A cancelled worker may still have filled the cache, which would keep its image alive."""
+        if not self._requested:
+            self._cached = None
 
     def _schedule(self, *_: object) -> None:
         if self.switch.value:
