@@ -188,6 +188,24 @@ def test_the_background_dock_needs_no_psf_for_a_stack(user):
         assert dock.message.value.startswith("The background runs from")
 
 
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"axes": "YXC"}, "last axes"),
+        ({"axes": "TZYX"}, "TZYX"),
+        ({"axes": "ZYX", "background": "rolling"}, "Open a movie"),
+        ({"background": "flat-field"}, "empty field"),
+    ],
+)
+def test_the_background_dock_names_what_stops_it(user, settings, cause):
+    user.viewer.add_image(SHADOWS)
+    dock = user.open("Background")
+    user.finish(dock.runner)
+    dock.state.set(**settings)
+    user.finish(dock.runner)
+    assert cause in dock.message.value and not dock.add_button.enabled
+
+
 @pytest.fixture
 def judged(user):
     source = user.viewer.add_image(IMAGE, name="cell")

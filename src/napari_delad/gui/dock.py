@@ -143,11 +143,10 @@ class Dock(Container[Any]):
     def _discard(self) -> None:
         """Delete a closed dock's widgets now.
 
-        napari leaves them to the garbage collector, which may run in a worker while Qt uses
-        them.
+        napari leaves them to the garbage collector, which may run in a worker as Qt uses them.
         """
         callbacks, self._on_undock = self._on_undock, []
-        with suppress(RuntimeError):  # they went with the window
+        with suppress(RuntimeError):  # Qt has deleted them along with the window
             for callback in callbacks if self.native.parent() is None else ():
                 callback()
             self.native.deleteLater()

@@ -166,6 +166,10 @@ class ManagedLayer:
         return layer
 
 
+def add_psf(viewer: Viewer, psf: Array, name: str, **arguments: Any) -> Image:
+    return ManagedLayer(viewer, "psf").show(psf, name, rgb=False, colormap="inferno", **arguments)
+
+
 def _same(old: Any, new: Any) -> bool:
     return old is new or np.array_equal(getattr(old, "affine_matrix", old), new)
 

@@ -114,10 +114,7 @@ class ResultLayers:
         assert self.source is not None
         scale, units = self.source.scale[-2:], self.source.units[-2:]
         name = f"{self.source.name} PSF"
-        managed = ManagedLayer(self._viewer, "psf")
-        managed.show(
-            psf, name, rgb=False, scale=scale, units=units, colormap="inferno", visible=False
-        )
+        layers.add_psf(self._viewer, psf, name, scale=scale, units=units, visible=False)
 
     def close(self) -> None:
         self._timer.stop()

@@ -1,4 +1,4 @@
-"""The settings and the chosen layers that a viewer's docks share. Nothing here uses Qt."""
+"""The settings and the chosen layers that a viewer's docks share. Nothing here needs Qt."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -25,13 +25,12 @@ from napari_delad.settings.recipe import CHOSEN, FIELDS, PRESETS, Origin, Recipe
 PRESET_SETTINGS = {name for preset in PRESETS.values() for name in preset.settings}
 WIDTHS = set(FITTED_SETTING.values())
 # Settings that describe one image or were tuned on it, and so are kept for each image.
-IMAGE_SETTINGS = {"axes", "pixel_um", "strength", "noise", "camera_offset"} | (
-    MODEL_SPECIFIC - WIDTHS - {"sweep"}
-)
+IMAGE_SETTINGS = {"axes", "pixel_um", "strength", "noise", "camera_offset"}
+IMAGE_SETTINGS |= MODEL_SPECIFIC - WIDTHS - {"sweep"}
 ACCESSORY_WORDS = ("psf", "kernel", "flat", "truth")
 PLACEHOLDER = StoredArray([[1]])  # stands for a layer's pixels, which only a worker may read
 
-Entries = dict[str, tuple[Any, Origin]]
+Entries = dict[str, tuple[Any, Origin]]  # the value of each setting, and where it came from
 _STATES: list["ViewerState"] = []
 
 
@@ -136,20 +135,19 @@ class ViewerState(FormModel):
         """Resolve the settings again, and emit `changed`."""
         entries = self._entries()
         try:
-            asked, self.error = _recipe(entries), ""
+            recipe, self.error = _recipe(entries), ""
         except InputError as error:
             valid = {n: entry for n, entry in entries.items() if accepts(FIELDS[n], entry[0])}
-            asked, self.error = _recipe_without_clashes(valid), str(error)
+            recipe, self.error = _recipe_without_clashes(valid), str(error)
         self.warnings = ()
         large = self.image is not None and is_large(layers.full_data(self.image))
-        resolver = self._resolver(None if large else self._current_excerpt())(asked)
+        resolver = self._resolver(None if large else self._current_excerpt())(recipe)
         try:
             self.warnings = resolver.resolved().warnings
         except InputError as error:
             self.error = self.error or str(error)
-        typed = {
-            n: entry for n, entry in (self._per_image | self._shared).items() if entry[1] != "read"
-        }
+        # A form must go on showing what was typed, even where the resolver could not use it.
+        typed = {name: entry for name, entry in self._stored.items() if entry[1] != "read"}
         self.values = resolver.values | {name: value for name, (value, _) in typed.items()}
         self.values |= {n: None for n, value in self.values.items() if value is PLACEHOLDER}
         self.origins = resolver.origins | {name: origin for name, (_, origin) in typed.items()}
@@ -253,8 +251,7 @@ class ViewerState(FormModel):
 
     def chosen(self) -> dict[str, Any]:
         """Return the settings that were typed, and so hold for other files too."""
-        entries = (self._per_image | self._shared).items()
-        return {name: value for name, (value, how) in entries if how in CHOSEN}
+        return {name: value for name, (value, origin) in self._stored.items() if origin in CHOSEN}
 
     def run_input(self, needs_image: bool = True) -> RunInput:
         """Check the current settings, and capture them for a worker."""
@@ -263,9 +260,9 @@ class ViewerState(FormModel):
         if self.psf_layer is not None and self.psf_layer is self.image:
             raise InputError("The PSF is the image itself. Choose the image of a single point.")
         image = None if self.image is None else layers.full_data(self.image)
-        asked = self._with_layers(self._entries())
+        make_recipe = self._with_layers(self._entries())
         resolver = self._resolver(self._current_excerpt())
-        return RunInput(image, lambda: resolver(asked()))
+        return RunInput(image, lambda: resolver(make_recipe()))
 
     def batch_recipe(self) -> Callable[[], Recipe]:
         """Check the typed settings, and return a function that makes a recipe of those alone."""
@@ -276,9 +273,13 @@ class ViewerState(FormModel):
     def _per_image(self) -> Entries:
         return self._by_image.setdefault(None if self.image is None else self.image.unique_id, {})
 
+    @property
+    def _stored(self) -> Entries:
+        return self._per_image | self._shared
+
     def _entries(self) -> Entries:
         """Return the typed and fitted settings, with placeholders for layers' pixels."""
-        entries = self._per_image | self._shared
+        entries = self._stored
         if (psf := self.psf_layer) is not None:
             entries["psf_pixels"] = PLACEHOLDER, "typed"
             if axes := self._psf_axes(psf):
@@ -304,13 +305,13 @@ class ViewerState(FormModel):
     def _resolver(self, excerpt: Excerpt | None) -> Callable[[Recipe], Resolver]:
         """Return a maker of resolvers. The layer is read now, since a worker must not touch it."""
         if self.image is None:
-            return lambda asked: Resolver(asked, None)
+            return lambda recipe: Resolver(recipe, None)
         shape, header = layers.full_data(self.image).shape, header_of(self.image)
         extra = dict(self.image.metadata.get(layers.SETTINGS, {}))
         if header.axes is None and guess_axes(shape, 2).endswith("S") != self.image.rgb:
-            # From its shape alone, it would be taken for colour or not.
+            # The shape alone would mislead the resolver as to whether this is colour.
             extra["axes"] = self._guessed_axes()
-        return lambda asked: Resolver(asked, shape, header, excerpt, extra, own=True)
+        return lambda recipe: Resolver(recipe, shape, header, excerpt, extra, own=True)
 
     def _with_layers(self, entries: Entries) -> Callable[[], Recipe]:
         """Check `entries`, and return a function that adds the layers' pixels to their recipe."""

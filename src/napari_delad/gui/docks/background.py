@@ -32,7 +32,7 @@ class _Request(NamedTuple):
 
 
 class BackgroundView(NamedTuple):
-    """The plane on show, split up. `start` is its first pixel's index in the layer."""
+    """The plane on show. `start` is the index of its first pixel in the layer."""
 
     background: Array
     corrected: Array
@@ -149,13 +149,15 @@ def _estimate(
     (key, axes, at, crop), data = request, inputs.data
     recipe, box = inputs.resolver().recipe().changed(axes=axes), crop.box[-2:]
     kind, start = recipe.ground.background, (*at[:-2], *crop.start[-2:])
+    if not axes.rstrip("S").endswith("YX"):
+        raise InputError("This dock needs Y and X to be the image's last axes.")
     if kind == "rolling" and "T" not in axes:
         raise InputError(
             "A rolling background comes from neighbouring frames. Open a movie to see it here; "
             "the Batch dock takes it from neighbouring files."
         )
     recipe = recipe.changed(background="wavelet") if kind == "none" else recipe
-    pixels = prod(size for axis, size in zip(axes, data.shape, strict=True) if axis in "ZYX")
+    pixels = prod(size for axis, size in zip(axes, data.shape, strict=False) if axis in "ZYX")
     too_large = layers.is_large(data) and pixels > layers.MOST_LOADED_PIXELS
     modes = ["planes"]
     if "Z" in axes and recipe.stacks == "volume" and not too_large:

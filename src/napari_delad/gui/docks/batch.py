@@ -6,7 +6,6 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from magicgui.widgets import Widget
 from napari import Viewer
 from qtpy.QtWidgets import QFileDialog, QPlainTextEdit
 
@@ -36,8 +35,7 @@ if TYPE_CHECKING:
 
 CLUSTER = ("workers", "scheduler")
 REFRESH_MS = 500
-MOST_WARNINGS = 6  # the results table has them all
-MOST_FAILURES, MOST_OTHERS = 500, 100  # that are listed; the results table has them all
+MOST_WARNINGS, MOST_FAILURES, MOST_OTHERS = 6, 500, 100  # to list; the results table has them all
 STATUS_WORDS = {"done": "restored", "kept": "kept from an earlier run", "failed": "failed"}
 
 
@@ -88,8 +86,7 @@ class BatchDock(Dock):
         self.status = BatchStatus()
         self._files: list[Path] = []
         self._recipe_file: Path | None = None
-        self._error = ""
-        self._stopped = False
+        self._error, self._stopped = "", False
         self.runner: LatestTaskRunner[None]
         self.runner = self.new_runner(lambda _: None, self._failed, self._ended)
         self._timer = self.new_timer(self._poll)
@@ -98,6 +95,7 @@ class BatchDock(Dock):
             "Inputs", "A folder, a file, or a pattern such as cruise/**/*.png.", "inputs"
         )
         self.inputs.changed.connect(lambda: self._set_files([]))
+        pick_files = button("Files…", "Choose some files.", self._pick_files)
         self.output = PathBox("Output", "The folder for the results and their table.", "output")
         self.recipes = Dropdown(
             "Recipe",
@@ -124,7 +122,7 @@ class BatchDock(Dock):
         self.on_change(main.refresh, cluster.refresh, self._summarise)
         self.lay_out(
             labelled("Inputs", self.inputs),
-            self._pickers(),
+            labelled("", self.inputs.browser(), pick_files),
             self.output.with_label(),
             self.recipes.with_label(),
             self.summary,
@@ -145,8 +143,8 @@ class BatchDock(Dock):
                 raise InputError("Choose the inputs: a folder, some files or a pattern.")
             if output is None:
                 raise InputError("Choose a folder for the output.")
-            options = BatchSettings.checked(self.model.values)
-            recipe = self._recipe()
+            options, file = BatchSettings.checked(self.model.values), self._recipe_file
+            recipe = self.state.batch_recipe() if file is None else lambda: load_recipe(file)
             status = self.status = BatchStatus()
             self._error, self._stopped = "", False
             self.run_button.enabled, self.stop_button.enabled = False, True
@@ -158,10 +156,6 @@ class BatchDock(Dock):
         self._timer.stop()
         self._stopped, self.stop_button.enabled = True, False
         self.message.info("Stopping…")
-
-    def _recipe(self) -> Callable[[], Recipe]:
-        file = self._recipe_file
-        return self.state.batch_recipe() if file is None else lambda: load_recipe(file)
 
     def _poll(self) -> None:
         self._draw()
@@ -190,10 +184,6 @@ class BatchDock(Dock):
         if status.table is not None and status.counts:
             self.message.add(f"The results table is {status.table}")
 
-    def _pickers(self) -> Widget:
-        files = button("Files…", "Choose some files.", self._pick_files)
-        return labelled("", self.inputs.browser(), files)
-
     def _pick_files(self) -> None:
         if names := QFileDialog.getOpenFileNames(self.native, "Inputs")[0]:
             self.inputs.value = names[0] if len(names) == 1 else ""
@@ -218,16 +208,14 @@ class BatchDock(Dock):
         self._summarise()
 
     def _summarise(self) -> None:
-        state, chosen = self.state, self.state.chosen()
-        said = [
+        state = self.state
+        typed = [
             f"{FIELDS[name].title}: {'stored' if name.endswith('_pixels') else as_text(value)}"
-            for name, value in chosen.items()
+            for name, value in state.chosen().items()
             if value != FIELDS[name].default
         ]
-        said += [] if state.psf_layer is None else [f"PSF: {state.psf_layer.name}"]
-        self.summary.info(
-            "; ".join(said) or "Nothing is set yet. Use the Deconvolve dock for that."
-        )
+        typed += [] if state.psf_layer is None else [f"PSF: {state.psf_layer.name}"]
+        self.summary.info("; ".join(typed) or "Nothing is set yet. Use the Deconvolve dock.")
         self.summary.visible = self._recipe_file is None
 
 
@@ -244,11 +232,11 @@ def _run_batch(
     from napari_delad.io.atomic import make_folder
     from napari_delad.io.images import WRITERS
 
-    settings, box = recipe(), f'tick "{BatchSettings.model_fields["overwrite"].title}"'
+    settings, how = recipe(), f'tick "{BatchSettings.model_fields["overwrite"].title}"'
     if output.suffix.lower() not in WRITERS:
         make_folder(output)  # or, with a dot in it, it could be taken for a file's name
         status.table = output / TABLE_NAME
-    with closing(run_batch(inputs, output, settings, options, overwrite_name=box)) as reports:
+    with closing(run_batch(inputs, output, settings, options, overwrite_name=how)) as reports:
         for report in reports:
             status.add(report)
             yield

@@ -4,13 +4,13 @@ from collections.abc import Generator
 from typing import Any, NamedTuple
 
 from napari import Viewer
+from napari.layers import Image
 
 from napari_delad.errors import InputError
 from napari_delad.gui import layers
 from napari_delad.gui.dock import Dock
 from napari_delad.gui.files import header_of
 from napari_delad.gui.forms import Form
-from napari_delad.gui.layers import ManagedLayer
 from napari_delad.gui.panels.psf import MORE_PSF_SETTINGS, PsfPanel
 from napari_delad.gui.plots import DECADES, ImagePlot
 from napari_delad.gui.state import RunInput
@@ -65,10 +65,10 @@ class PsfDock(Dock):
     def _request(self, *_: object) -> None:
         state = self.state
         channel = self._channel_on_show()
-        asked = (dict(state.values), state.psf_layer, state.image, channel, id(state.found_psf))
-        if asked == self._requested:
+        request = (dict(state.values), state.psf_layer, state.image, channel, id(state.found_psf))
+        if request == self._requested:
             return
-        self._requested = asked
+        self._requested = request
         if (found := state.found_psf) is not None and not state.has_psf:
             self.runner.request(lambda: _estimated(found, channel, state.values["pixel_um"]))
             return
@@ -76,9 +76,8 @@ class PsfDock(Dock):
         if not state.has_psf or (width and state.values[width] is None):
             self.runner.cancel()
             self._clear()
-            self.message.info(
-                "Drag the slider, or press Fit." if width else "Choose a PSF to see it."
-            )
+            hint = "Drag the slider, or press Fit." if width else "Choose a PSF to see it."
+            self.message.info(hint)
             return
         planes = PLANES_WITHOUT_AN_IMAGE
         if state.image is not None:
@@ -117,14 +116,12 @@ class PsfDock(Dock):
             self.side.draw_psf(view.side_view, step / pixel if step and pixel else 1)
         self.message.info(view.text)
 
-    def _add(self, name: str = "PSF") -> Any:
+    def _add(self, name: str = "PSF") -> Image:
         assert self.view is not None
         psf = self.view.psf
         steps = self.view.spacing[-psf.ndim :]
         size: dict[str, Any] = {} if None in steps else {"scale": steps, "units": ["um"] * psf.ndim}
-        return ManagedLayer(self.viewer, "psf").show(
-            psf, name, rgb=False, colormap="inferno", **size
-        )
+        return layers.add_psf(self.viewer, psf, name, **size)
 
     def _bead_layer(self) -> Any:
         choices = layers.images(self.viewer, None)
@@ -146,7 +143,7 @@ class PsfDock(Dock):
         layer = self._add("PSF from beads")
         layer.visible = False
         self.state.choose_psf(layer=layer)
-        self.runner.cancel()  # its drawing would replace the count of beads
+        self.runner.cancel()  # or its message would replace the count of beads
 
 
 def _simulate(inputs: RunInput, planes: int, channel: int) -> Generator[PsfView, None, None]:

@@ -101,10 +101,10 @@ class PreviewPanel:
                 )
             at = layers.position(self._viewer, source)
             region = layers.visible_region(self._viewer, source)
-            asked = (dict(state.values), state.psf_layer, state.flat_layer, at[:-2], region)
-            if asked != self._requested and region is not None:
+            request = (dict(state.values), state.psf_layer, state.flat_layer, at[:-2], region)
+            if request != self._requested and region is not None:
                 crop = visible_crop(self._viewer, source, state.axes, context_sizes(state.values))
-                self._requested = asked
+                self._requested = request
                 self.runner.request(lambda: self._restore(inputs, crop, at, region))
 
     def _layer_event(self, event: Any) -> None:
