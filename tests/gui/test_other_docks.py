@@ -228,6 +228,10 @@ def test_the_judge_gives_a_verdict_a_residual_and_a_profile(user, judged):
     before, after = (curve.getData()[1] for curve in dock.profile.curves.listDataItems())
     np.testing.assert_allclose(before, IMAGE[40, 10:91], atol=1e-3)
     np.testing.assert_allclose(after, result.data[40, 10:91], atol=1e-3)
+    user.viewer.layers.remove("Line profile")
+    assert dock.profile.curves.isHidden()
+    user.click(dock, "Line profile")
+    assert not dock.profile.curves.isHidden()
 
 
 def test_the_curtain_and_the_grid_link_contrast_and_clean_up(user, judged):

@@ -279,6 +279,7 @@ class ProfilePanel:
         self.button = button("Line profile", "Add a line to plot along; drag it.", self._add)
         self.curves = LinePlot("Grey levels along the line.", "pixels along the line", 150)
         dock.listen(self._viewer.dims.events.point, self.plot)
+        dock.on_change(self._forget_deleted_line)
         dock.on_close(self._drop)
 
     def plot(self, *_: object) -> None:
@@ -325,8 +326,7 @@ class ProfilePanel:
     def _add(self) -> None:
         with self._dock.showing_errors():
             source = self._pair()[0]
-            if self._line not in self._viewer.layers:
-                self._drop()
+            if self._line is None:
                 camera = self._viewer.scene.camera
                 reach = np.array([0, self._viewer.canvas.size[1] / camera.zoom / 6])
                 ends = np.array([camera.center[-2:] - reach, camera.center[-2:] + reach])
@@ -342,6 +342,12 @@ class ProfilePanel:
                 self._line.events.set_data.connect(self.plot)
             self.plot()
 
+    def _forget_deleted_line(self) -> None:
+        if self._line not in self._viewer.layers:
+            self._drop()
+            self.curves.hide()
+
     def _drop(self) -> None:
-        if self._line is not None:
-            self._line.events.set_data.disconnect(self.plot)
+        line, self._line = self._line, None
+        if line is not None:
+            line.events.set_data.disconnect(self.plot)
