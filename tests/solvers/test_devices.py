@@ -11,10 +11,9 @@ from simulated import bell, blocks, blurred
 from napari_delad import deconvolve, iterate
 from napari_delad.pipeline.halo import voted_radius
 from napari_delad.samples.plankton import simulate_plankton
-from napari_delad.solvers.blind.edges import cartoon_rounds
-from napari_delad.solvers.blind.refine import refined_rounds, robust_rounds
+from napari_delad.solvers.blind.free_form import annealed_rounds, cartoon_rounds, paper_rounds
+from napari_delad.solvers.blind.refine import refined_rounds
 from napari_delad.solvers.blind.regions import Regions
-from napari_delad.solvers.blind.variational import annealed_rounds, paper_rounds
 
 
 def damaged(shape):
@@ -56,7 +55,7 @@ def test_iterations_never_wait_for_the_device(shape, settings):
     [
         lambda *given: cartoon_rounds(*given, on_background=False),
         lambda *given: cartoon_rounds(*given, on_background=True),
-        lambda *given: robust_rounds(*given, 0.01, 1, 8),
+        lambda *given: refined_rounds(*given, 0.01, 1, 8, robust=True),
         paper_rounds,
         lambda *given: annealed_rounds(*given, 0.01),
         lambda *given: refined_rounds(*given, 0.01, 1, 6),

@@ -6,13 +6,11 @@ import torch
 from scipy import ndimage, optimize, signal
 from simulated import bell, blocks, blurred
 
+from napari_delad.model.differences import gradient, gradient_adjoint
 from napari_delad.model.operators import Convolution, squared
-from napari_delad.solvers.blind import variational
-from napari_delad.solvers.blind.filters import differences, transposed
-from napari_delad.solvers.blind.kernels import blur_width, centred, trimmed
-from napari_delad.solvers.blind.quadratic import improved_kernel
-from napari_delad.solvers.blind.regions import Regions, informative_regions
-from napari_delad.solvers.blind.spectrum import Spectrum
+from napari_delad.solvers.blind.free_form import Posterior
+from napari_delad.solvers.blind.kernels import blur_width, centred, improved_kernel, trimmed
+from napari_delad.solvers.blind.regions import Regions, Spectrum, informative_regions
 
 
 def tensor(array):
@@ -28,10 +26,10 @@ def lopsided(size, seed=0):
     return kernel / kernel.sum()
 
 
-def test_transposed_is_the_adjoint_of_differences():
+def test_the_gradient_of_a_batch_has_its_adjoint():
     rng = np.random.default_rng(0)
     x, z = torch.tensor(rng.normal(size=(3, 7, 9))), torch.tensor(rng.normal(size=(2, 3, 7, 9)))
-    assert float((differences(x) * z).sum()) == pytest.approx(float((x * transposed(z)).sum()))
+    assert float((gradient(x) * z).sum()) == pytest.approx(float((x * gradient_adjoint(z)).sum()))
 
 
 def test_kernel_program_matches_nonnegative_least_squares():
@@ -51,7 +49,7 @@ def test_kernel_program_matches_nonnegative_least_squares():
 
 def test_posterior_mean_solves_its_linear_system_and_stays_finite_once_converged():
     kernel = lopsided(3)
-    q = variational.Posterior(whole(blocks((12, 14)) / 255), tensor(kernel), 1)
+    q = Posterior(whole(blocks((12, 14)) / 255), tensor(kernel), 1)
     q.w = tensor(np.random.default_rng(1).uniform(0.05, 2, q.w.shape))
     for _ in range(12):
         q.update_mean()
@@ -79,11 +77,11 @@ def test_noise_floor_is_the_noise_of_a_blurred_image():
     assert Spectrum(whole(image)).noise_floor() == pytest.approx(2, rel=0.1)
 
 
-def test_the_true_shake_is_less_surprising_than_another_or_none():
+def test_the_true_shake_is_more_likely_than_another_or_none():
     true, other = lopsided(9), lopsided(9, seed=1)
     spectrum = Spectrum(whole(signal.fftconvolve(blocks((136, 136)), true, "valid").round()))
-    surprise = [spectrum.surprise(tensor(k), 0.3) for k in (true, other, np.ones((1, 1)))]
-    assert surprise[0] < min(surprise[1:]) - 0.05
+    scores = [spectrum.neg_log_likelihood(tensor(k), 0.3) for k in (true, other, np.ones((1, 1)))]
+    assert scores[0] < min(scores[1:]) - 0.05
 
 
 def test_regions_cover_the_structure_and_avoid_what_was_not_observed():

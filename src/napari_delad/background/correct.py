@@ -1,7 +1,4 @@
-"""Take a background out of a frame.
-
-The ground that neighbouring frames have in common: uneven light, and dust on the sensor.
-"""
+"""Correct a frame for its background, and estimate the background that a series has in common."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,40 +9,42 @@ import numpy as np
 from napari_delad.errors import InputError
 from napari_delad.image import Array, Box, filled
 
-DIMMEST_LIGHT = 0.02  # of the usual level; dividing by less would only show noise
+DIMMEST_LIGHT = 0.02  # of the median level; dividing by less would only show noise
+STRIP = 2**15  # pixels of each frame that are sorted together, within the processor's cache
+# The ranks that the rolling background averages, counted from the objects' side, which it avoids.
+KEPT_RANKS = (0.4, 0.85)
 
 
 @dataclass(frozen=True)
 class Correction:
-    """What is done to a frame, fixed on all of it so that any part can be corrected alone."""
+    """A subtraction or division that is set for a whole frame, and can be applied to any box."""
 
     background: Callable[[Box], Array]
-    level: float
-    """Where the ground is put."""
+    level: float  # the grey level that the background has afterwards
     divides: bool
 
     def applied(self, grey: Array, box: Box) -> Array:
-        ground = self.background(box)
+        background = self.background(box)
         if not self.divides:
-            return np.asarray(grey - ground + np.float32(self.level))
-        gain = np.maximum(ground, np.float32(DIMMEST_LIGHT * self.level))
+            return np.asarray(grey - background + np.float32(self.level))
+        gain = np.maximum(background, np.float32(DIMMEST_LIGHT * self.level))
         np.divide(np.float32(self.level), gain, out=gain)
         return np.asarray(np.multiply(grey, gain, out=gain if gain.shape == grey.shape else None))
 
 
 def background_correction(
-    ground: Callable[[Box], Array], level: float, dark: bool, low: float
+    background: Callable[[Box], Array], level: float, dark: bool, low: float
 ) -> Correction:
-    """Put bright objects on a ground of zero, and dark objects on an evenly lit one.
+    """Put bright objects on a background of zero, and dark objects on an evenly lit one.
 
-    Dark objects absorb a share of the light that reaches them, so the ground divides, unless the
-    frame's `low` end shows that something was subtracted from it.
+    Dark objects absorb a share of the light that reaches them, so the frame is divided by its
+    background, unless its lowest value, `low`, is negative and shows an earlier subtraction.
     """
-    return Correction(ground, level if dark else 0, dark and low >= 0 and level > 0)
+    return Correction(background, level if dark else 0, dark and low >= 0 and level > 0)
 
 
 def flat_field_correction(flat: Array, shape: tuple[int, ...]) -> Correction:
-    """Divide by an image of the empty field, keeping its usual grey level."""
+    """Divide by an image of the empty field, keeping its median grey level."""
     if flat.shape != shape[-flat.ndim :]:
         raise InputError(
             f"The flat field has shape {flat.shape}, but the image's frames have {shape}. "
@@ -62,7 +61,7 @@ def part_of(array: Array, box: Box) -> Array:
 
 
 def median_level(frame: Array, missing: Array | None = None) -> float:
-    """The median of a finite frame, thinned, without its `missing` pixels."""
+    """The median of a finite frame without its `missing` pixels, from a sample if it is large."""
     values = thinned(frame).flatten()
     if missing is not None and not thinned(missing).all():
         values = values[~thinned(missing).ravel()]
@@ -72,13 +71,9 @@ def median_level(frame: Array, missing: Array | None = None) -> float:
 
 
 def thinned(frame: Array) -> Array:
+    """Every nth row and column, so that at least 256 of each remain."""
     stride = max(1, min(frame.shape[-2:]) // 256)
     return frame[..., ::stride, ::stride]
-
-
-STRIP = 2**15  # pixels of each frame that are sorted together, within the processor's cache
-# Objects and their haze lie on one side of the ground, so the ranks that are kept lie on the other.
-KEPT_RANKS = (0.4, 0.85)
 
 
 def illumination_level(frame: Array, dark: bool) -> float:
@@ -87,7 +82,7 @@ def illumination_level(frame: Array, dark: bool) -> float:
 
 
 def flicker_gain(frame: Array, level: float, dark: bool) -> float | None:
-    """What brings a neighbour's `illumination_level` to `level`, or None if it is blank."""
+    """The factor that brings the frame's `illumination_level` to `level`; None if it is blank."""
     sparse = filled(thinned(frame).astype(np.float32))
     if np.ptp(sparse) == 0:
         return None
@@ -96,16 +91,19 @@ def flicker_gain(frame: Array, level: float, dark: bool) -> float | None:
 
 
 def rolling_background(frames: Sequence[Array], gains: Sequence[float], dark: bool) -> Array:
-    """A trimmed mean at each pixel of the frames, each times its gain."""
+    """The uneven light and the dust that frames share: at each pixel, their trimmed mean.
+
+    Each frame is multiplied by its gain first.
+    """
     count, shape = len(frames), frames[0].shape
     first, last = (round(share * count) for share in KEPT_RANKS)
     kept = range(first, max(last, first + 1))
     lower, higher = (np.fmin, np.fmax) if dark else (np.fmax, np.fmin)
     flat = [frame.reshape(-1) for frame in frames]
-    ground = np.empty(flat[0].size, np.float32)
-    buffer = np.empty((count + 1, min(STRIP, ground.size)), np.float32)
-    for start in range(0, ground.size, STRIP):
-        out = ground[start : start + STRIP]
+    background = np.empty(flat[0].size, np.float32)
+    buffer = np.empty((count + 1, min(STRIP, background.size)), np.float32)
+    for start in range(0, background.size, STRIP):
+        out = background[start : start + STRIP]
         spare, *rows = buffer[:, : len(out)]
         for row, frame, gain in zip(rows, flat, gains, strict=True):
             np.multiply(frame[start : start + STRIP], np.float32(gain), out=row, casting="unsafe")
@@ -118,12 +116,12 @@ def rolling_background(frames: Sequence[Array], gains: Sequence[float], dark: bo
             for rank in kept[1:]:
                 out += rows[rank]
         out /= len(kept)
-    return filled(ground.reshape(shape))
+    return filled(background.reshape(shape))
 
 
 @cache
 def _comparisons(count: int) -> list[tuple[int, int]]:
-    """Batcher's merge exchange: the fixed pairs that sort whole arrays at once."""
+    """The pairs of Batcher's sorting network, which sorts all pixels with whole-array steps."""
 
     def pairs() -> Iterator[tuple[int, int]]:
         top = (count - 1).bit_length() - 1

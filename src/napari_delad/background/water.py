@@ -1,8 +1,10 @@
-"""The light that clear water would let through, under shadows that a focus sweep has blurred.
+"""Estimate the background of a focus sweep's shadowgraph: the light through clear water.
 
-In a bloom the halos overlap, so that light lies above every pixel. It shows again between the
-objects once the frame is roughly restored, as the level that most bright pixels share.
+In a plankton bloom the halos overlap and dim every pixel, so no pixel shows that light. It shows
+between the objects once the frame is roughly restored, as the level that most bright pixels share.
 """
+
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.polynomial.legendre import legvander
@@ -11,32 +13,43 @@ from scipy import fft, ndimage
 from napari_delad.background.wavelet import lowest_band
 from napari_delad.image import Array, binned
 
-BIN = 4
-SMOOTHING = 0.7  # bins
-SAMPLES_PER_SIDE = 96
-BRIGHTEST_SHARE = 0.1  # of the frame, which at least must be clear
-# The degree of each surface in turn, and within what share of the last one a pixel counts as clear.
-SURFACES = ((2, 0.04),) * 4 + ((2, 0.025), (4, 0.025), (4, 0.02), (4, 0.015), (4, 0.015))
-LOCAL_TOLERANCE = 0.025
-DEEP_SHADOW, LARGEST_DIRT = 0.08, 600  # a share of the light; pixels
+BIN = 4  # pixels along a bin's side
+SAMPLES_PER_SIDE = 96  # for the polynomial surface
+
+
+@dataclass(frozen=True)
+class WaterParameters:
+    """These were chosen by trial. A tolerance is a share of the light."""
+
+    smoothing: float = 0.7  # sigma of the inverse filter's Gaussian, in bins
+    clear_share: float = 0.1  # of the frame, which at least must be clear
+    degrees: tuple[int, ...] = (2, 2, 2, 2, 2, 4, 4, 4, 4)  # of each surface in turn
+    tolerances: tuple[float, ...] = (0.04, 0.04, 0.04, 0.04, 0.025, 0.025, 0.02, 0.015, 0.015)
+    local_tolerance: float = 0.025  # in the wavelet rounds that follow
+    deep_shadow: float = 0.08  # the share of the light that a shadow absorbs at least
+    largest_dirt: float = 600  # pixels; a larger shadow is an animal
+
+
+WATER = WaterParameters()
 
 
 def clear_water(
     coarse: Array, psf: Array, factor: int, levels: int, rounds: int, seen: Array | None = None
 ) -> Array:
-    """The ground under a plane that has been binned by `factor`. Only `seen` bins count."""
-    return _ground(_restored(coarse, psf, factor), levels, rounds, seen)
+    """The background under a plane that has been binned by `factor`. Only `seen` bins count."""
+    return _light_between_objects(_restored(coarse, psf, factor), levels, rounds, seen)
 
 
 def large_shadows(common: Array, psf: Array, levels: int, rounds: int) -> tuple[Array, Array]:
-    """Find large shadows in what neighbouring frames have in `common`, since they are no dirt.
+    """Find animals that stayed in view, and so are in the background that frames have in `common`.
 
-    Return, binned by `BIN`, the clear water and the share to which it should take their place.
+    Returns the clear water, and the weight from 0 to 1 with which it should replace that
+    background. Both are binned by `BIN`.
     """
     sharp = _restored(binned(common, BIN), psf, BIN)
-    water = _ground(sharp, levels, rounds, None)
-    labels = ndimage.label(sharp < (1 - DEEP_SHADOW) * water)[0]
-    large = np.bincount(labels.ravel(), minlength=1) * BIN**2 > LARGEST_DIRT
+    water = _light_between_objects(sharp, levels, rounds, None)
+    labels = ndimage.label(sharp < (1 - WATER.deep_shadow) * water)[0]
+    large = np.bincount(labels.ravel(), minlength=1) * BIN**2 > WATER.largest_dirt
     large[0] = False
     if not large.any():
         return water, np.zeros_like(water)
@@ -51,21 +64,22 @@ def _restored(coarse: Array, psf: Array, factor: int) -> Array:
         np.cos(np.outer(f / factor, np.arange(n, dtype=np.float32) - n // 2))
         for f, n in zip(frequencies, psf.shape, strict=True)
     )
-    smoothing = np.outer(*(np.exp(-0.5 * (SMOOTHING * f) ** 2) for f in frequencies))
+    smoothing = np.outer(*(np.exp(-0.5 * (WATER.smoothing * f) ** 2) for f in frequencies))
     spectrum = fft.dctn(coarse) * smoothing / np.maximum(down @ psf @ across.T, 0.01)
     return np.asarray(fft.idctn(spectrum), np.float32)
 
 
-def _ground(sharp: Array, levels: int, rounds: int, seen: Array | None) -> Array:
+def _light_between_objects(sharp: Array, levels: int, rounds: int, seen: Array | None) -> Array:
     seen = np.ones(sharp.shape, bool) if seen is None or not seen.any() else seen
     light = max(float(np.quantile(sharp[::3, ::3], 0.9)), 1e-12)
+    # The median difference of two Gaussian values is 1 / 1.05 of their deviation.
     noise = 1.05 * float(np.median(np.abs(np.diff(sharp[::4, ::2])))) / light
-    ground = trend = light * _upper_surface(sharp / light, seen, noise)
+    background = trend = light * _upper_surface(sharp / light, seen, noise)
     for _ in range(rounds):
-        residual = sharp - ground
-        clear = _closeness(residual / light, max(LOCAL_TOLERANCE, 1.5 * noise)) * seen
-        ground = trend + lowest_band(ground - trend + clear * residual, levels)
-    return np.asarray(ground, np.float32)
+        residual = sharp - background
+        clear = _closeness(residual / light, max(WATER.local_tolerance, 1.5 * noise)) * seen
+        background = trend + lowest_band(background - trend + clear * residual, levels)
+    return np.asarray(background, np.float32)
 
 
 def _upper_surface(plane: Array, seen: Array, noise: float) -> Array:
@@ -86,9 +100,9 @@ def _upper_surface(plane: Array, seen: Array, noise: float) -> Array:
         return np.asarray(residual - bases[degree] @ step)
 
     for _ in range(8):
-        side = np.where(residual > 0, 1 - BRIGHTEST_SHARE, BRIGHTEST_SHARE)
+        side = np.where(residual > 0, 1 - WATER.clear_share, WATER.clear_share)
         residual = move(1, side / np.maximum(np.abs(residual), 0.005))
-    for degree, tolerance in SURFACES:
+    for degree, tolerance in zip(WATER.degrees, WATER.tolerances, strict=True):
         residual = move(degree, _closeness(residual, max(tolerance, noise)))
     return np.asarray(1 + down @ terms.reshape(5, 5) @ across.T, np.float32)
 

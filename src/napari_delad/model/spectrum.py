@@ -169,7 +169,10 @@ def fit_spectrum(
             jacobian[:, -1] = scene * leak * inverse
         residual = root * ((ratio if dof == inf else ratio * (dof + 1) / (dof + ratio)) - 1)
         score = (jacobian @ residual[..., None])[..., 0] - precision * (theta - mean)
-        information = jacobian @ jacobian.mT + np.diag(precision)
+        if len(theta) == 1:
+            information = jacobian @ jacobian.mT + np.diag(precision)
+        else:  # `@` is slow on many small matrices
+            information = np.vecdot(jacobian[:, None], jacobian[:, :, None]) + np.diag(precision)
         # A parameter that presses on its bound stays there, so that the others can settle.
         free = (theta > lowest) | (score > 0)
         information = information * (free[:, None] & free[..., None]) + np.eye(size, dtype=dtype)
@@ -194,10 +197,16 @@ def deviances(
     # The lowest bins are the furthest above the noise, so they give the first amplitude.
     amplitude = np.log(power[:6] / shapes[:, :6]).mean(1)
     start = np.column_stack([amplitude, np.full_like(amplitude, 2 * np.log(noise))])
-    flat = np.ones_like(power)[None]
-    _, ratio = fit_spectrum(power, shapes, flat, start, weights, steps=steps, tolerance=0.02)
-    losses = np.nan_to_num(whittle_loss(ratio) @ weights, nan=inf)
-    return np.asarray(losses.reshape(len(transfers), -1).min(1))
+    flat = np.ones((1, 1), power.dtype)  # a constant basis function, broadcast over the bins
+    # Three steps show which scenes come near, and only the best four are fitted to the end.
+    for count in (3, steps):
+        theta, ratio = fit_spectrum(
+            power, shapes, flat, start, weights, steps=count, tolerance=0.02
+        )
+        losses = np.nan_to_num(whittle_loss(ratio) @ weights, nan=inf).reshape(len(transfers), -1)
+        kept = losses.argsort(1)[:, :4] + losses.shape[1] * np.arange(len(losses))[:, None]
+        shapes, start = shapes[kept.ravel()], theta[kept.ravel()]
+    return np.asarray(losses.min(1))
 
 
 def power_laws(k2: Array, slopes_and_knees: Iterable[tuple[float, float]]) -> Array:

@@ -1,9 +1,10 @@
 """Tell measurements from zero fill, unlit corners, hot or dead pixels, and cosmic rays.
 
 Each rule asks whether a camera behind a lens could have recorded the value. None depends on the
-image's scale or type.
+image's scale or type. The solvers treat the pixels that are found here as unobserved.
 """
 
+from dataclasses import dataclass
 from math import floor, log2
 from typing import NamedTuple
 
@@ -13,26 +14,34 @@ from scipy import ndimage
 from napari_delad.image import Array, binned
 
 SHORTEST_FILL = 8  # zeros in a row or column
-FILL_STEP = 2.5  # light that rises evenly from zero stays under 2
-MOST_CROSSINGS = 20_000
-
-FIELD_BIN, UNLIT, FIELD_MARGIN = 8, 0.2, 0.01  # pixels; of the light; of the frame's side
-
-SMALLEST_SIDE = 8
-SPIKE_DEVIATIONS = 8
-MOST_SPIKES = 0.002  # of the pixels; more of them are the signal, as a photomultiplier's pulses are
-UNKNOWN_SHOULDER = 2**-5  # that of a Gaussian PSF of 0.5 px, which few microscopes undercut
-WORST_OFFSET = 0.4  # how much of its shoulder a spot keeps when it lies off centre
+MOST_CROSSINGS = 20_000  # that vote, in each direction
+FIELD_BIN = 8  # pixels along a bin's side, in the mask of unlit corners
+SMALLEST_SIDE = 8  # of a plane in which spikes are sought
+UNKNOWN_SHOULDER = 2**-5  # `least_shoulder` of a Gaussian of 0.5 px, sharper than most microscopes
 _DOWN, _ACROSS = np.mgrid[-3:4, -3:4]
 _RING = np.maximum(abs(_DOWN), abs(_ACROSS))
 
 
+@dataclass(frozen=True)
+class ValidityParameters:
+    """These were chosen by trial. `training.thresholds` checks those for fill and spikes."""
+
+    fill_step: float = 2.5  # level over slope, two pixels out; a straight rise from zero has <= 2
+    unlit: float = 0.2  # a corner with less than this share of the light is outside the field
+    field_margin: float = 0.01  # the field's rim, as a share of the frame's side
+    spike_deviations: float = 8  # a spike's least height, in deviations of the local noise
+    most_spikes: float = 0.002  # of the pixels; more are the signal, like a photomultiplier's
+    off_centre: float = 0.4  # the share of its shoulder that a spot keeps when it lies off centre
+
+
+VALIDITY = ValidityParameters()
+
+
 class Patch(NamedTuple):
-    """Finite grey levels with the background dealt with, and which of them are no measurement."""
+    """Finite, background-corrected grey levels, with masks of those that were not measured."""
 
     grey: Array
-    missing: Array | None = None
-    """True where `grey` holds only a guess."""
+    missing: Array | None = None  # True where `grey` holds only a guess
     saturated: Array | None = None
 
     @property
@@ -61,9 +70,10 @@ def zero_runs(grey: Array) -> Array | None:
 
 
 def fill_votes(grey: Array, runs: Array) -> int:
-    """How many more of the crossings out of the `runs` are steps than are gradual rises.
+    """Count the borders of the `runs` of zeros that are steps, less those that rise gradually.
 
-    Blur and noise make light rise gradually from a true zero. Beside fill it is there at once.
+    Blur and noise make light rise gradually from a true zero, whereas it jumps beside the zeros
+    that registration or stitching has filled in. So a positive count means fill.
     """
     beyond = []
     for axis, direction in np.ndindex(grey.ndim, 2):
@@ -75,7 +85,7 @@ def fill_votes(grey: Array, runs: Array) -> int:
     second, third = np.nan_to_num(np.concatenate(beyond, axis=1), posinf=0, neginf=0)
     rises = np.abs(third - second)
     least = 1.5 * rises[rises > 0].min() if rises.any() else 0
-    steps = np.abs(second) > FILL_STEP * np.maximum(rises, least)
+    steps = np.abs(second) > VALIDITY.fill_step * np.maximum(rises, least)
     return 2 * int(np.count_nonzero(steps)) - len(steps)
 
 
@@ -104,29 +114,33 @@ def unlit_corners(plane: Array) -> Array | None:
     if min(plane.shape) < 8 * FIELD_BIN:
         return None
     light = np.quantile(np.nan_to_num(plane[:: len(plane) // 32, :: plane.shape[1] // 32]), 0.8)
-    if light <= 0 or np.count_nonzero(plane[corners] < UNLIT * light) < 2:
+    if light <= 0 or np.count_nonzero(plane[corners] < VALIDITY.unlit * light) < 2:
         return None
     labels = ndimage.label(binned(plane < light / 2, FIELD_BIN) > 0)[0]
     outside = np.isin(labels, labels[corners]) & (labels > 0)
-    margin = max(round(FIELD_MARGIN * min(labels.shape)), 1)
+    margin = max(round(VALIDITY.field_margin * min(labels.shape)), 1)
     outside = ndimage.binary_dilation(outside, iterations=margin)
     return np.asarray(outside) if outside.any() and not outside.all() else None
 
 
 def least_shoulder(psf: Array | None) -> float:
-    """How high a real spot's neighbours stand at least, as a share of its own height over them."""
+    """A lower bound on the shoulder of a real spot, or 0 if the PSF is too sharp to have one.
+
+    With `near` and `far` the medians of the pixels 1 and 2 px from a peak, its shoulder is
+    ``(near - far) / (peak - near)``. A hot pixel has none.
+    """
     if psf is None:
         return UNKNOWN_SHOULDER
     *plane, row, column = np.unravel_index(psf.argmax(), psf.shape)
     window = np.pad(psf[tuple(plane)], 3)[row : row + 7, column : column + 7]
     near, far = (float(np.median(window[ring == _RING])) for ring in (1, 2))
-    shoulder = WORST_OFFSET * (near - far) / max(float(psf.max()) - near, 1e-12)
-    # Powers of two spare a preview a new survey at each small change of the optics.
+    shoulder = VALIDITY.off_centre * (near - far) / max(float(psf.max()) - near, 1e-12)
+    # Rounding to a power of two lets a preview keep its mask after a small change of the optics.
     return 2.0 ** min(floor(log2(shoulder)), -1) if shoulder > 2**-8 else 0.0
 
 
 def spikes(grey: Array, shoulder: float) -> tuple[Array, ...]:
-    """The indices of pixels, thin tracks and clusters of four that are sharper than the optics."""
+    """The indices of pixels, thin tracks and clusters of four with less of a `shoulder`."""
     planes = grey.reshape(-1, *grey.shape[-2:])
     found = np.empty((3, 0), int)
     if shoulder and min(grey.shape[-2:]) >= SMALLEST_SIDE:
@@ -137,7 +151,7 @@ def spikes(grey: Array, shoulder: float) -> tuple[Array, ...]:
                 plane, *place = _spikes(planes[start : start + count], shoulder)
             parts.append([plane + start, *place])
         *place, heights = map(np.concatenate, zip(*parts, strict=True))
-        found, most = np.array(place), max(int(MOST_SPIKES * grey.size), SMALLEST_SIDE)
+        found, most = np.array(place), max(int(VALIDITY.most_spikes * grey.size), SMALLEST_SIDE)
         if len(heights) > most:
             found = found[:, heights > 4 * np.sort(heights)[-most]]
     return tuple(found[3 - grey.ndim :])
@@ -161,7 +175,7 @@ def _spikes(planes: Array, shoulder: float) -> tuple[Array, ...]:
     beside = np.abs(windows[:, _RING == 1] - near[:, None]).max(1, initial=0)
     least = np.where(beside > heights / 8, shoulder**1.5, shoulder)
     sharp = np.abs(near - far) + 1.5 * deviation < least * heights
-    chosen = noisy & sharp & (heights > SPIKE_DEVIATIONS * deviation)
+    chosen = noisy & sharp & (heights > VALIDITY.spike_deviations * deviation)
     return plane[chosen], row[chosen], column[chosen], heights[chosen]
 
 
@@ -173,9 +187,10 @@ def _candidates(padded: Array) -> tuple[tuple[Array, ...], float]:
     np.abs(size, out=size)
     sample = size.reshape(-1)[:: 1 + size.size // 5000 | 1]
     sample = sample[sample > 0]
+    # The Laplacian's weights have a norm of sqrt(20), and a Gaussian's median size is 0.6745.
     noise = float(np.median(sample)) / (0.6745 * 20**0.5) if len(sample) else 0.0
     plane, row, column = np.unravel_index(
-        np.flatnonzero(size > 2 * SPIKE_DEVIATIONS * noise), size.shape
+        np.flatnonzero(size > 2 * VALIDITY.spike_deviations * noise), size.shape
     )
     own, around = size[plane, row, column], np.zeros(len(row), np.float32)
     for down, across in ((0, 3), (3, 0), (0, -3), (-3, 0), (3, 3), (3, -3), (-3, 3), (-3, -3)):

@@ -1,18 +1,45 @@
-"""Pick the parts of a large image that say most about its blur."""
+"""The parts of an image that say most about its blur, and their power spectrum."""
 
 from dataclasses import dataclass
+from functools import cache, cached_property
 from itertools import compress
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy import fft
+from scipy.special import gammaincinv
 from torch import Tensor
 
+from napari_delad.image import Array
+from napari_delad.model.differences import gradient
 from napari_delad.model.operators import Convolution
-from napari_delad.solvers.blind.filters import differences
+from napari_delad.model.spectrum import (
+    bin_means,
+    fit_spectrum,
+    laplacian_power,
+    mean_power,
+    whittle_loss,
+)
+from napari_delad.solvers.blind.kernels import cubic
 
 CELL = 4  # averaging over cells keeps noise and hot pixels from passing for structure
-JURY = 6  # crops that it takes to know which are unusual
-OVERLAY = 1.6
+FEWEST_COMPARED = 6  # crops that it takes to know which are unusually crisp
+LOWEST_RING = 3  # the taper mixes the rings below it
+HIGHEST_FREQUENCY = 0.66  # cycles a pixel; the rings beyond hold only the spectrum's corners
+BLOCK = 16  # pixels, for `Spectrum.occupancy`
+
+
+@dataclass(frozen=True)
+class SpectrumParameters:
+    most_crispness: float = 1.6  # of a crop, over the median; a caption has more
+    streak: float = 8  # power is capped at this many times the geometric mean of its ring
+    knots: int = 7  # of the scene's radial profile
+    dof: float = 2  # of Student's likelihood, so that the peaks of a pattern cannot rule it
+    kernel_error: float = 0.04  # the share of nearby |H|^2 that fills a kernel's zeros
+
+
+SPECTRUM = SpectrumParameters()
 
 
 @dataclass(frozen=True)
@@ -20,8 +47,7 @@ class Regions:
     """Equal crops, as (region, row, column)."""
 
     pixels: Tensor
-    weights: Tensor
-    """1 where `pixels` was observed, and 0 elsewhere."""
+    weights: Tensor  # 1 where `pixels` was observed, and 0 elsewhere
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -38,12 +64,6 @@ class Regions:
         rows, columns = (_averaging(n, scale).to(self.pixels) for n in self.shape)
         pixels, weights = (rows @ x @ columns.T for x in (self.pixels, self.weights))
         return Regions(pixels, (weights > 0.75).to(pixels))
-
-
-def cubic(distance: Tensor) -> Tensor:
-    """Keys' interpolation weight."""
-    d = distance.abs().clamp_max(2)
-    return torch.where(d < 1, (1.5 * d - 2.5) * d * d + 1, ((2.5 - 0.5 * d) * d - 4) * d + 2)
 
 
 def _averaging(size: int, scale: float) -> Tensor:
@@ -71,7 +91,7 @@ def informative_regions(image: Tensor, valid: Tensor | None, side: int, count: i
     merit = F.avg_pool2d(edges, (1, columns - 2 * across), 1).sqrt().prod(0).cpu()
     least = 0.03 * merit.max()
     crops: list[tuple[slice, slice]] = []
-    while len(crops) < max(count, JURY) and merit.max() >= least:
+    while len(crops) < max(count, FEWEST_COMPARED) and merit.max() >= least:
         row, column = divmod(int(merit.argmax()), merit.shape[1])
         crops.append(
             (slice(row * CELL, row * CELL + height), slice(column * CELL, column * CELL + width))
@@ -80,16 +100,120 @@ def informative_regions(image: Tensor, valid: Tensor | None, side: int, count: i
         merit[max(row - apart, 0) : row + apart, max(column - aside, 0) : column + aside] = -1
     # A caption or a scale bar is sharp however blurred the scene is.
     crispness = torch.stack([_crispness(image[crop]) for crop in crops]).cpu()
-    usual = (crispness <= OVERLAY * crispness.quantile(0.5)).tolist()
+    usual = (crispness <= SPECTRUM.most_crispness * crispness.quantile(0.5)).tolist()
     crops = list(compress(crops, usual))[:count]
     return Regions(*(torch.stack([x[crop] for crop in crops]) for x in (image, weights)))
 
 
 def _crispness(crop: Tensor) -> Tensor:
-    """The strongest fine edges over the strongest coarse ones."""
+    """The strength of the strongest edges at a scale of 2 pixels, over that at 8 pixels."""
     fine, coarse = (
-        torch.linalg.vector_norm(differences(F.avg_pool2d(crop[None], n))[..., :-1, :-1], 4)
+        torch.linalg.vector_norm(gradient(F.avg_pool2d(crop[None], n))[..., :-1, :-1], 4)
         for n in (2, 8)
     )
     ratio: Tensor = fine / (coarse + 1e-9)
     return ratio
+
+
+class Spectrum:
+    """The mean periodogram of the regions. It lives on the host, where the small fits are quick."""
+
+    def __init__(self, regions: Regions) -> None:
+        self.shape, self.count = regions.shape, len(regions.pixels)
+        # Differences have a nearly flat spectrum, so little of it leaks through a light taper.
+        down, across = gradient(regions.pixels).cpu().numpy()
+        slopes = np.concatenate([down[:, :-1, 1:], across[:, 1:, :-1]])
+        rows, columns = map(_cubics, slopes.shape[1:])
+        slopes -= rows @ (rows.T @ slopes @ columns) @ columns.T  # uneven light is no blur
+        taper = np.outer(*map(_tukey, slopes.shape[1:])).astype(np.float32)
+        both = 2 * mean_power(((slope, taper) for slope in slopes), self.shape)
+        self.power = (both / laplacian_power(self.shape).clip(1e-6) + 1e-12).astype(np.float32)
+        energy = torch.from_numpy(slopes).square().unflatten(0, (2, -1)).sum(0)
+        energy = F.avg_pool2d(energy, min(BLOCK, *energy.shape[1:])) + 1e-12
+        self.occupancy = float(energy.mean().square() / energy.square().mean())
+        """The share of the area over which the differences are spread."""
+        axes = fft.fftfreq(self.shape[0]), fft.rfftfreq(self.shape[1])
+        self.down, self.across = np.array(np.meshgrid(*axes, indexing="ij"), np.float32)
+        self.frequency = np.hypot(self.down, self.across)
+        self.lowest = (LOWEST_RING - 0.5) / min(self.shape)
+
+    def noise_floor(self) -> float:
+        """The deviation of white noise that has the power of the quietest part of the spectrum."""
+        cells = F.adaptive_avg_pool2d(torch.from_numpy(self.power)[None], (8, 4))
+        return float(cells.flatten().quantile(0.1).sqrt())
+
+    def roundness(self) -> float:
+        """How evenly the differences spread over directions: 0 for stripes, 1 at most."""
+        frequencies = np.stack([self.down.ravel(), self.across.ravel()])
+        least, most = np.linalg.eigvalsh(frequencies * self.power.ravel() @ frequencies.T)
+        return float(least / most)
+
+    @cached_property
+    def rings(self) -> Array:
+        """The frequency, the mean power and the number of samples of each ring, as three rows."""
+        band = (self.frequency > self.lowest) & (self.frequency < HIGHEST_FREQUENCY)
+        frequency, power = self.frequency[band], self.power[band]
+        labels = np.rint(frequency * min(self.shape)).astype(int).clip(LOWEST_RING)
+        # Straight edges and patterns put streaks across a ring, which a lens does not.
+        typical = np.exp(np.bincount(labels, np.log(power)) / np.bincount(labels).clip(1))
+        power = np.minimum(power, SPECTRUM.streak * typical[labels])
+        counts, frequency, power = bin_means(labels, frequency, power)
+        return np.array([frequency, power, counts * self.count], np.float32)
+
+    def neg_log_likelihood(self, kernel: Tensor, noise: float) -> float:
+        """The mean loss of the spectrum under `kernel`, less that of a perfect model.
+
+        The scene may have any smooth radial profile and any smooth preference for directions, so
+        a kernel earns credit only for the ripples and streaks that scenes do not have.
+        """
+        band, basis = self._scene_basis
+        power, transfer = self.power[band], self._transfer(kernel.cpu().numpy())[band]
+        # An estimated kernel has its ripples in place before their depth is right, so fit that.
+        basis = np.vstack([basis, np.log(transfer) / 4])
+        weighted = basis * transfer
+        normal = weighted @ basis.T + 0.01 * np.eye(len(basis))
+        scene = np.linalg.solve(normal, weighted @ np.log(power / transfer))
+        start, dof = np.append(scene, 2 * np.log(noise)), SPECTRUM.dof
+        _, ratio = fit_spectrum(
+            power, transfer, basis, start, dof=dof, steps=30, tolerance=1e-4 * len(power)
+        )
+        return float(whittle_loss(ratio, dof).mean()) - _perfect_loss(self.count, dof)
+
+    @cached_property
+    def _scene_basis(self) -> tuple[Array, Array]:
+        """The fitted band, and on it radial tents, angular waves and a ridge along each axis."""
+        band = self.frequency > max(self.lowest, 0.015)
+        radial, angle = np.log(self.frequency[band]), np.arctan2(self.down, self.across)[band]
+        radial = (radial - radial.min()) * (SPECTRUM.knots - 1) / np.ptp(radial)
+        tents = [(1 - abs(radial - knot)).clip(0) for knot in range(SPECTRUM.knots)]
+        waves = [wave(order * angle) for order in (2, 4, 6, 8) for wave in (np.cos, np.sin)]
+        axes = zip((self.down, self.across), self.shape, strict=True)
+        ridges = [np.exp(-np.square(f[band] * n / 1.5).clip(max=20)) for f, n in axes]
+        return band, np.array(tents + waves + ridges)
+
+    def _transfer(self, kernel: Array) -> Array:
+        """``|H|^2``, with its zeros filled in as far as an estimated kernel misplaces them."""
+        gain = np.abs(fft.rfft2(kernel, self.shape)) ** 2
+        near = np.outer(
+            *(np.exp(-((fft.fftfreq(n) * n) ** 2).clip(max=160) / 8) for n in self.shape)
+        )
+        smooth = fft.rfft2(fft.irfft2(gain, self.shape) * near.astype(np.float32)).real
+        return np.asarray(gain + SPECTRUM.kernel_error * smooth.clip(0, gain.mean()) + 1e-6)
+
+
+@cache
+def _perfect_loss(count: int, dof: float) -> float:
+    """The loss of a perfect model. The mean of `count` periodograms has a gamma distribution."""
+    ratio = gammaincinv(count, (np.arange(4096) + 0.5) / 4096) / count
+    return float(whittle_loss(np.outer(np.linspace(1, 1.5, 26), ratio), dof).mean(1).min())
+
+
+def _cubics(size: int) -> Array:
+    """Orthonormal columns that span the cubic polynomials."""
+    return np.asarray(np.linalg.qr(np.vander(np.linspace(-1, 1, size), 4))[0], np.float32)
+
+
+def _tukey(length: int) -> Array:
+    """A Tukey window. Importing SciPy's would add most of a second to every start."""
+    inwards = 0.5 - np.abs(np.linspace(-0.5, 0.5, length))
+    return np.asarray(np.sin(np.pi / 2 * np.minimum(8 * inwards, 1)) ** 2)
