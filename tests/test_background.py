@@ -11,9 +11,9 @@ from napari_delad.background.wavelet import lowest_band
 
 def field(side):
     rng, (y, x) = np.random.default_rng(0), np.indices((side, side)) / side
-    ground = 100 + 40 * x + 30 * np.exp(-((x - 0.4) ** 2 + (y - 0.6) ** 2) / 0.1)
+    background = 100 + 40 * x + 30 * np.exp(-((x - 0.4) ** 2 + (y - 0.6) ** 2) / 0.1)
     objects = ndimage.gaussian_filter(4000.0 * (rng.random(x.shape) < 6e-4), 3)
-    return ground, objects, rng.normal(0, 1, x.shape)
+    return background, objects, rng.normal(0, 1, x.shape)
 
 
 def test_the_lowest_band_is_that_of_pywavelets():
@@ -24,11 +24,12 @@ def test_the_lowest_band_is_that_of_pywavelets():
     np.testing.assert_allclose(lowest_band(plane, 3), expected, atol=1e-10)
 
 
-@pytest.mark.parametrize("side", [256, 1100])
-@pytest.mark.parametrize("sign", [1, -1])
-def test_the_ground_is_found_under_bright_and_dark_objects(side, sign):
-    ground, objects, noise = field(side)
-    assert rms(estimate_background(ground + sign * objects + noise), ground) < 1.5
+@pytest.mark.parametrize(
+    ("side", "sign", "most"), [(256, 1, 1.2), (256, -1, 1.31), (1100, 1, 0.82), (1100, -1, 0.9)]
+)
+def test_the_background_is_found_under_bright_and_dark_objects(side, sign, most):
+    background, objects, noise = field(side)
+    assert rms(estimate_background(background + sign * objects + noise), background) < most
 
 
 def test_it_scales_with_the_image_and_keeps_any_shape():
@@ -42,13 +43,13 @@ def test_it_scales_with_the_image_and_keeps_any_shape():
 
 def test_the_papers_recipe_stays_under_half_the_root_of_the_image():
     image = sum(field(256))
-    ground = estimate_background(image, "bright", paper=True)
-    assert np.all(ground / image.max() <= np.sqrt(image / image.max()) / 2 + 1e-6)
-    assert 0.2 < ground.mean() / image.mean() < 1
+    background = estimate_background(image, "bright", paper=True)
+    assert np.all(background / image.max() <= np.sqrt(image / image.max()) / 2 + 1e-6)
+    assert 0.2 < background.mean() / image.mean() < 1
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 2), (31, 45), (3, 40, 51)])
-def test_the_usual_level_is_the_median_and_leaves_the_frame_alone(shape):
+def test_the_median_level_is_the_median_and_leaves_the_frame_alone(shape):
     frame = np.random.default_rng(0).random(shape)
     frame.flags.writeable = False
     assert median_level(frame) == np.median(frame)
@@ -59,6 +60,6 @@ def test_a_flat_field_divides_out_vignetting():
     result = deconvolve(
         flat + noise, bell((5, 5), 1), background="flat-field", flat_pixels=flat / 9
     )
-    assert rms(result.image, np.median(flat)) < 0.5
+    assert rms(result.image, np.median(flat)) < 0.067
     with pytest.raises(InputError, match="flat field has shape"):
         deconvolve(flat, bell((5, 5), 1), background="flat-field", flat_pixels=flat[1:])

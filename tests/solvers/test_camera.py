@@ -11,10 +11,10 @@ from napari_delad.psf.measure import measure_core
 PSF = bell((11, 11), 1.5)
 
 
-def photons(shape=(256, 256), ground=0.0):
+def photons(shape=(256, 256), background=0.0):
     rng = np.random.default_rng(0)
     spots = 3e4 * (rng.random(shape) < 4e-4)
-    return ndimage.gaussian_filter(spots, 3) + ground
+    return ndimage.gaussian_filter(spots, 3) + background
 
 
 def exposed(light, gain=1.0, offset=100.0, read_noise=2.0):
@@ -37,8 +37,8 @@ def test_the_offset_is_found_under_haze_that_leaves_nothing_dark():
     assert camera.offset == pytest.approx(500, abs=25)
 
 
-def test_an_even_ground_counts_as_offset():
-    camera = measure_camera([exposed(photons(ground=50))], PSF, 0, None)
+def test_an_even_background_counts_as_offset():
+    camera = measure_camera([exposed(photons(background=50))], PSF, 0, None)
     assert camera.offset == pytest.approx(150, abs=4)
 
 

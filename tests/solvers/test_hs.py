@@ -47,9 +47,11 @@ def steps(image, valid=None, start=None, **settings):
     return list(estimate_kernel(observed, valid, 2e-4, HsSettings(**settings), start))
 
 
-def share_of_gain(scene, psf, image, **settings):
+def check_blind_gain(scene, psf, image, floor):
+    """The gain reaches `floor` dB, and 60% of that with the true PSF."""
     known = gain_db(deconvolve(image, psf, method="fast", refinement=0).image, image, scene)
-    return gain_db(deconvolve(image, method="hs", **settings).image, image, scene) / known
+    found = gain_db(deconvolve(image, method="hs").image, image, scene)
+    assert found > max(floor, 0.6 * known)
 
 
 def likeness(found, true):
@@ -67,7 +69,7 @@ def shaken():
 def test_a_shake_is_found_with_its_extent_and_the_right_way_round(shaken):
     last = steps(shaken)[-1]
     assert last.blur_found
-    assert likeness(last.kernel, hook()) > 0.9
+    assert likeness(last.kernel, hook()) > 0.93
     assert len(last.kernel) <= 19
 
 
@@ -85,34 +87,34 @@ def test_every_step_shows_a_centred_kernel(shaken):
 
 def test_the_published_formula_finds_a_shake(shaken):
     last = steps(shaken, psf_size=13, formula="paper")[-1]
-    assert likeness(last.kernel, hook()) > 0.7
+    assert likeness(last.kernel, hook()) > 0.76
 
 
 def test_unobserved_pixels_do_not_mislead(shaken):
     valid = np.ones(SHAPE, bool)
     valid[40:60, 50:90] = False
     last = steps(np.where(valid, shaken, 100), torch.tensor(valid), psf_size=13)[-1]
-    assert likeness(last.kernel, hook()) > 0.9
+    assert likeness(last.kernel, hook()) > 0.93
 
 
 def test_brightness_contrast_and_polarity_do_not_matter(shaken):
     plain, changed = (deconvolve(x, method="hs", psf_size=13) for x in (shaken, 900 - shaken / 50))
-    assert likeness(plain.psf, changed.psf) > 0.98
+    assert likeness(plain.psf, changed.psf) > 0.999
 
 
 @pytest.mark.parametrize(
-    ("scene", "psf"),
+    ("scene", "psf", "floor"),
     [
-        (spots(), bell((17, 17), 2)),
-        (spots(), unit(1.0 * (RADIUS <= 4))),
-        (255 - blocks(SHAPE), unit((5.5 - RADIUS).clip(0, 1))),
-        (255 - blocks(SHAPE), unit(np.sqrt((144 - RADIUS**2).clip(0)) / RADIUS.clip(0.3))),
+        (spots(), bell((17, 17), 2), 0.9),
+        (spots(), unit(1.0 * (RADIUS <= 4)), 3.9),
+        (255 - blocks(SHAPE), unit((5.5 - RADIUS).clip(0, 1)), 6.4),
+        (255 - blocks(SHAPE), unit(np.sqrt((144 - RADIUS**2).clip(0)) / RADIUS.clip(0.3)), 10.4),
     ],
     ids=["gaussian spots", "defocused spots", "defocused blocks", "halo"],
 )
-def test_optical_blurs_give_most_of_the_known_gain(scene, psf):
+def test_optical_blurs_give_most_of_the_known_gain(scene, psf, floor):
     image = blurred(scene, psf, noise=0.01 * np.ptp(scene))
-    assert share_of_gain(scene, psf, image) > 0.6
+    check_blind_gain(scene, psf, image, floor)
 
 
 def test_a_start_of_the_wrong_width_is_refined():
@@ -121,12 +123,12 @@ def test_a_start_of_the_wrong_width_is_refined():
 
     start = torch.tensor(ring(5), dtype=torch.float32)
     last = steps(blurred(blocks(SHAPE), ring(4), noise=2), start=start)[-1]
-    assert likeness(ring(5), ring(4)) < 0.85 < 0.95 < likeness(last.kernel, ring(4))
+    assert likeness(ring(5), ring(4)) < 0.85 < 0.98 < likeness(last.kernel, ring(4))
 
 
 def test_a_start_with_no_light_inside_the_bound_is_ignored(shaken):
     hollow = torch.tensor(unit(1.0 * (RADIUS > 11)), dtype=torch.float32)
-    assert likeness(steps(shaken, start=hollow, psf_size=13)[-1].kernel, hook()) > 0.9
+    assert likeness(steps(shaken, start=hollow, psf_size=13)[-1].kernel, hook()) > 0.93
 
 
 def test_psf_size_bounds_an_optical_kernel():
@@ -168,20 +170,20 @@ def soft_objects(profile):
 
 @pytest.mark.parametrize("photons", [50, 1000])
 @pytest.mark.parametrize(
-    "profile",
+    ("profile", "floors"),
     [
-        lambda r: np.sqrt((1 - r**2).clip(0)),
-        lambda r: (1 - r**2).clip(0),
-        lambda r: np.exp(-2 * r**2),
+        (lambda r: np.sqrt((1 - r**2).clip(0)), {50: 8.7, 1000: 1.4}),
+        (lambda r: (1 - r**2).clip(0), {50: 10.8, 1000: 4.5}),
+        (lambda r: np.exp(-2 * r**2), {50: 12.9, 1000: 6.6}),
     ],
     ids=["spheres", "paraboloids", "gaussians"],
 )
-def test_soft_objects_in_focus_are_not_taken_for_blur(profile, photons):
+def test_soft_objects_in_focus_are_not_taken_for_blur(profile, floors, photons):
     scene = photons * soft_objects(profile)
     image = photographed(ndimage.gaussian_filter(scene, 0.7))
     result = deconvolve(image)
     assert len(result.psf) <= 7
-    assert gain_db(result.image, image, scene + 100) > (3 if photons == 50 else -0.01)
+    assert gain_db(result.image, image, scene + 100) > floors[photons]
 
 
 def test_a_dim_image_gets_a_mild_blur_and_loses_its_noise():
@@ -189,7 +191,7 @@ def test_a_dim_image_gets_a_mild_blur_and_loses_its_noise():
     image = photographed(ndimage.gaussian_filter(scene, 1))
     result = deconvolve(image)
     assert "mildest blur" in result.notes[0]
-    assert gain_db(result.image, image, scene + 100) > 7
+    assert gain_db(result.image, image, scene + 100) > 8.3
 
 
 def test_a_faint_object_survives_beside_a_bright_one():
@@ -197,17 +199,18 @@ def test_a_faint_object_survives_beside_a_bright_one():
     faint = 30 * np.exp(-((ROWS - 90) ** 2 + (COLUMNS - 100) ** 2) / 18)
     result = deconvolve(photographed(bright + faint))
     assert "mildest blur" in result.notes[0]
-    assert result.image[89:92, 99:102].mean() - 100 > 20
+    assert result.image[89:92, 99:102].mean() - 100 > 22.8
 
 
 def test_a_wide_gaussian_on_edges_is_not_taken_for_soft_spots():
     scene, psf = blocks(SHAPE), bell((21, 21), 3)
-    assert share_of_gain(scene, psf, blurred(scene, psf, noise=2)) > 0.6
+    check_blind_gain(scene, psf, blurred(scene, psf, noise=2), 3.3)
 
 
 def test_shake_on_a_brick_wall_gives_most_of_the_known_gain():
-    scene, psf = data.brick()[:256, :256].astype(float), arc()
-    assert share_of_gain(scene, psf, blurred(scene, psf, noise=2)) > 0.6
+    # At 256 px a side the evidence is so slight that rounding decides whether the shake is found.
+    scene, psf = data.brick()[:384, :384].astype(float), arc()
+    check_blind_gain(scene, psf, blurred(scene, psf, noise=2), 8.95)
 
 
 def test_a_sharp_pattern_is_not_copied_into_the_kernel():
@@ -221,7 +224,7 @@ def test_a_real_short_exposure_comes_closer_to_the_long_one():
         iio.imread(DATA / f"specimens/exposures/nucleus_{name}.png") for name in ("short", "long")
     )
     truth = np.polyval(np.polyfit(long.ravel() * 1.0, short.ravel(), 1), long)
-    assert gain_db(deconvolve(short).image, short, truth) > 10
+    assert gain_db(deconvolve(short).image, short, truth) > 11.9
 
 
 @needs_data

@@ -8,6 +8,7 @@ from simulated import bell, blocks, blurred
 
 from napari_delad.model.differences import gradient, gradient_adjoint
 from napari_delad.model.operators import Convolution, squared
+from napari_delad.psf.shapes import airy
 from napari_delad.solvers.blind.free_form import Posterior
 from napari_delad.solvers.blind.kernels import blur_width, centred, improved_kernel, trimmed
 from napari_delad.solvers.blind.regions import Regions, Spectrum, informative_regions
@@ -70,6 +71,13 @@ def test_a_lopsided_kernel_is_centred_and_keeps_its_mass(zoom):
 
 def test_width_of_a_gaussian_is_its_sigma():
     assert blur_width(tensor(bell((21, 21), 2.0))) == pytest.approx(2, rel=0.03)
+
+
+def test_the_airy_candidate_is_a_round_apertures_diffraction_pattern():
+    pupil = np.hypot(*np.mgrid[-256:256, -256:256]) < 1.2197 * 512 / (2 * 8)
+    expected = np.fft.fftshift(abs(np.fft.fft2(pupil)) ** 2)[232:281, 232:281]
+    found = airy(8)
+    np.testing.assert_allclose(found / found.max(), expected / expected.max(), atol=0.006)
 
 
 def test_noise_floor_is_the_noise_of_a_blurred_image():

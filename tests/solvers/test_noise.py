@@ -34,4 +34,4 @@ def test_noise_that_jpeg_has_smeared_is_not_taken_for_detail():
         packed, "JPEG", quality=85
     )
     image = np.asarray(Image.open(packed))
-    assert gain_db(deconvolve(image, psf, method="fast").image, image, SCENE) > 3
+    assert gain_db(deconvolve(image, psf, method="fast").image, image, SCENE) > 7.7

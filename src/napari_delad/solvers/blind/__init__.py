@@ -2,7 +2,8 @@
 
 `estimate_kernel` picks the `regions` of the image that show its blur and measures their spectrum.
 It fits the shapes of `optical` blurs, then searches for a `free_form` kernel, which `refine`
-sharpens. `verdict` decides which candidate to believe. docs/blind.md describes the whole.
+sharpens. `verdict` decides which candidate to believe. Each keeps the constants that were chosen
+by trial in a parameters dataclass. docs/blind.md describes the whole.
 """
 
 from collections.abc import Generator, Iterator

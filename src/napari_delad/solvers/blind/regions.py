@@ -128,7 +128,7 @@ class Spectrum:
         taper = np.outer(*map(_tukey, slopes.shape[1:])).astype(np.float32)
         both = 2 * mean_power(((slope, taper) for slope in slopes), self.shape)
         self.power = (both / laplacian_power(self.shape).clip(1e-6) + 1e-12).astype(np.float32)
-        energy = torch.from_numpy(slopes).square().unflatten(0, (2, -1)).sum(0)
+        energy = torch.from_numpy(np.square(slopes[: self.count]) + np.square(slopes[self.count :]))
         energy = F.avg_pool2d(energy, min(BLOCK, *energy.shape[1:])) + 1e-12
         self.occupancy = float(energy.mean().square() / energy.square().mean())
         """The share of the area over which the differences are spread."""
