@@ -1,4 +1,4 @@
-"""Task the real docks. It needs a display: on a server, use xvfb-run."""
+"""Operate the real docks. It needs a display: on a server, use xvfb-run."""
 
 from collections.abc import Callable
 from time import perf_counter
@@ -44,8 +44,8 @@ class User:
         return self._timed(runs.run, runs.runner)
 
     def fit(self, image: np.ndarray, settings: dict[str, Any]) -> float:
-        chooser = self._open("PSF", image, settings).psf
-        return self._timed(chooser.fit, chooser.runner)
+        panel = self._open("PSF", image, settings).psf
+        return self._timed(panel.fit, panel.runner)
 
     def distil(self, image: np.ndarray, settings: dict[str, Any]) -> float:
         dock = self._open("PSF", image, settings)

@@ -81,9 +81,8 @@ def write_layer(path: str, data: Any, attributes: dict[str, Any]) -> list[str]:
         header = replace(header, recipe=recipe_from_toml(metadata[layers.RECIPE]))
     axes = _axes(header, pixels.shape, attributes)
     steps, header = header.steps(), with_placement(header, axes, attributes)
-    if metadata.get(layers.SCALE) == tuple(
-        attributes["scale"]
-    ):  # a typed step beats the source's scale
+    # A pixel size that was typed for a run is preferred to the scale that its result inherited.
+    if metadata.get(layers.SCALE) == tuple(attributes["scale"]):
         header = header.with_steps(header.steps() | steps)
     # napari's dialog has already asked about overwriting.
     write_image(pixels, path, header, overwrite=True)
@@ -160,7 +159,7 @@ def _file_header(layer: Image) -> Header | None:
 
 
 def header_of_part(header: Header, name: str, shape: Shape, scale: Sequence[float]) -> Header:
-    """Return the header of a layer that was split off, or projected from, the header's own.
+    """Return the header of a layer that napari made by splitting or projecting another.
 
     napari copies the metadata, takes away an axis, and ends each part's name in "layer 0",
     "layer 1" and so on. That number is all that tells which channel a part is.
@@ -235,7 +234,7 @@ def attach_header(viewer: Viewer, layer: Image) -> None:
         and tuple(dims.order) == tuple(range(dims.ndim))
         and dims.ndim >= layer.ndim
     ):
-        # In 3D napari shows the last three of these.
+        # In 3D napari shows the last three axes, so Z has to be among them.
         depth = dims.ndim - layer.ndim + axes.index("Z")
         others = [axis for axis in dims.order[:-2] if axis != depth]
         dims.order = (*others, depth, *dims.order[-2:])

@@ -51,7 +51,7 @@ def button(text: str, tooltip: str, action: Callable[[], object]) -> PushButton:
 
 
 def collapsible(title: str, tooltip: str, content: Widget) -> Container[Any]:
-    """A section that starts closed."""
+    """Return a section that starts closed. Unlike superqt's, it is legible on a dark theme."""
 
     def toggle() -> None:
         opening = content.native.isHidden()

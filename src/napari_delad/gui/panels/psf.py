@@ -70,7 +70,7 @@ class PsfPanel:
                 from napari_delad.pipeline.fitting import missing_width
                 from napari_delad.pipeline.scene import Scene
 
-                recipe = inputs.recipe().changed(**unset)  # a sample states its own
+                recipe = inputs.recipe().changed(**unset)  # a sample's metadata gives a width
                 yield missing_width(Scene(inputs.data, recipe), recipe)
 
             self._dock.message.info("Fitting the PSF…")
