@@ -1,4 +1,4 @@
-"""What is slow to make, kept from one frame, tile or file to the next."""
+"""A cache for what is slow to make, from one frame, tile or file to the next."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast

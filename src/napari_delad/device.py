@@ -1,4 +1,4 @@
-"""Where the engines compute."""
+"""The device on which the solvers compute, and its memory."""
 
 from pathlib import Path
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from napari_delad.solvers.loss import Bounds, Dissimilarity, Hessian, Loss, Sparsity
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft, ndimage
 from skimage.metrics import structural_similarity
@@ -15,7 +16,6 @@ from napari_delad.settings.recipe import Recipe
 from napari_delad.solvers import patches
 from napari_delad.solvers.delad import paper as stencil
 from napari_delad.solvers.delad.paper import Network
-from napari_delad.solvers.loss import Bounds, Dissimilarity, Hessian, Loss, Sparsity
 
 WANG = {"data_range": 1, "gaussian_weights": True, "use_sample_covariance": False, "full": True}
 

@@ -1,4 +1,4 @@
-"""First and second differences on a periodic grid: the filters F that the priors act on."""
+"""Finite differences on a periodic grid: the filters F that the priors act on."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -67,6 +67,42 @@ class Differences:
         return views
 
 
+class Laplacian:
+    """Minus the Laplacian, with a weight for each axis, scaled to a largest eigenvalue of 1.
+
+    It is tied to two arrays, since making their views takes as long as a small frame's sums.
+    """
+
+    def __init__(self, x: Tensor, out: Tensor, axis_weights: Sequence[float]) -> None:
+        self._x, self._out, self._neighbours = x, out, []
+        for axis, weight in enumerate(axis_weights):
+            to, of, side = out.movedim(axis, 0), x.movedim(axis, 0), -weight / 4 / sum(axis_weights)
+            views = (to[1:], of[:-1]), (to[:-1], of[1:]), (to[0], of[-1]), (to[-1], of[0])
+            self._neighbours += [(*pair, side) for pair in views]
+
+    def __call__(self, factor: float = 1, add: bool = False) -> Tensor:
+        """Set `out` to ``factor L x``, or `add` that to it, and return it."""
+        if add:
+            self._out.add_(self._x, alpha=factor / 2)
+        else:
+            torch.mul(self._x, factor / 2, out=self._out)
+        for target, source, side in self._neighbours:
+            target.add_(source, alpha=factor * side)
+        return self._out
+
+
+def neighbourhood_sum(x: Tensor, spare: Tensor) -> Tensor:
+    """Sum over 3 pixels a side. The result is in `x` or in `spare`, and the other is spoiled."""
+    for axis in range(x.ndim):
+        rows, out = x.movedim(axis, 0), spare.movedim(axis, 0)
+        torch.add(rows[:-1], rows[1:], out=out[:-1])
+        torch.add(rows[-1], rows[0], out=out[-1])
+        out[1:].add_(rows[:-1])
+        out[0].add_(rows[-1])
+        x, spare = spare, x
+    return x
+
+
 def gradient(x: Tensor, ndim: int = 2) -> Tensor:
     """First differences along the last `ndim` axes of `x`, stacked on a new first axis."""
     out = x.new_empty(ndim, *x.shape)
@@ -97,6 +133,32 @@ def power(grid: Sequence[int], scales: Sequence[float], like: Tensor) -> Tensor:
         if scale:
             total = total + scale * reduce(torch.mul, (along[axis] for axis in axes))
     return total
+
+
+def seam_correction(scene: Tensor, weights: Sequence[float]) -> Tensor:
+    """The part of ``sum weight F'F scene`` that comes from first differences across the ends.
+
+    This spoils `scene`.
+    """
+    jumps = [w * (scene.select(axis, -1) - scene.select(axis, 0)) for axis, w in enumerate(weights)]
+    scene.zero_()
+    for axis, jump in enumerate(jumps):
+        scene.select(axis, -1).add_(jump)
+        scene.select(axis, 0).sub_(jump)
+    return scene
+
+
+def smooth_part(scene: Tensor) -> Tensor:
+    """The smoothest array that jumps across the grid's ends as `scene` does (Moisan 2011).
+
+    This spoils `scene`.
+    """
+    ones = [1] * scene.ndim
+    spectrum = torch.fft.rfftn(seam_correction(scene, ones))
+    spectrum /= power(scene.shape, ones, scene).clamp_(min=1e-9)
+    spectrum[(0,) * scene.ndim] = 0
+    smooth: Tensor = torch.fft.irfftn(spectrum, scene.shape)
+    return smooth
 
 
 def _subtractions(x: Tensor, out: Tensor, axis: int, ahead: bool) -> list[tuple[Tensor, ...]]:

@@ -1,11 +1,15 @@
-"""The blur operator, in any number of dimensions. It owns padding and centring.
+"""The blur H in ``y = H x + noise``, for planes and volumes.
 
-A blur applied a slab at a time, so that it needs one spare array and works in the cache.
+The scene x covers a periodic grid so large that no light wraps into the frame. Only the `window`
+in the middle of the grid is observed.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cache, cached_property, partial
 from itertools import count, zip_longest
 from math import prod
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -13,18 +17,26 @@ from torch import Tensor
 from napari_delad.cache import Cache
 
 SLACK = 4  # pixels in which the two ends of the periodic grid can meet unobserved
-TAIL_LIGHT = 0.002
+TAIL_LIGHT = 0.002  # the share of a PSF's light that may wrap around a tight grid
 LEAST_HALO_MARGIN = 24
 COMPACT = 32  # the side up to which a PSF has no halo
 LAYER_MARGIN = 36  # keeps the ends of the grid, where trained layers see zeros, off the frame
 ALIGNMENT = 8  # of tiles and tight windows, so that coarser grids fall alike on all of them
+EDGE = 18  # pixels in which the slope at an edge is measured
+CONJUGATE_GRADIENT_STEPS = 6
+SLAB_ELEMENTS = {2: 2**20, 3: 2**19}  # a volume has less memory to spare
+MOST_SLABS = 32
+FEWEST_OUTER_PLANES = 12
+
+Solution = tuple[Tensor, Callable[[], Tensor]]
+"""x, and a function that returns H x."""
 
 
-class Convolution:
-    """Convolution with a PSF on a periodic grid so large that no light wraps into the frame.
+class Grid:
+    """The periodic grid around a frame of `shape`, its FFT, and ways to fill its margin.
 
-    The unknown scene covers the whole grid; only `window`, in its middle, is observed. A `tight`
-    grid lets a little of a volume's haze wrap, for the unobserved part of the scene to absorb.
+    A `tight` grid lets a little of a volume's haze wrap, for the unobserved part of the scene to
+    absorb. `spare` adds pixels to each axis. An `aligned` window starts where tiles may start.
     """
 
     def __init__(
@@ -35,7 +47,6 @@ class Convolution:
         spare: Sequence[int] = (),
         aligned: bool = False,
     ) -> None:
-        """`spare` adds pixels to the axes of the grid. An `aligned` window starts as tiles do."""
         margins, self.aligned = padding(psf, tight, aligned), aligned
         sizes = zip_longest(shape, margins, spare, fillvalue=0)
         self.grid = tuple(_fast_length(sum(parts)) for parts in sizes)
@@ -45,9 +56,7 @@ class Convolution:
         self.window = tuple(slice(at, at + n) for at, n in zip(starts, shape, strict=True))
         self._fades = [2 + k // 4 for k in psf.shape]
         self.dims = tuple(range(-len(shape), 0))
-        self.psf, self.otf = psf, self.transfer(psf)
-        self.kept = Cache()
-        """For what an engine derives from this blur, and can use again on the next frame."""
+        self.psf = psf
 
     def transfer(self, kernel: Tensor) -> Tensor:
         """The spectrum on the grid of a kernel whose origin is index ``n // 2``."""
@@ -70,12 +79,6 @@ class Convolution:
 
     def filtered(self, x: Tensor, transfer: Tensor) -> Tensor:
         return self.ifft(self.fft(x).mul_(transfer))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.filtered(x, self.otf)
-
-    def adjoint(self, x: Tensor) -> Tensor:
-        return self.filtered(x, self.otf.conj())
 
     def padded(self, frame: Tensor) -> Tensor:
         """Put `frame` in the window, with zeros around it."""
@@ -127,8 +130,216 @@ class Convolution:
         return x
 
 
+class Operator(Grid, ABC):
+    """A linear blur. A subclass needs only `forward` and `adjoint`, and every solver takes it.
+
+    `psf` is its mean PSF, which sizes the grid and preconditions the solves. The other methods are
+    built on those two, and a subclass overrides the ones that it can do faster.
+    """
+
+    @abstractmethod
+    def forward(self, x: Tensor) -> Tensor:
+        """H x, as a new array on the grid."""
+
+    @abstractmethod
+    def adjoint(self, y: Tensor) -> Tensor:
+        """H' y, as a new array on the grid."""
+
+    def normal(self, x: Tensor) -> Tensor:
+        """H' H x."""
+        return self.adjoint(self.forward(x))
+
+    @cached_property
+    def otf(self) -> Tensor:
+        """The spectrum of `psf`. It is for operators, and for estimating a PSF."""
+        return self.transfer(self.psf)
+
+    @cached_property
+    def normal_diagonal(self) -> Tensor:
+        """H' H as one factor for each frequency. It is approximate unless H is a convolution."""
+        return squared(self.otf)
+
+    @cached_property
+    def cache(self) -> Cache:
+        """Holds what a solver derives from this blur and can use again on the next frame."""
+        return Cache()
+
+    def least_squares(self, penalty: Tensor, weight: float = 1) -> Callable[..., Solution]:
+        """Return ``solve(y, b, start)`` for ``(weight H'H + penalty) x = weight H'y + b``.
+
+        `penalty` has one factor for each frequency, and b and `start` are optional. Here the solve
+        is a few steps of preconditioned conjugate gradients from `start`.
+        """
+        inverse = torch.add(penalty, self.normal_diagonal, alpha=weight).reciprocal_()
+
+        def product(x: Tensor) -> Tensor:
+            return self.filtered(x, penalty).add_(self.normal(x), alpha=weight)
+
+        def solve(y: Tensor, b: Tensor | float = 0, start: Tensor | None = None) -> Solution:
+            x = torch.zeros_like(y) if start is None else start.clone()
+            residual = self.adjoint(y).mul_(weight).add_(b).sub_(product(x))
+            direction, size = torch.zeros_like(x), x.new_ones(())
+            for _ in range(CONJUGATE_GRADIENT_STEPS):
+                z = self.filtered(residual, inverse)
+                before, size = size, dot(residual, z)
+                direction = z.addcmul_(direction, (size / before).nan_to_num_(0, 0, 0))
+                response = product(direction)
+                length = (size / dot(direction, response)).nan_to_num_(0, 0, 0)
+                x.addcmul_(direction, length)
+                residual.addcmul_(response, length, value=-1)
+            return x, cache(partial(self.forward, x))
+
+        return solve
+
+    def landweber(self, y: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+        """Return ``step(x, damping) = (H'H + damping)^-1 H'(y - H x)``, which spoils `damping`."""
+        y = y.clone()
+        return lambda x, damping: self.least_squares(damping)(y - self.forward(x))[0]
+
+    def across_planes(self, spectra: Tensor, wanted: slice, adjoint: bool) -> None:
+        """Apply H or H' in place to an array that is given as the real FFT of each of its planes.
+
+        Only the `wanted` planes need be written. In 2D, a plane is a row.
+        """
+        x = torch.fft.irfftn(spectra, self.grid[1:], self.dims[1:])
+        x = self.adjoint(x) if adjoint else self.forward(x)
+        spectra[wanted] = torch.fft.rfftn(x[wanted], dim=self.dims[1:])
+
+    def resized(self, shape: Sequence[int], spare: Sequence[int]) -> Self:
+        """The same blur for a part of a plane."""
+        return type(self)(self.psf, shape, spare=spare, aligned=self.aligned)
+
+    def continued(self, frame: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a scene that carries each edge of `frame` on with its slope, and data to match.
+
+        No edge then depends on the opposite one, so a tile starts as its whole frame would.
+        """
+        scene = self.held(frame)
+        for axis, part in enumerate(self.window):
+            rows, seen = scene.movedim(axis, -1), frame.movedim(axis, -1)
+            at, first, end = (
+                torch.arange(rows.shape[-1], device=scene.device),
+                part.start,
+                part.stop,
+            )
+            rows[..., :first] += _slope(seen[..., :EDGE]) * (at[:first] - first)
+            rows[..., end:] += _slope(seen[..., -EDGE:]) * (at[end:] + 1 - end)
+        blurred = self.forward(scene)
+        return scene, blurred.add_(self.faded(frame - blurred[self.window]))
+
+
+class Convolution(Operator):
+    """One PSF everywhere. The FFT makes it diagonal, so its solves are direct."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.filtered(x, self.otf)
+
+    def adjoint(self, y: Tensor) -> Tensor:
+        return self.filtered(y, self.otf.conj())
+
+    def normal(self, x: Tensor) -> Tensor:
+        return self.filtered(x, self.normal_diagonal)
+
+    def least_squares(self, penalty: Tensor, weight: float = 1) -> Callable[..., Solution]:
+        inverse = torch.add(self.normal_diagonal, penalty, alpha=1 / weight).reciprocal_()
+
+        def solve(y: Tensor, b: Tensor | None = None, start: Tensor | None = None) -> Solution:
+            spectrum = self.fft(y).mul_(self.otf.conj())
+            if b is not None:
+                spectrum.add_(self.fft(b), alpha=1 / weight)
+            return self.ifft(spectrum.mul_(inverse)), cache(
+                lambda: self.ifft(spectrum.mul_(self.otf))
+            )
+
+        return solve
+
+    def landweber(self, y: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+        data = self.fft(y).mul_(self.otf.conj())
+
+        def step(x: Tensor, damping: Tensor) -> Tensor:
+            change = torch.addcmul(data, self.fft(x), self.normal_diagonal, value=-1)
+            torch.view_as_real(change).div_(damping.add_(self.normal_diagonal)[..., None])
+            return self.ifft(change)
+
+        return step
+
+    def across_planes(self, spectra: Tensor, wanted: slice, adjoint: bool) -> None:
+        filter_columns(spectra, wanted, self.otf, torch.conj if adjoint else lambda otf: otf)
+
+
+class Slabs:
+    """Applies an operator a few planes at a time, which needs only one spare array.
+
+    It acts on the `planes` of the grid. In a volume these end some way beyond the stack, since
+    light from further off is a haze that the outer planes can stand in for. In 2D, all rows count.
+    For H, `put` all `slabs`, call `forward`, and `get` the `seen_slabs`. For H', `put` the
+    `seen_slabs`, call `adjoint`, and `get` all `slabs`.
+    """
+
+    def __init__(self, blur: Operator) -> None:
+        self.operator, depth, observed = blur, blur.grid[0], blur.window[0]
+        outer = depth if len(blur.grid) == 2 else max(observed.start // 2, FEWEST_OUTER_PLANES)
+        first, last = max(observed.start - outer, 0), min(observed.stop + outer, depth)
+        first -= first % 4  # as for the window: coarser grids then fall alike on every tile
+        self.planes, self.shape = slice(first, last), (last - first, *blur.grid[1:])
+        self.window = (slice(observed.start - first, observed.stop - first), *blur.window[1:])
+
+        # An FFT across planes leaves that axis innermost, so the transfer is stored likewise.
+        blur.otf = blur.otf.movedim(0, -1).contiguous().movedim(-1, 0)
+        self._spectra = torch.empty_like(blur.otf, memory_format=torch.contiguous_format)
+        thickness = -(-depth // _slab_count(self._spectra))
+        self.slabs = _parts(slice(0, last - first), thickness)
+        self.seen_slabs = _parts(self.window[0], thickness)
+
+    def scratch(self, shape: tuple[int, ...]) -> Tensor:
+        """An array no larger than the grid, in the memory that holds what was `put`."""
+        return torch.view_as_real(self._spectra).view(-1)[: prod(shape)].view(shape)
+
+    def put(self, slab: slice, x: Tensor) -> None:
+        self._spectra[self.planes][slab] = torch.fft.rfftn(x, dim=self.operator.dims[1:])
+
+    def get(self, slab: slice) -> Tensor:
+        spectra = self._spectra[self.planes][slab]
+        x: Tensor = torch.fft.irfftn(spectra, self.shape[1:], self.operator.dims[1:])
+        return x
+
+    def forward(self) -> None:
+        self.operator.across_planes(self._only(self.planes), self.operator.window[0], adjoint=False)
+
+    def adjoint(self) -> None:
+        self.operator.across_planes(self._only(self.operator.window[0]), self.planes, adjoint=True)
+
+    def wiener(self, x: Tensor, damping: float) -> None:
+        """Wiener-filter the whole grid `x` by the mean PSF, keeping its light. Then `get` slabs."""
+
+        def transfer(otf: Tensor) -> Tensor:
+            return otf.conj() * squared(otf).add_(damping).reciprocal_().mul_(1 + damping)
+
+        for slab in _parts(slice(0, len(x)), self.slabs[0].stop):
+            self._spectra[slab] = torch.fft.rfftn(x[slab], dim=self.operator.dims[1:])
+        filter_columns(self._spectra, self.planes, self.operator.otf, transfer)
+
+    def _only(self, given: slice) -> Tensor:
+        self._spectra[: given.start], self._spectra[given.stop :] = 0, 0
+        return self._spectra
+
+
+def filter_columns(
+    spectra: Tensor, wanted: slice, otf: Tensor, transfer: Callable[[Tensor], Tensor]
+) -> None:
+    """Filter `spectra` along the first axis by ``transfer(otf)``, a few columns at a time."""
+    chunks = (x.flatten(1).chunk(_slab_count(spectra), 1) for x in (spectra, otf))
+    for columns, part in zip(*chunks, strict=True):
+        filtered = torch.fft.fft(columns, dim=0).mul_(transfer(part))
+        columns[wanted] = torch.fft.ifft(filtered, dim=0)[wanted]
+
+
+def dot(a: Tensor, b: Tensor) -> Tensor:
+    return a.reshape(-1).dot(b.reshape(-1))
+
+
 def squared(spectrum: Tensor) -> Tensor:
-    """The squared size at each frequency."""
+    """The squared magnitude at each frequency."""
     return spectrum.real.square().addcmul_(spectrum.imag, spectrum.imag)
 
 
@@ -169,72 +380,16 @@ def _tight_margins(psf: Tensor) -> list[int]:
     return margins
 
 
-SLAB_ELEMENTS = {2: 2**20, 3: 2**19}  # a volume has less memory to spare
-MOST_SLABS = 32
-FEWEST_OUTER_PLANES = 12
+def _slope(edge: Tensor) -> Tensor:
+    """The rise along the last axis as far as all of `edge` shares it, as it does on a ramp."""
+    apart = max(edge.shape[-1] // 3, 1)
+    rises = edge[..., apart:] - edge[..., :-apart]
+    mean, power = rises.mean(), rises.square().mean()
+    return (mean / apart * (mean**2 / power) ** 2).nan_to_num_()
 
 
-class SlabBlur:
-    """Transforms each plane, then across planes, and skips the planes that are not needed.
-
-    It acts on `planes` of the blur's grid. In a volume these end some way beyond the stack, as
-    light from further off is a haze that the outer planes can stand in for. In 2D, all rows count.
-    To blur, `put` every slab, `observe`, and `get` the `seen_slabs`. For the adjoint, `put` those,
-    `spread`, and `get` every slab.
-    """
-
-    def __init__(self, blur: Convolution) -> None:
-        self._blur, depth, observed = blur, blur.grid[0], blur.window[0]
-        outer = depth if len(blur.grid) == 2 else max(observed.start // 2, FEWEST_OUTER_PLANES)
-        first, last = max(observed.start - outer, 0), min(observed.stop + outer, depth)
-        first -= first % 4  # as for the window: coarser grids then fall alike on every tile
-        self.planes, self.shape = slice(first, last), (last - first, *blur.grid[1:])
-        self.window = (slice(observed.start - first, observed.stop - first), *blur.window[1:])
-
-        # An FFT across planes leaves that axis innermost, so the transfer is stored likewise.
-        blur.otf = blur.otf.movedim(0, -1).contiguous().movedim(-1, 0)
-        self._spectrum = torch.empty_like(blur.otf, memory_format=torch.contiguous_format)
-        count = min(-(-prod(blur.grid) // SLAB_ELEMENTS[len(blur.grid)]), MOST_SLABS)
-        thickness = -(-depth // count)
-        self.slabs = _parts(slice(0, last - first), thickness)
-        self.seen_slabs = _parts(self.window[0], thickness)
-        self._columns = [x.flatten(1).chunk(count, 1) for x in (self._spectrum, blur.otf)]
-
-    def scratch(self, shape: tuple[int, ...]) -> Tensor:
-        """An array no larger than the grid, in the memory that holds what was `put`."""
-        return torch.view_as_real(self._spectrum).view(-1)[: prod(shape)].view(shape)
-
-    def put(self, slab: slice, x: Tensor) -> None:
-        self._spectrum[self.planes][slab] = torch.fft.rfftn(x, dim=self._blur.dims[1:])
-
-    def get(self, slab: slice) -> Tensor:
-        spectrum, dims = self._spectrum[self.planes][slab], self._blur.dims[1:]
-        x: Tensor = torch.fft.irfftn(spectrum, self.shape[1:], dims)
-        return x
-
-    def observe(self) -> None:
-        self._filter(self.planes, self._blur.window[0], lambda otf: otf)
-
-    def spread(self) -> None:
-        self._filter(self._blur.window[0], self.planes, torch.conj)
-
-    def sharpen(self, x: Tensor, damping: float) -> None:
-        """Wiener-filter `x`, the whole grid, and keep its light. Then `get` any slab."""
-
-        def wiener(otf: Tensor) -> Tensor:
-            passed = squared(otf).add_(damping)
-            return otf.conj() * passed.reciprocal_().mul_(1 + damping)
-
-        grid = slice(0, len(x))
-        for slab in _parts(grid, self.slabs[0].stop):
-            self._spectrum[slab] = torch.fft.rfftn(x[slab], dim=self._blur.dims[1:])
-        self._filter(grid, self.planes, wiener)
-
-    def _filter(self, given: slice, wanted: slice, transfer: Callable[[Tensor], Tensor]) -> None:
-        self._spectrum[: given.start], self._spectrum[given.stop :] = 0, 0
-        for columns, otf in zip(*self._columns, strict=True):
-            filtered = torch.fft.fft(columns, dim=0).mul_(transfer(otf))
-            columns[wanted] = torch.fft.ifft(filtered, dim=0)[wanted]
+def _slab_count(spectra: Tensor) -> int:
+    return min(-(-2 * spectra.numel() // SLAB_ELEMENTS[spectra.ndim]), MOST_SLABS)
 
 
 def _parts(span: slice, most: int) -> list[slice]:

@@ -19,7 +19,7 @@ from napari_delad.model.operators import Convolution
 from napari_delad.psf.build import build_psf
 from napari_delad.psf.sweep import halo_misfits
 from napari_delad.settings.recipe import Recipe
-from napari_delad.solvers.delad.trained import absorption_stages
+from napari_delad.solvers.delad import absorption_stages
 
 WORKING_RADIUS, LEAST_SIDE, MOST_SIDE = 20, 64, 640  # of a reduced frame
 FACTORS = np.geomspace(1 / 2.5, 2.5, 13)  # of the last radius, which a round tries

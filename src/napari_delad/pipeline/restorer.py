@@ -16,6 +16,7 @@ from napari_delad.device import (
 )
 from napari_delad.errors import InputError
 from napari_delad.image import Array, Box, StoredArray, box_shape, whole_box
+from napari_delad.model.data_terms import Observation
 from napari_delad.model.noise import Camera
 from napari_delad.model.operators import Convolution
 from napari_delad.pipeline.budget import Tiler
@@ -24,13 +25,14 @@ from napari_delad.pipeline.gauge import Measures, adapted
 from napari_delad.pipeline.stack import Index
 from napari_delad.pipeline.tiling import Tile
 from napari_delad.settings.recipe import Recipe
-from napari_delad.solvers.dark_level import Ramp, ground_under
 from napari_delad.solvers.methods import METHODS
-from napari_delad.solvers.problem import Iterate, Problem
+from napari_delad.solvers.postprocess import clip_rims, keep_unmeasured
+from napari_delad.solvers.problem import Iterate, Problem, Regularisation
+from napari_delad.solvers.richardson_lucy import Ramp, dark_level_under
 
-# A PSF is never exact at every depth. Barred outright from overshooting the ground, a solver pays
-# for that by erasing faint things near strong ones, such as antennae.
-GROUND_SLACK = 0.12
+# A PSF is never exact at every depth. Barred outright from overshooting the background, a solver
+# pays for that by erasing faint things near strong ones, such as antennae.
+OVERSHOOT = 0.12
 
 
 class Levels(NamedTuple):
@@ -39,7 +41,7 @@ class Levels(NamedTuple):
     measures: Measures
     floor: float
     ceiling: float
-    ground: float
+    empty_level: float
     dark: Ramp
 
 
@@ -111,15 +113,13 @@ class Restorer:
             yield Piece(tile.core, unchanged, lambda: pixels)
             return
         scale, problem = self._levels_of(frame).measures.scale, self._problem(frame, tile.outer)
-        window, lowest = problem.blur.window, problem.ground if self._recipe.empty_ground else -inf
         unmeasured = frame.unmeasured(tile.outer)
 
         def grey_levels(scene: torch.Tensor) -> Array:
-            """On an evened, empty ground, what overshoots it is a rim and goes."""
-            grey = scene[window][tile.inner].clamp(min=lowest).mul_(scale.span).add_(scale.origin)
-            levels = grey.cpu().numpy()
+            core = clip_rims(problem, scene[problem.blur.window][tile.inner])
+            levels = core.mul_(scale.span).add_(scale.origin).cpu().numpy()
             if unmeasured is not None:
-                np.copyto(levels, stack.tones(index, tile.core), where=unmeasured[tile.inner])
+                keep_unmeasured(levels, stack.tones(index, tile.core), unmeasured[tile.inner])
             return stack.unarranged(stack.coloured(levels, index, tile.core))
 
         def pixels_of(step: Iterate) -> Array:
@@ -159,19 +159,19 @@ class Restorer:
         recipe = self._recipe
         measures = adapted(self._measures, frame.gauge, self._psf, recipe)
         scale, camera = measures.scale, measures.camera
-        ground = scale.of(frame.ground) if recipe.sparsity else 0.0
+        empty_level = scale.of(frame.ground) if recipe.sparsity else 0.0
         floor, ceiling = -inf, inf
         if frame.survey.low >= 0 and scale.dark:
             ceiling = scale.of(0)
         elif frame.survey.low >= 0 and recipe.ground.background in ("none", "flat-field"):
             floor = scale.of(0)
         if self._recipe.empty_ground:
-            floor = ground - GROUND_SLACK
+            floor = empty_level - OVERSHOOT
         dark = Ramp(0 if camera is None else camera.offset)
         if recipe.method == "rl" and camera and (recipe.rl.camera_offset is None or scale.dark):
             samples = [torch.from_numpy(scale.scaled(patch.grey)) for patch in frame.samples]
-            dark = ground_under(samples, frame.shape, camera)
-        return Levels(measures, floor, ceiling, ground, dark)
+            dark = dark_level_under(samples, frame.shape, camera)
+        return Levels(measures, floor, ceiling, empty_level, dark)
 
     def _problem(self, frame: Frame, box: Box) -> Problem:
         device, shape = choose_device(self._recipe.device), box_shape(box)
@@ -183,18 +183,23 @@ class Restorer:
         measures, tight, spare = levels.measures, self.engine.tight, self.tiler.spare(shape)
         layout = (shape, tight, spare, self.engine.aligned)
         key = (StoredArray(self._psf), layout, device)
-        step, pixel = self._recipe.psf.z_step_um, self._recipe.psf.pixel_um
+        recipe, masks = self._recipe, (patch.missing, patch.saturated)
+        missing, saturated = (None if mask is None else on_device(mask) for mask in masks)
+        y = on_device(measures.scale.scaled(patch.grey))
+        step, pixel = recipe.psf.z_step_um, recipe.psf.pixel_um
         return Problem(
-            observed=on_device(measures.scale.scaled(patch.grey)),
-            missing=None if patch.missing is None else on_device(patch.missing),
-            saturated=None if patch.saturated is None else on_device(patch.saturated),
-            clipped_below=measures.scale.dark,
             blur=self._kept.get("blur", key, lambda: Convolution(on_device(self._psf), *layout)),
+            observation=Observation(y, missing, saturated, clipped_below=measures.scale.dark),
             statistics=measures.statistics,
+            camera=cast(Camera, measures.camera),
+            dark_level=levels.dark.on(box, device),
+            regularisation=Regularisation(
+                recipe.strength, recipe.sparsity, recipe.fast.exponent, recipe.delad.hessian
+            ),
             floor=levels.floor,
             ceiling=levels.ceiling,
-            ground=levels.ground,
+            empty_level=levels.empty_level,
+            even_background=recipe.empty_ground,
+            keep_flux=not recipe.sparsity or levels.empty_level <= levels.floor,
             z_ratio=step / pixel if step and pixel else 1,
-            camera=lambda: cast(Camera, measures.camera),
-            dark_level=partial(levels.dark.on, box, device),
         )

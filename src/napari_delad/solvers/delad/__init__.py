@@ -1,94 +1,154 @@
-"""The iterates of both schedules. Each goes on for as long as asked.
+"""DELAD from trained weights: the stages of the `network`, and then steps on the image itself."""
 
-DELAD: an unrolled Landweber network, from trained weights or as its paper has it.
-"""
-
-from collections.abc import Iterator
-from functools import cache, partial
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import count, islice
+from math import inf, sqrt
 
 import torch
 from torch import Tensor
+from torch.nn.functional import avg_pool2d
 
-from napari_delad.psf.measure import SHAKEN, lopsidedness
-from napari_delad.settings.recipe import Recipe
-from napari_delad.solvers.delad.paper import PaperSchedule
-from napari_delad.solvers.delad.trained import edof_stages, general_stages, suits_edof_network
-from napari_delad.solvers.descent import STEPS, Descent
-from napari_delad.solvers.empty import on_occupied_parts
-from napari_delad.solvers.problem import Iterate, Problem
+from napari_delad.model.data_terms import Observation
+from napari_delad.model.differences import power, smooth_part
+from napari_delad.model.operators import Operator
+from napari_delad.psf.measure import SHAKEN, is_halo, lopsidedness
+from napari_delad.solvers import descent
+from napari_delad.solvers.delad import network
+from napari_delad.solvers.delad.paper import PHASE
+from napari_delad.solvers.postprocess import clip_to_bounds, finish
+from napari_delad.solvers.problem import Iterate, Problem, on_occupied_parts
 
-STAGE_PHASE, PHASE = "Landweber stages", "DELAD"
+STAGE_PHASE = "Landweber stages"
 SHOWN_STAGES = 3  # the last is the result itself
 # One PSF describes no depth of a sweep well, so the data term must not undo what the layers did.
 EDOF_TETHER = 4.0
+FIRST_FILL_STEPS, LATER_FILL_STEPS = 9, 2
+FILL_RATE, FILL_MOMENTUM = 1.3, 0.5
 
 
-def restore(problem: Problem, recipe: Recipe) -> Iterator[Iterate]:
+def restore(problem: Problem, stages: int, steps: int | None = None) -> Iterator[Iterate]:
     """Yield iterates for as long as asked; the planned end is the first with a progress of 1."""
-    if recipe.delad.schedule == "paper":
-        return _as_published(problem, recipe)
-    edof = suits_edof_network(problem, recipe)
-    return on_occupied_parts(
-        partial(_from_trained_weights, recipe=recipe, edof=edof), problem, edof
-    )
+    # The EDOF network is for shadows on an evenly lit background, seen through a focus sweep.
+    lit = problem.even_background and problem.empty_level < problem.ceiling < inf
+    edof = lit and is_halo(problem.blur.psf.cpu().numpy())
+    steps = _helpful_steps(problem, edof) if steps is None else steps
+    iterates = partial(_iterates, wanted=stages, steps=steps, edof=edof)
+    return on_occupied_parts(iterates, problem) if edof else iterates(problem)
 
 
-def _from_trained_weights(problem: Problem, recipe: Recipe, edof: bool) -> Iterator[Iterate]:
-    """The stages, and then steps that fit the last stage's correction ``m`` to the image."""
-    settings, blur = recipe.delad, problem.blur
-    steps = _helpful_steps(problem, recipe, edof) if settings.steps is None else settings.steps
-    total, stages = settings.landweber_stages + steps / 2, list[Tensor]()
+def _iterates(problem: Problem, wanted: int, steps: int, edof: bool) -> Iterator[Iterate]:
+    window, total, stages = problem.blur.window, wanted + steps / 2, list[Tensor]()
 
     def shown() -> list[Tensor]:
-        return [stage.clamp(problem.floor, problem.ceiling) for stage in stages[:SHOWN_STAGES]]
+        return [clip_to_bounds(problem, stage.clone()) for stage in stages[:SHOWN_STAGES]]
 
     def latest() -> Tensor:
-        return stages[-1] if edof else problem.bounded(stages[-1].clone())
+        return stages[-1] if edof else finish(problem, stages[-1].clone())
+
+    def refined() -> Tensor:
+        return finish(problem, solver.x.clone())
 
     def change() -> float:
         """How far the last stage has moved the scene, in deviations of the noise."""
-        before = stages[-2][blur.window] if len(stages) > 1 else problem.observed
-        moved = torch.dist(stages[-1][blur.window], before) / before.numel() ** 0.5
+        before = stages[-2][window] if len(stages) > 1 else problem.observed
+        moved = torch.dist(stages[-1][window], before) / before.numel() ** 0.5
         return float(moved) / problem.statistics.noise
 
-    network = (edof_stages if edof else general_stages)(problem, recipe)
-    for done, stage in enumerate(islice(network, settings.landweber_stages), 1):
+    for done, stage in enumerate(islice((_edof if edof else _general)(problem), wanted), 1):
         stages.append(stage)
         stop_here = {"landweber_stages": done, "steps": 0} if done < total else {"steps": 0}
         yield Iterate(STAGE_PHASE, done / total, change, latest, shown, stop_here)
-    del network
-    descent = Descent(problem, recipe, stages[-1], EDOF_TETHER * edof)
+    solver = descent.solver_for(problem, stages[-1], tether=EDOF_TETHER * edof)
     for step in count(1):
-        descent.step()
+        solver.step()
         progress = min((len(stages) + step / 2) / total, 1)
-        yield Iterate(PHASE, progress, descent.loss, descent.estimate, shown, {"steps": step})
+        yield Iterate(PHASE, progress, solver.loss, refined, shown, {"steps": step})
 
 
-def _helpful_steps(problem: Problem, recipe: Recipe, edof: bool) -> int:
+def _helpful_steps(problem: Problem, edof: bool) -> int:
     """The layers were trained on periodic planes, and know nothing of the priors' settings."""
     if problem.observed.ndim == 2 and lopsidedness(problem.blur.psf.cpu().numpy()) > SHAKEN:
-        return 2 * STEPS
-    other_priors = recipe.delad.hessian != 1 or (recipe.sparsity > 0 and not edof)
-    return STEPS * (problem.observed.ndim == 3 or other_priors)
+        return 2 * descent.STEPS
+    settings = problem.regularisation
+    other_priors = settings.hessian != 1 or (settings.sparsity > 0 and not edof)
+    return descent.STEPS * (problem.observed.ndim == 3 or other_priors)
 
 
-def _as_published(problem: Problem, recipe: Recipe) -> Iterator[Iterate]:
-    schedule = PaperSchedule(problem, recipe)
-    steps = schedule.steps if recipe.delad.steps is None else recipe.delad.steps
+def _general(problem: Problem) -> Iterator[Tensor]:
+    """The stages of the general network. More strength is passed to it as more noise."""
+    blur, y, camera, measured = problem.blur, problem.observed, problem.camera, problem.statistics
+    scale = sqrt(problem.regularisation.strength)
+    statistics = replace(measured, noise=scale * measured.noise, misfit=scale * measured.misfit)
+    scene, data = blur.continued(y)
+    level = avg_pool2d(data.view(-1, 1, *blur.grid[-2:]), 2)
+    level = avg_pool2d(level, 3, 1, 1, count_include_pad=False)
+    variance = camera.relative_variance(level).clamp_(min=0.05).mul_(measured.noise**2)
+    guide = variance.add_(measured.misfit**2).div_(problem.variance).sqrt_()
+    inputs = network.Inputs(
+        start=smooth_part(scene)[None],
+        step=MaskedStep(blur, problem.observation, data),
+        passed=blur.normal_diagonal,
+        k2=power(blur.grid, problem.axis_weights, y),
+        noise_power=y.new_full((), problem.variance * (scale / measured.detail) ** 2),
+        detail=y.new_full((), measured.detail),
+        guide=guide.view(*blur.grid[:-2], *level.shape[2:]),
+        conditions=y.new_tensor([network.general_conditions(statistics, camera.core.norm)]),
+    )
+    return (x[0] for x in network.trained_network("general", y.device)(inputs))
 
-    def loss() -> float:
-        gradient()
-        return float(schedule.loss.value(output)) / problem.observed.numel()
 
-    for step in count():
-        output = schedule.network.forward()
-        gradient = cache(partial(schedule.loss.gradient, output))
-        progress = 1.0 if step >= steps else step / steps
-        if progress < 1:
-            gradient()  # the next step needs it anyway, so asking for the loss costs little
-        yield Iterate(PHASE, progress, loss, schedule.scene, schedule.stages, {"steps": step})
-        schedule.learn(gradient(), step)
+def _edof(problem: Problem) -> Iterator[Tensor]:
+    empty, light = problem.empty_level, problem.ceiling - problem.empty_level
+    scale = sqrt(problem.regularisation.strength) / light
+    bands = [scale * band for band in problem.statistics.bands]
+    stages = absorption_stages((problem.observed - empty).div_(light), problem.blur, bands)
+    return (x.mul_(light).add_(empty) for x in stages)
 
 
-__all__ = ["restore"]
+def absorption_stages(absorbed: Tensor, blur: Operator, bands: Sequence[float]) -> Iterator[Tensor]:
+    """Restore the share of the light that is `absorbed`, taking it to be mirrored at the edges."""
+    y = blur.mirrored(absorbed)
+
+    def spectra() -> tuple[Tensor, ...]:
+        k2 = power(blur.grid, (1, 1), y)
+        conditions = network.edof_conditions(bands, blur.psf.cpu().numpy())
+        return k2, network.edof_noise_power(bands, k2), y.new_tensor([conditions])
+
+    k2, noise_power, conditions = blur.cache.get("EDOF spectra", bands, spectra)
+    step, passed = blur.landweber(y), blur.normal_diagonal
+    guide, detail = avg_pool2d(y[None], 2), y.new_full((), network.OUTLINE_STEP)
+    inputs = network.Inputs(
+        y.zero_()[None], step, passed, k2, noise_power, detail, guide, conditions
+    )
+    return (x[0].clamp(0, 1) for x in network.trained_network("edof", y.device)(inputs))
+
+
+class MaskedStep:
+    """The Landweber step ``G (y - H x)`` when only part of the grid is observed.
+
+    The step ``G r`` minimises the damped misfit if the residual r on the unobserved pixels
+    minimises ``r' (1 - H G) r``. A few steps with momentum approach that, at first from a `guess`
+    at y on the whole grid. Unlike conjugate gradients, they act alike on a tile and on its frame.
+    """
+
+    def __init__(self, blur: Operator, observation: Observation, guess: Tensor) -> None:
+        self._blur, self._observation, self._free = blur, observation, 1 - observation.mask(blur)
+        self._guess: Tensor | None = guess
+
+    def __call__(self, x: Tensor, damping: Tensor) -> Tensor:
+        blur, observation, guess, self._guess = self._blur, self._observation, self._guess, None
+        blurred, damping = blur.forward(x[0]), damping[0]
+        if guess is None:
+            r = blur.padded(observation.excess(blurred[blur.window]).neg_())
+            if observation.saturated is not None:
+                self._free = 1 - observation.mask(blur, blurred[blur.window])
+        else:
+            r = guess.sub_(blurred)
+        rejected = (damping / (blur.normal_diagonal + damping)).to(r.dtype.to_complex())  # 1 - H G
+        v = torch.zeros_like(r)
+        for _ in range(LATER_FILL_STEPS if guess is None else FIRST_FILL_STEPS):
+            slope = blur.filtered(r, rejected)
+            r += v.mul_(FILL_MOMENTUM).addcmul_(slope, self._free, value=-FILL_RATE)
+        return blur.least_squares(damping)(r)[0][None]

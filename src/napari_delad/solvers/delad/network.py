@@ -1,14 +1,12 @@
 """The trained network: four preconditioned Landweber steps, each followed by a small layer.
 
-    z(k) = x(k-1) + G_k (y - H x(k-1))        G_k = conj(H) / (|H|^2 + N D_k)
+    z(k) = x(k-1) + G_k (y - H x(k-1))        G_k = (H'H + N D_k)^-1 H'
     x(k) = z(k) + C_k(z(k), z(k) - x(k-1), s_k)
 
 ``N`` is the power of the noise over that of the scene's detail, and ``D_k`` a polynomial in the
 frequency with learned coefficients. ``s_k`` is the deviation of the noise that ``G_k`` lets into
 ``z(k)``. The layer ``C_k`` works at half size and hands its features on to the next. For EDOF
 frames, ``s_k`` gives way to ``y`` itself, and each ``x(k)`` is kept within 0..1.
-
-What the trained layers are told about a frame, in training and in use alike.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -31,6 +29,8 @@ STAGES, CONDITIONS = 4, 6
 WIDTHS = {"general": 32, "edof": 24}
 POOL = 4  # it is also how far the last three convolutions reach
 BAND_PIXELS = 80_000
+OUTLINE_STEP = 0.1  # the detail of an EDOF scene, as a share of the light
+LEAST_EDOF_NOISE = 5e-4
 WEIGHTS = Path(__file__).with_name("weights")
 Kind = Literal["general", "edof"]
 Module = TypeVar("Module", bound=nn.Module)
@@ -45,7 +45,7 @@ class Inputs:
     step: Callable[[Tensor, Tensor], Tensor]
     """Returns ``G_k (y - H x)``, given x and ``N D_k``."""
     passed: Tensor
-    """``|H|^2`` on the frequencies of the real FFT."""
+    """The diagonal of H'H on the frequencies of the real FFT."""
     k2: Tensor
     """The symbol of the Laplacian on those frequencies."""
     noise_power: Tensor
@@ -174,10 +174,6 @@ def with_weights(build: Callable[[], Module], name: str) -> Module:
         state = {key: torch.tensor(stored[key], dtype=torch.float32) for key in stored}
     network.load_state_dict(state, assign=True)
     return network.requires_grad_(False)
-
-
-OUTLINE_STEP = 0.1  # the detail of an EDOF scene, as a share of the light
-LEAST_EDOF_NOISE = 5e-4
 
 
 def general_conditions(statistics: SpectrumStatistics, psf_norm: float) -> list[float]:

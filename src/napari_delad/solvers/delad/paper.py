@@ -1,35 +1,47 @@
-"""A one-channel 3x3 (or 3x3x3) layer as shifted adds, which beats conv2d several times on CPUs.
-
-The grid is treated as one long row, so a tap is a plain offset. Rows then run into each other at
-their ends, which lie outside the observed window.
-
-The network of Chobola et al., with its backward pass written out.
+"""DELAD as Chobola et al. published it: an untrained network, fitted to the one image.
 
     x(k) = sigmoid(C_k relu(x(k-1) + gamma H'(y - H x(k-1)) + m_k)),  k = 1, 2, 3
     x    = sigmoid(C_4 [x(1), x(2), x(3)])
 
-The unknowns are x(0), the three m and the four layers C, each with a bias.
-
-The published schedule: a random start, RMSprop, and fixed weights.
+RMSprop minimises ``1 - SSIM(H x, y) + psi1 Hessian(x) + psi2 sparsity(x)`` over x(0), the three m
+and the four layers C, from a random start. For speed, the backward pass is written out.
 """
 
-from collections.abc import Sequence
-from itertools import product
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+from itertools import count, product
 from math import prod
 
 import torch
 from torch import Tensor
 
-from napari_delad.model.operators import Convolution, squared
-from napari_delad.settings.recipe import Recipe
-from napari_delad.solvers.loss import Dissimilarity, Hessian, Loss, Penalty, Sparsity
-from napari_delad.solvers.problem import Problem
+from napari_delad.model.data_terms import SSIM
+from napari_delad.model.operators import Operator
+from napari_delad.model.priors import Hessian, Prior, Sparsity
+from napari_delad.solvers.descent import Objective
+from napari_delad.solvers.postprocess import clip_to_bounds, match_contrast
+from napari_delad.solvers.problem import Iterate, Problem
 
+PHASE = "DELAD"
+GAMMA, STAGES = 0.8, 3
+# The scene levels that the last sigmoid spans. The paper is silent on this; keeping the data off
+# its flat ends, and off zero where SSIM's luminance term is stiff, is worth about 2 dB.
+LOW, SPAN = -1.5, 3.0
+PIXELS_IN_THE_PAPER = 255**2  # its Hessian is a sum over these, beside a mean SSIM
+ROUNDING = 1e-6
+DECAY, MEMORY, EPSILON = 0.2, 0.99, 1e-8
 CACHED_PIXELS = 2**19  # on a CPU, all taps visit a block this large before the next is read
+
+sigmoid_backward = torch.ops.aten.sigmoid_backward.grad_input
+relu_backward = torch.ops.aten.threshold_backward.grad_input
 
 
 class Stencil:
-    """``out[i] += sum_t weights[t] x[i + offset_t]`` on two fixed buffers, and its gradients."""
+    """``out[i] += sum_t weights[t] x[i + offset_t]`` on two fixed buffers, and its gradients.
+
+    This one-channel 3x3 or 3x3x3 layer is several times as fast as conv2d on a CPU. It treats the
+    grid as one long row, so rows run into each other at their ends, outside the observed window.
+    """
 
     def __init__(self, x: Tensor, out: Tensor) -> None:
         size, shifts = x.numel(), offsets(x.shape)
@@ -70,20 +82,12 @@ def offsets(grid: Sequence[int]) -> list[int]:
     ]
 
 
-GAMMA = 0.8
-STAGES = 3
-
-sigmoid_backward = torch.ops.aten.sigmoid_backward.grad_input
-relu_backward = torch.ops.aten.threshold_backward.grad_input
-
-
 class Network:
     """Parameters, activations and gradients, all in buffers that are allocated once."""
 
-    def __init__(self, blur: Convolution, y: Tensor) -> None:
-        """`y` covers the blur's grid, which makes a Landweber step a single filtering."""
+    def __init__(self, blur: Operator, y: Tensor) -> None:
+        """`y` covers the blur's grid."""
         self.blur, taps = blur, 3**y.ndim
-        self._kept = (1 - GAMMA * squared(blur.otf)).to(blur.otf.dtype)
         self._pull = GAMMA * blur.adjoint(y)
 
         self.images = y.new_zeros(1 + STAGES, *y.shape)
@@ -109,7 +113,8 @@ class Network:
         x = self.images[0]
         self.output.copy_(self.layers[STAGES:, -1].sum())
         for k in range(STAGES):
-            torch.add(self._landweber(x), self.images[k + 1], out=self._rectified[k]).relu_()
+            z = torch.sub(x, self.blur.normal(x), alpha=GAMMA, out=self._rectified[k])
+            z.add_(self._pull).add_(self.images[k + 1]).relu_()
             x = self.stages[k].copy_(self.layers[k, -1])
             self._convolve[k].add(self._taps[k])
             x.sigmoid_()
@@ -130,8 +135,8 @@ class Network:
             correction_grad = self._image_grads[k + 1].zero_()
             self._convolve_back[k].add_transposed(self._taps[k])
             relu_backward(correction_grad, self._rectified[k], 0, grad_input=correction_grad)
-            earlier = self.blur.filtered(correction_grad, self._kept)
-            (grad if k else self._image_grads[0]).copy_(earlier)
+            earlier = grad if k else self._image_grads[0]
+            torch.sub(correction_grad, self.blur.normal(correction_grad), alpha=GAMMA, out=earlier)
 
     def start_at_random(self) -> None:
         """The paper's start: uniform images, and layers as torch initialises them."""
@@ -142,58 +147,46 @@ class Network:
         self.layers[:STAGES] /= fan_in**0.5
         self.layers[STAGES:] /= (STAGES * fan_in) ** 0.5
 
-    def _landweber(self, x: Tensor) -> Tensor:
-        return self.blur.filtered(x, self._kept).add_(self._pull)
 
+def restore(problem: Problem, steps: int | None = None) -> Iterator[Iterate]:
+    """Yield iterates for as long as asked; the planned end is the first with a progress of 1."""
+    blur, pixels, settings = problem.blur, problem.observed.numel(), problem.regularisation
+    # The paper has one schedule for its benchmarks, and one with sparsity for EDOF images.
+    epochs, first_rate, milestones, psi1 = (
+        (1000, 5e-3, [700], 3e-6) if settings.sparsity else (2000, 0.05, [1000, 1500], 1e-6)
+    )
+    steps = epochs if steps is None else steps
+    y = (blur.extended(problem.observed) - LOW) / SPAN
+    network = Network(blur, y)
+    network.start_at_random()
+    psi1 *= PIXELS_IN_THE_PAPER * settings.strength * settings.hessian
+    priors: list[Prior] = [Hessian(y, psi1, ROUNDING)]
+    if psi2 := 0.2 * settings.strength * settings.sparsity:
+        priors.append(Sparsity(y.new_full((), psi2), (problem.empty_level - LOW) / SPAN, ROUNDING))
+    objective = Objective(blur, SSIM(y, problem.observation.mask(blur), 0.01**2, 0.03**2), priors)
+    unknowns = [network.images, network.layers]
+    mean_squares = [torch.zeros_like(unknown) for unknown in unknowns]
 
-# The scene levels that the last sigmoid spans. The paper is silent on this; keeping the data off
-# its flat ends, and off zero where SSIM's luminance term is stiff, is worth about 2 dB.
-LOW, SPAN = -1.5, 3.0
-PIXELS_IN_THE_PAPER = 255**2  # its Hessian is a sum over these, beside a mean SSIM
-ROUNDING = 1e-6
-DECAY, MEMORY, EPSILON = 0.2, 0.99, 1e-8
+    def loss() -> float:
+        gradient()
+        return float(objective.value(network.output)) / pixels
 
+    def scene() -> Tensor:
+        return clip_to_bounds(problem, (network.output * SPAN).add_(LOW))
 
-class PaperSchedule:
-    def __init__(self, problem: Problem, recipe: Recipe) -> None:
-        # The paper has one schedule for its benchmarks, and one with sparsity for EDOF images.
-        self.steps, self._rate, self._milestones, psi1 = (
-            (1000, 5e-3, [700], 3e-6) if recipe.sparsity else (2000, 0.05, [1000, 1500], 1e-6)
-        )
-        self._problem, blur = problem, problem.blur
-        y = (blur.extended(problem.observed) - LOW) / SPAN
-        self.network = Network(blur, y)
-        self.network.start_at_random()
-        hessian = psi1 * PIXELS_IN_THE_PAPER * recipe.strength * recipe.delad.hessian
-        penalties: list[Penalty] = [Hessian(y, hessian, ROUNDING)]
-        if psi2 := 0.2 * recipe.strength * recipe.sparsity:
-            penalties.append(Sparsity(psi2, (problem.ground - LOW) / SPAN, ROUNDING))
-        observed = problem.weights()
-        if problem.saturated is not None:
-            observed[blur.window].masked_fill_(problem.saturated, 0)
-        self.loss = Loss(blur, Dissimilarity(blur, y, observed, 0.01**2, 0.03**2), penalties)
-        self._parameters = [self.network.images, self.network.layers]
-        self._mean_squares = [torch.zeros_like(p) for p in self._parameters]
+    def stages() -> list[Tensor]:
+        return [match_contrast(problem, stage) for stage in network.stages]
 
-    def learn(self, gradient: Tensor, step: int) -> None:
-        self.network.backward(gradient.div_(self._problem.observed.numel()))
-        rate = self._rate * DECAY ** sum(step >= milestone for milestone in self._milestones)
-        for parameter, grad, mean_square in zip(
-            self._parameters, self.network.gradients, self._mean_squares, strict=True
+    for step in count():
+        gradient = cache(partial(objective.gradient, network.forward()))
+        progress = 1.0 if step >= steps else step / steps
+        if progress < 1:
+            gradient()  # the next step needs it anyway, so asking for the loss costs little
+        yield Iterate(PHASE, progress, loss, scene, stages, {"steps": step})
+        network.backward(gradient().div_(pixels))
+        rate = first_rate * DECAY ** sum(step >= milestone for milestone in milestones)
+        for unknown, grad, mean_square in zip(
+            unknowns, network.gradients, mean_squares, strict=True
         ):
             mean_square.mul_(MEMORY).addcmul_(grad, grad, value=1 - MEMORY)
-            parameter.addcdiv_(grad, mean_square.sqrt().add_(EPSILON), value=-rate)
-
-    def scene(self) -> Tensor:
-        scene = (self.network.output * SPAN).add_(LOW)
-        return scene.clamp_(self._problem.floor, self._problem.ceiling)
-
-    def stages(self) -> list[Tensor]:
-        """A stage has no grey scale of its own, so it gets the input's mean, contrast and sign."""
-        observed, shown = self._problem.observed, []
-        for stage in self.network.stages:
-            inside = stage[self._problem.blur.window]
-            sign = ((inside - inside.mean()) * observed).sum().sign()
-            gain = sign * observed.std(correction=0) / inside.std(correction=0).clamp(min=1e-9)
-            shown.append((stage - inside.mean()).mul_(gain).add_(observed.mean()))
-        return shown
+            unknown.addcdiv_(grad, mean_square.sqrt().add_(EPSILON), value=-rate)
