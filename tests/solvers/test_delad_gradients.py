@@ -4,18 +4,16 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from napari_delad.solvers.loss import Bounds, Dissimilarity, Hessian, Loss, Sparsity
-from numpy.lib.stride_tricks import sliding_window_view
-from scipy import fft, ndimage
+from scipy import ndimage
 from skimage.metrics import structural_similarity
 
+from napari_delad.model.data_terms import SSIM
 from napari_delad.model.differences import pairs
-from napari_delad.model.noise import SpectrumStatistics
 from napari_delad.model.operators import Convolution
-from napari_delad.settings.recipe import Recipe
-from napari_delad.solvers import patches
+from napari_delad.model.priors import Bounds, Hessian, Sparsity
 from napari_delad.solvers.delad import paper as stencil
 from napari_delad.solvers.delad.paper import Network
+from napari_delad.solvers.descent import Objective
 
 WANG = {"data_range": 1, "gaussian_weights": True, "use_sample_covariance": False, "full": True}
 
@@ -80,7 +78,7 @@ def test_ssim_matches_scikit_image():
     inside = F.pad(torch.ones_like(y)[5:-5, 5:-5], (5, 5, 5, 5))
     b[inside == 0] = y[inside == 0]  # unobserved pixels count as explained
     _, ssim = structural_similarity(b.numpy(), y.numpy(), **WANG)
-    value, _ = Dissimilarity(blur, y, inside, 1e-4, 9e-4)(b.clone())
+    value, _ = SSIM(y, inside, 1e-4, 9e-4).value_and_gradient(b.clone())
     assert 1 - float(value / inside.sum()) == pytest.approx(ssim[5:-5, 5:-5].mean())
 
 
@@ -120,38 +118,6 @@ def test_loss_matches_autograd(shape):
         Sparsity(sparse, 0.4, 0.1),
         Bounds(3, 0 * y + 0.2, 0 * y + 0.9),
     ]
-    loss = Loss(blur, Dissimilarity(blur, y, weights, 1e-4, 9e-4), penalties, 0.7, 0.5)
+    loss = Objective(blur, SSIM(y, weights, 1e-4, 9e-4, 0.7, 0.5), penalties)
     np.testing.assert_allclose(loss.gradient(x.detach()), x.grad, atol=1e-8)
     assert float(loss.value(x.detach())) == pytest.approx(float(expected.detach()))
-
-
-@pytest.fixture(params=[(9, 12), (4, 5, 6)])
-def prior(request, monkeypatch):
-    monkeypatch.setattr(patches, "HOST_BLOCK", 1000)
-    blur = blur_for(request.param)
-    return blur, patches.Patches(blur, SpectrumStatistics(0.01, 0.005, 0.2, 1.7, 2, 0.3), Recipe())
-
-
-def test_the_patch_prior_matches_scipys_cosine_transform(prior):
-    blur, penalty = prior
-    x, side = random(*blur.grid), patches.SIDE[len(blur.grid)]
-    every = sliding_window_view(x.numpy(), [side] * x.ndim).reshape(-1, *[side] * x.ndim)
-    c = np.array([fft.dctn(patch, norm="ortho").ravel()[1:] for patch in every])
-    expected = np.log1p(c**2 @ penalty.pooling.numpy().T) @ penalty.lambdas.numpy() / 2
-    assert float(penalty.value(x)) == pytest.approx(expected.sum())
-
-
-def test_the_patch_priors_gradient_is_the_slope_of_its_value(prior):
-    blur, penalty = prior
-    x, step = 0.1 * random(*blur.grid), 1e-7 * (random(*blur.grid, seed=1) - 0.5)
-    penalty.add_gradient(gradient := torch.zeros_like(x), x)
-    rise = float(penalty.value(x + step) - penalty.value(x - step))
-    assert float(2 * (gradient * step).sum()) == pytest.approx(rise, rel=1e-5, abs=0)
-
-
-def test_the_patch_priors_stiffness_is_its_response_to_a_faint_point(prior):
-    blur, penalty = prior
-    point = torch.zeros(blur.grid, dtype=torch.float64)
-    point[tuple(n // 2 for n in blur.grid)] = 1e-8
-    penalty.add_gradient(response := torch.zeros_like(point), point)
-    np.testing.assert_allclose(blur.transfer(response).real / 1e-8, penalty.stiffness(), atol=1e-8)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from napari_delad.model.operators import Convolution
-from napari_delad.solvers.problem import local_gain
+from napari_delad.solvers.postprocess import local_gain
 
 
 @given(st.lists(st.integers(1, 30), min_size=2, max_size=3), st.floats(0.2, 5))

@@ -1,19 +1,17 @@
 """The trained network: its steps against a dense solve, and what its stages are."""
 
-from math import inf
-
 import numpy as np
 import pytest
 import torch
 from simulated import bell, blocks, blurred, rms
 
 from napari_delad import deconvolve, iterate
+from napari_delad.model.data_terms import Observation
 from napari_delad.model.differences import power
 from napari_delad.model.noise import noise_bands
 from napari_delad.model.operators import Convolution
+from napari_delad.solvers import delad
 from napari_delad.solvers.delad import network as landweber
-from napari_delad.solvers.delad import trained
-from napari_delad.solvers.problem import Problem
 
 PSF = bell((11, 11), 1.5)
 SCENE = blocks((64, 64))
@@ -21,15 +19,14 @@ IMAGE = blurred(SCENE, PSF)
 
 
 def test_a_masked_step_minimises_the_damped_misfit(monkeypatch):
-    monkeypatch.setattr(trained, "FIRST_FILL_STEPS", 5000)
+    monkeypatch.setattr(delad, "FIRST_FILL_STEPS", 5000)
     rng, psf = np.random.default_rng(0), np.random.default_rng(1).dirichlet([1] * 9).reshape(3, 3)
     y, missing = rng.random((8, 9)), rng.random((8, 9)) < 0.1
     blur = Convolution(torch.tensor(psf), y.shape)
     x = torch.tensor(rng.random(blur.grid))
-    given = torch.tensor(y), torch.tensor(missing), None, False, blur
-    problem = Problem(*given, None, -inf, inf, 0, 1, None, None)
+    observation = Observation(torch.tensor(y), torch.tensor(missing))
     damping = 0.05 * power(blur.grid, (1, 1), x) + 1e-3
-    change = trained._MaskedStep(problem, blur.padded(problem.observed))(x[None], damping[None])
+    change = delad.MaskedStep(blur, observation, blur.padded(observation.y))(x[None], damping[None])
 
     basis = np.eye(x.numel()).reshape(-1, *blur.grid)
     data = sum(psf[i, j] * np.roll(basis, (i - 1, j - 1), (1, 2)) for i, j in np.ndindex(3, 3))

@@ -3,9 +3,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import signal
+from scipy import ndimage, signal
 
-from napari_delad.model.differences import Differences, power
+from napari_delad.model.differences import (
+    Differences,
+    gradient,
+    gradient_adjoint,
+    neighbourhood_sum,
+    power,
+)
 from napari_delad.model.operators import Convolution
 
 seeds = st.integers(0, 2**16)
@@ -55,3 +61,26 @@ def test_differences_adjoint_and_spectrum_agree(shape, seed):
     differences.add_adjoint(back.zero_(), differences(x), scales)
     spectral = torch.fft.irfftn(torch.fft.rfftn(x) * power(shape, scales, x), shape)
     np.testing.assert_allclose(back, spectral, atol=1e-9)
+
+
+@given(st.lists(st.integers(2, 7), min_size=2, max_size=3), seeds)
+def test_the_gradient_and_the_neighbourhood_match_numpy_and_scipy(shape, seed):
+    x, z = random(shape, seed), random([2, *shape], seed + 1)
+    np.testing.assert_allclose(gradient(x), [np.roll(x, -1, axis) - x.numpy() for axis in (-2, -1)])
+    assert float((gradient(x) * z).sum()) == pytest.approx(float((x * gradient_adjoint(z)).sum()))
+    expected = 3**x.ndim * ndimage.uniform_filter(x, 3, mode="wrap")
+    np.testing.assert_allclose(neighbourhood_sum(x.clone(), x.clone()), expected, atol=1e-10)
+
+
+@given(shapes, seeds)
+def test_a_convolutions_shortcuts_equal_their_definitions(shape, seed):
+    blur = Convolution(random([3] * len(shape), seed), shape)
+    x, y, b = random([3, *blur.grid], seed + 1)
+    penalty = power(blur.grid, (1, 2, 3), x) + 0.1
+    np.testing.assert_allclose(blur.normal(x), blur.adjoint(blur.forward(x)), atol=1e-9)
+    solved, blurred = blur.least_squares(penalty, 0.3)(y, b)
+    np.testing.assert_allclose(blurred(), blur.forward(solved), atol=1e-9)
+    left = 0.3 * blur.normal(solved) + blur.filtered(solved, penalty)
+    np.testing.assert_allclose(left, 0.3 * blur.adjoint(y) + b, atol=1e-9)
+    expected = blur.least_squares(penalty)(y - blur.forward(x))[0]
+    np.testing.assert_allclose(blur.landweber(y)(x, penalty), expected, atol=1e-9)

@@ -11,8 +11,9 @@ from simulated import bell, blocks, blurred, gain_db, rms
 from napari_delad import deconvolve, gibson_lanni, iterate
 from napari_delad.model import operators as slabs
 from napari_delad.model.operators import Convolution
+from napari_delad.model.priors import Curvature
 from napari_delad.samples.fluorescence import simulate_volume
-from napari_delad.solvers.richardson_lucy import Coarse, Curvature
+from napari_delad.solvers.richardson_lucy import Coarse
 
 PSF = bell((13, 13), 2)
 WIDEFIELD = gibson_lanni((15, 25, 25), (0.25, 0.1, 0.1), na=1.2, n_immersion=1.333)
@@ -38,17 +39,17 @@ def test_the_blur_in_slabs_is_a_convolution_with_an_adjoint(shape, sides, monkey
     psf = torch.rand(sides, generator=generator)
     blur = Convolution(psf, shape)
     x, y = torch.rand(2, *blur.grid, generator=generator)
-    in_slabs = slabs.SlabBlur(blur)
+    in_slabs = slabs.Slabs(blur)
     for slab in in_slabs.slabs:
         in_slabs.put(slab, x[slab])
-    in_slabs.observe()
+    in_slabs.forward()
     expected = ndimage.convolve(x.numpy(), psf.numpy(), mode="wrap")[blur.window[0]]
     seen = torch.cat([in_slabs.get(slab) for slab in in_slabs.seen_slabs])
     np.testing.assert_allclose(seen, expected, rtol=1e-4)
     y = blur.padded(y[blur.window])
     for slab in in_slabs.seen_slabs:
         in_slabs.put(slab, y[slab])
-    in_slabs.spread()
+    in_slabs.adjoint()
     spread = torch.cat([in_slabs.get(slab) for slab in in_slabs.slabs])
     np.testing.assert_allclose(spread, ndimage.correlate(y, psf, mode="wrap"), atol=1e-4)
 
@@ -78,9 +79,9 @@ def test_gathering_is_the_adjoint_of_interpolation(shape):
 
 def test_the_penalty_gradient_is_a_weighted_bilaplacian():
     u = torch.rand((6, 7, 8), generator=torch.Generator().manual_seed(0))
-    curvature = Curvature(u, total := torch.zeros_like(u), u.clone(), (1, 1, 1), 0.1)
-    curvature.reweight()
-    curvature.add_gradient(2)
+    curvature = Curvature(0.5, 0.1, (1, 1, 1), u.clone())
+    curvature.reweight(u)
+    curvature.add_gradient(total := torch.zeros_like(u), u, 4)
     bend = -ndimage.laplace(u.numpy(), mode="wrap") / 12
     weights = 1 / (1 + np.sqrt(ndimage.uniform_filter(bend**2, 3, mode="wrap")) / 0.1)
     expected = -2 * ndimage.laplace(weights * bend, mode="wrap") / 12
@@ -102,11 +103,11 @@ def test_it_is_within_1_db_of_plain_richardson_lucy_stopped_with_the_truth(peak)
 
 def test_a_simulated_stack_is_restored():
     image, truth, recipe = simulate_volume(0, (12, 40, 40), psf_model="confocal")
-    assert gain_db(deconvolve(image, recipe=recipe, method="rl").image, image, truth) > 4
+    assert gain_db(deconvolve(image, recipe=recipe, method="rl").image, image, truth) > 14
 
 
-@pytest.mark.parametrize("apart", [(3, 0, 0), (0, 0, 3)])
-def test_close_beads_keep_their_place_and_flux(apart):
+@pytest.mark.parametrize(("apart", "least_db"), [((3, 0, 0), 24.2), ((0, 0, 3), 23.5)])
+def test_close_beads_keep_their_place_and_flux(apart, least_db):
     shape, first = (12, 28, 28), np.array([4.3, 13.6, 12.2])
     truth = 1e6 * (bell(shape, 0.8, first) + 0.7 * bell(shape, 0.8, first + apart))
     light = signal.fftconvolve(truth, WIDEFIELD, "same").clip(0)
@@ -114,7 +115,7 @@ def test_close_beads_keep_their_place_and_flux(apart):
     assert result.sum() == pytest.approx(truth.sum(), rel=0.01)
     centre = ndimage.center_of_mass(truth)
     np.testing.assert_allclose(ndimage.center_of_mass(result), centre, atol=0.05)
-    assert gain_db(result, light, truth) > 15
+    assert gain_db(result, light, truth) > least_db
 
 
 @pytest.mark.parametrize("axis", [0, 2])
@@ -125,8 +126,10 @@ def test_a_ramp_survives_a_widefield_psf(axis):
 
 def test_more_strength_is_smoother():
     image, _ = spots(300)
-    roughness = [ndimage.laplace(restore(image, strength=s)).std() for s in (0.1, 1, 10, 1000)]
-    assert roughness == sorted(roughness, reverse=True)
+    roughness = np.array(
+        [ndimage.laplace(restore(image, strength=s)).std() for s in (0.1, 1, 10, 1000)]
+    )
+    assert np.all(roughness[:-1] > 1.1 * roughness[1:])
 
 
 def test_a_long_run_settles_even_on_exact_zeros():
@@ -143,7 +146,7 @@ def test_the_recipe_of_an_iterate_ends_on_it():
     np.testing.assert_array_equal(deconvolve(image, recipe=result.recipe).image, result.image)
 
 
-def test_a_frame_darker_than_the_channel_keeps_its_ground():
+def test_a_frame_darker_than_the_channel_keeps_its_dark_level():
     image, _ = spots(300, (40, 40))
     movie = np.stack([image - 50, *[image] * 8])
     assert np.median(restore(movie, axes="TYX")[0]) == pytest.approx(50, abs=2)
@@ -153,4 +156,4 @@ def test_a_frame_darker_than_the_channel_keeps_its_ground():
 def test_dark_objects_are_restored(offset):
     scene = blocks()
     image = blurred(scene, PSF)
-    assert gain_db(restore(image, objects="dark", camera_offset=offset), image, scene) > 2
+    assert gain_db(restore(image, objects="dark", camera_offset=offset), image, scene) > 2.6
