@@ -51,7 +51,7 @@ def rows() -> Iterator[tuple[str, ...]]:
         "start-up: importing the engines": [
             sys.executable,
             "-c",
-            "import napari_delad.pipeline.api",
+            "import napari_delad.pipeline.run",
         ],
         "start-up: importing torch alone": [sys.executable, "-c", "import torch"],
     }.items():

@@ -22,9 +22,9 @@ from napari_delad import Recipe, deconvolve, estimate_background, simulate_psf
 from napari_delad.background.correct import flat_field_correction, rolling_background
 from napari_delad.io.header import Header
 from napari_delad.io.images import read_image, write_image
-from napari_delad.pipeline.fitting import missing_width
+from napari_delad.pipeline.dataset import arrange
 from napari_delad.pipeline.preview import preview
-from napari_delad.pipeline.scene import Scene
+from napari_delad.pipeline.psf_search import fitted_width
 from napari_delad.psf.beads import distil_psf
 from napari_delad.samples.fluorescence import simulate_volume
 from napari_delad.samples.plankton import simulate_plankton
@@ -92,9 +92,9 @@ def _engines(wider: float, plankton: np.ndarray) -> Iterator[Feature]:
         yield run(f"{method}, 3D", volume, psf, method=method, **optics)
 
     recipe = Recipe().changed(**edof)
-    scene, region = Scene(plankton, recipe), (slice(100, 612), slice(100, 612))
+    scene, region = arrange(plankton, recipe), (slice(100, 612), slice(100, 612))
     yield Feature(
-        "preview of 512x512", lambda: list(preview(scene, recipe, halo, (), region)), (512, 512)
+        "preview of 512x512", lambda: list(preview(scene, recipe, (), region)), (512, 512)
     )
 
 
@@ -142,7 +142,7 @@ def _psfs(wider: float, plankton: np.ndarray) -> Iterator[Feature]:
         recipe = Recipe().changed(**settings)
 
         def fit(image: np.ndarray = image, recipe: Recipe = recipe) -> object:
-            return missing_width(Scene(image, recipe), recipe)
+            return fitted_width(arrange(image, recipe), recipe)
 
         words = ("psf", "--image", "IN", *("--preset", "edof") * (image is plankton))
         yield Feature(f"fitting {name}", fit, image.shape, image, settings, words, "fit")

@@ -8,8 +8,8 @@ from scipy.signal import fftconvolve
 
 from benchmarks.report import Row
 from napari_delad import Recipe, simulate_psf
-from napari_delad.pipeline.fitting import missing_width
-from napari_delad.pipeline.scene import Scene
+from napari_delad.pipeline.dataset import arrange
+from napari_delad.pipeline.psf_search import fitted_width
 from napari_delad.samples.fluorescence import simulate_fluorescence
 from napari_delad.samples.plankton import simulate_plankton
 from napari_delad.settings.psf import FITTED_SETTING
@@ -41,7 +41,7 @@ def rows() -> Iterator[Row]:
         errors, times = [], []
         for frame, recipe, width in frames(model):
             start = perf_counter()
-            errors.append(abs(missing_width(Scene(frame, recipe), recipe)[name] / width - 1))
+            errors.append(abs(fitted_width(arrange(frame, recipe), recipe)[name] / width - 1))
             times.append(perf_counter() - start)
         measured = f"within {max(errors):.0%}, in at most {max(times):.1f} s"
         yield Row(f"{model}, {len(errors)} frames", measured, "20%, 3 s")

@@ -10,8 +10,8 @@ from scipy import ndimage
 from scipy.signal import fftconvolve
 
 from napari_delad import Recipe, deconvolve
-from napari_delad.pipeline.choice import CLEAREST_DB, DELAD_MARGIN_DB, RIVALS, evidence, terms
-from napari_delad.pipeline.scene import Scene
+from napari_delad.pipeline.calibrate import CLEAREST_DB, DELAD_MARGIN_DB, RIVALS, evidence, terms
+from napari_delad.pipeline.dataset import arrange
 from napari_delad.solvers.delad.network import WEIGHTS
 from training.general import lens, noisy, shake
 from training.scenes import SIDE, filaments, general_scene, log_uniform, spots
@@ -48,9 +48,9 @@ def case(rng: Generator) -> tuple[list[float], list[float]]:
         np.mean((deconvolve(frame, model, method=method).image - offset - scene[seen]) ** 2)
         for method in ("delad", *RIVALS)
     ]
-    gauge = Scene(frame, Recipe()).channels[0].gauge
-    measured = gauge.statistics(model, None), gauge.camera(model, None)
-    return evidence(gauge.scale.scaled(frame), model, *measured), list(
+    estimator = arrange(frame, Recipe()).channels[0].noise
+    measured = estimator.statistics(model, None), estimator.camera(model, None)
+    return evidence(estimator.scale.scaled(frame), model, *measured), list(
         10 * np.log10(errors[0] / errors[1:])
     )
 

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from napari_delad.batch.run import run_batch
     from napari_delad.events import Result, Step
     from napari_delad.io.recipes import load_recipe, save_recipe
-    from napari_delad.pipeline.api import deconvolve, iterate
+    from napari_delad.pipeline.run import deconvolve, iterate
     from napari_delad.psf.build import gibson_lanni, simulate_psf
     from napari_delad.settings.batch import BatchSettings
     from napari_delad.settings.recipe import Recipe
@@ -37,10 +37,10 @@ _HOMES = {
     "Recipe": "settings.recipe",
     "Result": "events",
     "Step": "events",
-    "deconvolve": "pipeline.api",
+    "deconvolve": "pipeline.run",
     "estimate_background": "background",
     "gibson_lanni": "psf.build",
-    "iterate": "pipeline.api",
+    "iterate": "pipeline.run",
     "load_recipe": "io.recipes",
     "run_batch": "batch.run",
     "save_recipe": "io.recipes",

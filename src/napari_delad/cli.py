@@ -130,7 +130,7 @@ def _as_flag(field: FieldInfo) -> dict[str, Any]:
 
 def _demo() -> int:
     # torch comes first: on Windows it is reported to fail when loaded after Qt.
-    import napari_delad.pipeline.api  # noqa: F401
+    import napari_delad.pipeline.run  # noqa: F401
     from napari_delad.gui.samples import run_demo
 
     run_demo()

@@ -23,6 +23,7 @@ MOST_STORED_PIXELS = 2**38
 MOST_IMAGE_PIXELS = 2**31
 MOST_FRAME_PIXELS = 2**27
 LONGEST_PSF_SIDE = 4096
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 AXIS_ROLES = {"T": "time", "C": "channel", "Z": "depth", "Y": "rows", "X": "columns", "S": "colour"}
 
 
@@ -88,6 +89,24 @@ def whole_box(shape: Sequence[int]) -> Box:
 
 def box_shape(box: Box) -> tuple[int, ...]:
     return tuple(part.stop - part.start for part in box)
+
+
+def central_box(shape: Sequence[int], side: int) -> Box:
+    """Return the middle `side` pixels of each axis, or all of a shorter one."""
+    return tuple(slice(max(n - side, 0) // 2, min((n + side) // 2, n)) for n in shape)
+
+
+def nearest_positions(position: int, length: int, count: int) -> list[int]:
+    """Return the `count` other positions in a series that lie nearest to one."""
+    first = max(min(position - count // 2, length - 1 - count), 0)
+    return [at for at in range(first, min(first + count + 1, length)) if at != position]
+
+
+def luma(pixels: Array) -> Array:
+    """Return the brightness of RGB pixels, in a form that is exact for grey stored as RGB."""
+    red, green, blue = (pixels[..., band].astype(np.float32) for band in range(3))
+    with np.errstate(invalid="ignore"):
+        return np.asarray(green + LUMA[0] * (red - green) + LUMA[2] * (blue - green))
 
 
 def filled(frame: Array) -> Array:

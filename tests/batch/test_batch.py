@@ -242,7 +242,7 @@ def test_a_large_image_goes_on_at_the_next_tile_and_only_with_its_recipe(
     folder, monkeypatch, capsys, output
 ):
     for module in (executor, plan):
-        monkeypatch.setattr(module, "HELD_PIXELS", 1000)
+        monkeypatch.setattr(module, "IN_MEMORY_PIXELS", 1000)
     tifffile.imwrite("wide.tif", np.tile(tifffile.imread("in/f1.tif"), (5, 5)))
     recipe = Recipe().changed(psf_file="psf.tif", method="fast", memory_gb=0.004)
     batch = run_batch(["wide.tif"], output, recipe)

@@ -69,7 +69,7 @@ def viewer(qapp, tmp_path_factory):
         patch.setattr(napari.settings, "_SETTINGS", None)
         viewer = napari.Viewer(show_welcome_screen=False)
         viewer.window.resize(1000, 600)
-        import_module("napari_delad.pipeline.job")
+        import_module("napari_delad.pipeline.run")
         gc.freeze()  # napari collects garbage whenever a layer is removed
         yield viewer
         viewer.close()

@@ -13,6 +13,7 @@ from napari_delad import Recipe, deconvolve
 from napari_delad.gui.forms import Form
 from napari_delad.gui.layers import Crop
 from napari_delad.io.recipes import recipe_from_toml
+from napari_delad.pipeline.outputs import ResultWriter
 from napari_delad.settings.recipe import FIELDS
 from napari_delad.solvers.delad import network as landweber
 
@@ -103,10 +104,15 @@ def test_pause_holds_resume_goes_on_and_stop_keeps_the_estimate(user):
     assert user.run(dock) is not layer and layer in user.viewer.layers
 
 
+def runs_in_memory():
+    gc.collect()
+    return sum(type(thing) is ResultWriter for thing in gc.get_objects())
+
+
 @pytest.mark.parametrize("victim", ["source", "result", "dock"])
 def test_a_paused_run_ends_and_lets_go_when_its_layer_or_dock_is_removed(user, victim):
     source, dock = endless(user)
-    job = weakref.ref(dock.runs._run.job)
+    assert runs_in_memory() == 1
     user.click(dock, "Pause")
     if victim == "dock":
         user.close(dock)
@@ -115,8 +121,7 @@ def test_a_paused_run_ends_and_lets_go_when_its_layer_or_dock_is_removed(user, v
             source if victim == "source" else dock.runs.results.estimate.layer
         )
     user.wait_for_workers()
-    gc.collect()
-    assert job() is None
+    assert runs_in_memory() == 0
     assert victim == "dock" or dock.runs.run_button.enabled
 
 
@@ -136,12 +141,11 @@ def test_a_closed_dock_is_deleted_at_once_and_hears_no_more(user, name):
 def test_closing_the_viewer_ends_a_paused_run(user):
     other = type(user)(napari.Viewer(), user.qtbot)
     _, dock = endless(other)
-    job = weakref.ref(dock.runs._run.job)
+    assert runs_in_memory() == 1
     other.click(dock, "Pause")
     other.viewer.close()
     user.wait_for_workers()
-    gc.collect()
-    assert job() is None
+    assert runs_in_memory() == 0
 
 
 def test_faults_show_in_the_dock_and_run_works_again(user, monkeypatch):

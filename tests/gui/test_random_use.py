@@ -9,7 +9,7 @@ from qtpy.QtWidgets import QAbstractButton
 from simulated import bell, blocks, blurred
 
 from napari_delad.gui import state
-from napari_delad.pipeline.job import Job
+from napari_delad.pipeline.outputs import ResultWriter
 from napari_delad.settings.recipe import PRESETS
 
 SHAPES = [(48, 56), (2, 40, 40), (40, 44, 3)]
@@ -90,7 +90,7 @@ def test_any_order_of_actions_leaves_run_working_and_leaks_nothing(user, seed):
     gc.collect()
     assert not any(image() is not None for image in images)
     assert not any(dock() is not None for dock in closed)
-    assert not any(type(thing) is Job for thing in gc.get_objects())
+    assert not any(type(thing) is ResultWriter for thing in gc.get_objects())
     for dock in list(user.docks):
         user.close(dock)
     assert not state._STATES

@@ -30,7 +30,7 @@ def test_each_channel_gets_the_method_that_restores_it_best():
         np.testing.assert_array_equal(result.image[channel], each[best][channel])
         truth = scenes[channel] + 100
         assert rms(each[best][channel], truth) < 0.9 * rms(each[other][channel], truth)
-    assert result.recipe.method == "auto" and "Lucy was chosen for channel 1" in result.notes[-1]
+    assert result.recipe.method == "auto" and "Lucy was chosen for channel 0" in result.notes[-1]
     np.testing.assert_array_equal(deconvolve(image, recipe=result.recipe).image, result.image)
 
 

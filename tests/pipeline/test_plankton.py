@@ -6,9 +6,8 @@ from scipy import fft, ndimage
 from simulated import gain_db, rms
 
 from napari_delad import Recipe, deconvolve
-from napari_delad.pipeline.known import known_psf
+from napari_delad.pipeline.dataset import arrange
 from napari_delad.pipeline.preview import preview
-from napari_delad.pipeline.scene import Scene
 from napari_delad.psf.sweep import sweep_transfer
 from napari_delad.samples.plankton import cast, dust_shadow, frequencies, simulate_plankton
 from napari_delad.settings.recipe import with_preset
@@ -121,6 +120,6 @@ def test_more_steps_lower_the_loss_and_keep_the_result(sample):
 
 def test_the_preview_shows_what_run_gives(sample):
     recipe = with_preset(Recipe(), "edof").changed(radius_px=RADIUS)
-    scene, region = Scene(sample.image, recipe), np.s_[101:250, 130:300]
-    *_, answer = preview(scene, recipe, known_psf(scene, recipe), (), region)
+    scene, region = arrange(sample.image, recipe), np.s_[101:250, 130:300]
+    *_, answer = preview(scene, recipe, (), region)
     assert rms(answer.pixels, deconvolve(sample.image, recipe=recipe).image[region]) < 0.5

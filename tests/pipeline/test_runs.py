@@ -8,11 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from simulated import bell, blocks, blurred, gain_db, rms
 
-from napari_delad import Recipe, deconvolve, iterate, simulate_psf
+from napari_delad import deconvolve, iterate, simulate_psf
 from napari_delad.io.header import Header
 from napari_delad.io.images import write_image
-from napari_delad.pipeline.job import Job
-from napari_delad.pipeline.scene import Scene
 from napari_delad.samples import load_sample
 from napari_delad.samples.fluorescence import simulate_fluorescence
 from napari_delad.samples.plankton import simulate_plankton
@@ -93,10 +91,9 @@ def test_a_stack_is_restored_as_a_volume_or_plane_by_plane():
 
 
 def test_a_finished_run_can_go_on():
-    recipe = Recipe().changed(psf_pixels=PSF, steps=4)
-    job = Job(Scene(IMAGE, recipe), recipe)
-    list(job.steps())
-    *_, last = job.more(3)
+    *_, last = iterate(IMAGE, PSF, steps=4)
+    *_, last = last.more(1)
+    *_, last = last.more(2)
     np.testing.assert_array_equal(last.snapshot().image, deconvolve(IMAGE, PSF, steps=7).image)
 
 

@@ -12,7 +12,7 @@ from simulated import bell, blocks, blurred
 from napari_delad import InputError, deconvolve, iterate
 from napari_delad.image import box_shape, whole_box
 from napari_delad.io.images import read_image
-from napari_delad.pipeline import survey
+from napari_delad.pipeline import frames
 from napari_delad.pipeline.tiling import Tile, smallest_tile, split
 from napari_delad.solvers import methods
 
@@ -81,7 +81,7 @@ def test_a_frame_too_large_to_hold_is_only_read_in_parts(monkeypatch, tmp_path, 
     image[5, 7] = np.nan
     settings = {"method": "fast", "refinement": 0, "background": background, "objects": "bright"}
     held = deconvolve(image, PSF, **settings).image
-    monkeypatch.setattr(survey, "HELD_PIXELS", 2**16)
+    monkeypatch.setattr(frames, "IN_MEMORY_PIXELS", 2**16)
     whole = deconvolve(image, PSF, **settings).image
     reads = []
 

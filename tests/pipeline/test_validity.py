@@ -11,8 +11,8 @@ from napari_delad import deconvolve
 from napari_delad.model.noise import measure_noise
 from napari_delad.model.spectrum import Periodogram
 from napari_delad.model.validity import least_shoulder
-from napari_delad.pipeline import survey
-from napari_delad.pipeline.stack import Stack
+from napari_delad.pipeline import frames
+from napari_delad.pipeline.frames import Stack
 
 PSF = bell((11, 11), 1.5)
 LIGHT = blurred(blocks((72, 80)), PSF, 0)
@@ -28,7 +28,7 @@ METHODS = ["delad", "fast", "rl"]
 
 def raw_frame(image, psf=PSF):
     stack = Stack(image, "ZYX"[-image.ndim :], image.ndim == 3)
-    return survey.RawFrame(stack, (), least_shoulder(psf))
+    return frames.RawFrame(stack, (), least_shoulder(psf))
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -49,7 +49,7 @@ def test_the_seam_that_interpolation_leaves_is_unobserved_too():
 def test_the_zeros_of_photon_counting_or_a_subtracted_background_are_data(peak, read, gain, seed):
     rng = np.random.default_rng(seed)
     light = peak * blurred(blocks((72, 80), seed) > 100, PSF, 0)
-    found = raw_frame(gain * np.rint(rng.normal(rng.poisson(light), read)).clip(0)).survey
+    found = raw_frame(gain * np.rint(rng.normal(rng.poisson(light), read)).clip(0)).summary
     assert not found.fill and not found.saturated and not len(found.spikes)
 
 
@@ -57,7 +57,7 @@ def test_a_frame_too_large_to_hold_gets_the_same_mask(monkeypatch):
     volume = np.random.default_rng(0).poisson(np.stack([LIGHT] * 8)) + 100.0
     volume[4:], volume[:4, 30, 70] = 0, 5000
     whole = raw_frame(volume).read(np.s_[0:8, 0:72, 0:80])
-    monkeypatch.setattr(survey, "HELD_PIXELS", 2**14)
+    monkeypatch.setattr(frames, "IN_MEMORY_PIXELS", 2**14)
     np.testing.assert_array_equal(
         raw_frame(volume).read(np.s_[0:8, 16:72, 40:80]), whole[:, 16:, 40:]
     )
@@ -89,7 +89,7 @@ def test_real_spots_survive_even_if_undersampled(sigma, photons, known, seed):
     centres = 8 + 16 * np.indices((3, 3)).reshape(2, -1).T + rng.random((9, 2))
     light = photons * sum(bell((48, 48), sigma, centre) for centre in centres)
     image = rng.normal(rng.poisson(light + 5), 2) + 100
-    assert not len(raw_frame(image, bell((9, 9), sigma) if known else None).survey.spikes)
+    assert not len(raw_frame(image, bell((9, 9), sigma) if known else None).summary.spikes)
 
 
 @pytest.mark.parametrize("method", METHODS)

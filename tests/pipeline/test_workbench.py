@@ -10,11 +10,11 @@ from skimage.metrics import peak_signal_noise_ratio
 from napari_delad import Recipe, Result, deconvolve, simulate_psf
 from napari_delad.io.images import read_image
 from napari_delad.measure import diagnostics as judge
-from napari_delad.measure.diagnostics import line_profile
-from napari_delad.pipeline.fitting import missing_width
+from napari_delad.measure.profile import line_profile
+from napari_delad.pipeline.dataset import arrange
 from napari_delad.pipeline.history import Entry, History, write_gif
-from napari_delad.pipeline.preview import glance, preview
-from napari_delad.pipeline.scene import Scene
+from napari_delad.pipeline.preview import judge_frame, preview, rough_preview
+from napari_delad.pipeline.psf_search import fitted_width
 from napari_delad.samples.plankton import simulate_plankton
 from napari_delad.settings.recipe import with_preset
 
@@ -35,7 +35,7 @@ def test_the_edof_preset_needs_no_number():
 def test_the_real_frame_and_its_crops_agree_on_the_radius():
     recipe, frame = with_preset(Recipe(), "edof"), read_image(DATA / "plankton/edof_frame.jpg")
     parts = [frame.pixels, frame.pixels[1024:, :1024], frame.pixels[1024:, 1400:]]
-    whole, *crops = (missing_width(Scene(part, recipe), recipe)["radius_px"] for part in parts)
+    whole, *crops = (fitted_width(arrange(part, recipe), recipe)["radius_px"] for part in parts)
     assert 70 <= whole <= 100 and crops == pytest.approx([whole] * 2, rel=0.25)
 
 
@@ -54,22 +54,22 @@ def test_a_width_is_fitted_and_a_sharp_image_left_alone(model, name):
 def test_a_preview_matches_that_part_of_a_full_run(region):
     sample = simulate_plankton(seed=5, side=384, radius_px=18)
     full = deconvolve(sample.image, recipe=sample.recipe)
-    *_, last = preview(Scene(sample.image, sample.recipe), sample.recipe, full.psf, (), region)
+    *_, last = preview(arrange(sample.image, sample.recipe), sample.recipe, (), region)
     assert last.exact
     assert np.abs(last.pixels - full.image[region]).max() < 0.02 * np.ptp(full.image)
 
 
-def test_a_glance_is_close_to_the_full_run():
+def test_a_rough_preview_is_close_to_the_full_run():
     image, region = np.tile(IMAGE, (3, 3)), np.s_[250:330, 260:350]
     recipe = Recipe().changed(psf_pixels=PSF, method="fast")
     full = deconvolve(image, recipe=recipe).image[region]
-    assert rms(glance(image, recipe, region), full) < 0.2 * rms(image[region], full)
+    assert rms(rough_preview(image, recipe, region), full) < 0.2 * rms(image[region], full)
 
 
 def judged(psf=PSF, strength=1.0, truth=None):
     result = deconvolve(IMAGE, psf, method="fast", strength=strength)
-    scene = Scene(IMAGE, result.recipe)
-    return result, judge.judge(scene, result.image, result.psf, (), strength, truth)
+    scene = arrange(IMAGE, result.recipe)
+    return result, judge_frame(scene, result.image, result.psf, (), strength, truth)
 
 
 def test_the_measures_match_independent_ones():
@@ -120,8 +120,8 @@ def test_a_stack_cut_from_a_specimen_is_judged_by_its_optics(psfs, microscope, m
     light = signal.fftconvolve(specimen, psfs[microscope], "same")
     stack = rng.poisson(100 + light[4:-4, 8:-8, 8:-8].clip(0))
     result = deconvolve(stack, psfs[model], method="rl", iterations=5)
-    scene = Scene(stack, result.recipe)
-    assert judge.judge(scene, result.image, result.psf, (), 1, None).verdict in verdicts
+    scene = arrange(stack, result.recipe)
+    assert judge_frame(scene, result.image, result.psf, (), 1, None).verdict in verdicts
 
 
 def test_a_line_profile_interpolates_and_leaves_the_outside_empty():

@@ -9,7 +9,7 @@ from device_watch import DeviceWatch
 from simulated import bell, blocks, blurred
 
 from napari_delad import deconvolve, iterate
-from napari_delad.pipeline.halo import voted_radius
+from napari_delad.pipeline.psf_search import voted_radius
 from napari_delad.samples.plankton import simulate_plankton
 from napari_delad.solvers.blind.free_form import annealed_rounds, cartoon_rounds, paper_rounds
 from napari_delad.solvers.blind.refine import refined_rounds

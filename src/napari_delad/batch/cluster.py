@@ -8,7 +8,7 @@ from typing import Any
 
 from napari_delad.device import MACHINE_SHARE, default_budget
 from napari_delad.errors import InputError
-from napari_delad.pipeline.pool import Pool
+from napari_delad.pipeline.solve import Pool
 from napari_delad.settings.batch import BatchSettings
 
 CONNECT_S = 10

@@ -16,19 +16,20 @@ from napari_delad.events import Result
 from napari_delad.io.atomic import locked, make_folder, remove_leftovers, scratch_path
 from napari_delad.io.header import Header
 from napari_delad.io.images import publish, write_image
-from napari_delad.pipeline.calibration import Calibration
-from napari_delad.pipeline.excerpt import Excerpt
-from napari_delad.pipeline.job import Job
+from napari_delad.pipeline.checks import Excerpt
+from napari_delad.pipeline.dataset import Dataset
+from napari_delad.pipeline.frames import IN_MEMORY_PIXELS
 from napari_delad.pipeline.outputs import (
     JOURNAL,
     DiskStore,
     MemoryStore,
+    Store,
     has_finished_parts,
     result_header,
 )
-from napari_delad.pipeline.pool import Pool
 from napari_delad.pipeline.resolve import Resolved
-from napari_delad.pipeline.survey import HELD_PIXELS
+from napari_delad.pipeline.run import run
+from napari_delad.pipeline.solve import Pool
 from napari_delad.settings.recipe import Recipe
 
 
@@ -47,9 +48,17 @@ def restore_files(
             assert current is not None
             (task, prepared), began = current, perf_counter()
             try:
-                job, header = prepared.result()
+                dataset, resolved, store, header = prepared.result()
                 lock.enter_context(locked(task.target))
-                for step in job.steps(_of_image(task.calibration, job), pool, task.budget):
+                steps = run(
+                    dataset,
+                    resolved,
+                    store=store,
+                    calibration=task.calibration,
+                    pool=pool,
+                    budget=task.budget,
+                )
+                for step in steps:
                     yield task, step.progress
                     if writing and writing[0].done():
                         yield writing.pop().result()
@@ -60,8 +69,10 @@ def restore_files(
                 yield _failure(task, error)
                 continue
             yield from _wait_for(writing)
-            writing.append(writer.submit(_write, task, job, result, header, began, lock.pop_all()))
-            if isinstance(job.store, DiskStore):  # its blocks must not share the budget with tiles
+            writing.append(
+                writer.submit(_write, task, store, result, header, began, lock.pop_all())
+            )
+            if isinstance(store, DiskStore):  # its blocks must not share the budget with tiles
                 yield from _wait_for(writing)
         yield from _wait_for(writing)
 
@@ -74,13 +85,6 @@ def restore_on_worker(tasks: Sequence[Task]) -> list[Outcome]:
         *(Outcome(task.source.path, task.target, "done") for task in done),
         *(report for report in reports if isinstance(report, Outcome)),
     ]
-
-
-def _of_image(calibration: Calibration | None, job: Job) -> Calibration | None:
-    """A series' calibration, whose recipe now belongs to one of its images."""
-    if calibration is None:
-        return None
-    return replace(calibration, recipe=calibration.recipe.of_image(job.recipe.image))
 
 
 def _failure(task: Task, error: Exception) -> Outcome:
@@ -97,28 +101,26 @@ def _wait_for(writing: list[Future[Outcome]]) -> Iterator[Outcome]:
         yield writing.pop().result()
 
 
-def _prepare(task: Task, cache: ImageCache) -> tuple[Job, Header]:
+def _prepare(task: Task, cache: ImageCache) -> tuple[Dataset, Resolved, Store, Header]:
     make_folder(task.target.parent)
-    scene, header = cache.scene(task.source, task.neighbours, task.group.recipe)
+    dataset, header = cache.dataset(task.source, task.neighbours, task.group.recipe)
     header = replace(header, stamp=task.stamp)
     resolved = Resolved(task.group.recipe, task.group.notes).with_pixels(
-        Excerpt(scene.image), header
+        Excerpt(dataset.image), header
     )
-    recipe, notes = resolved.recipe, resolved.notes
-    if scene.image.size > HELD_PIXELS:
+    if dataset.image.size > IN_MEMORY_PIXELS:
         store = DiskStore(scratch_path(task.target, task.stamp), header, task.group.dtype)
-        return Job(scene, recipe, notes, store), header
-    if task.calibration is not None:
-        task.calibration.apply_to(scene)
-    if not cache.lazy:
-        scene.channels[0].frame(scene.channels[0].frames[0]).prepare()
-    return Job(scene, recipe, notes, MemoryStore(False, task.group.dtype)), header
+        return dataset, resolved, store, header
+    if task.calibration is not None and not cache.lazy:
+        dataset = task.calibration.applied_to(dataset)
+        dataset.prefetch()
+    return dataset, resolved, MemoryStore(False, task.group.dtype), header
 
 
 def _write(
-    task: Task, job: Job, result: Result, header: Header, began: float, lock: ExitStack
+    task: Task, store: Store, result: Result, header: Header, began: float, lock: ExitStack
 ) -> Outcome:
-    store, target = job.store, task.target
+    target = task.target
     try:
         if isinstance(store, DiskStore) and target.suffix.lower() == ".zarr":
             publish(store.path, target, task.overwrite)

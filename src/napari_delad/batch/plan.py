@@ -15,11 +15,11 @@ from napari_delad.errors import InputError, is_warning
 from napari_delad.io.atomic import scratch_path, scratch_paths
 from napari_delad.io.header import Header
 from napari_delad.io.images import open_images
-from napari_delad.pipeline.calibration import Calibration
-from napari_delad.pipeline.excerpt import Excerpt
+from napari_delad.pipeline.calibrate import Calibration
+from napari_delad.pipeline.checks import Excerpt
+from napari_delad.pipeline.frames import IN_MEMORY_PIXELS
 from napari_delad.pipeline.outputs import has_finished_parts
 from napari_delad.pipeline.resolve import Resolver
-from napari_delad.pipeline.survey import HELD_PIXELS
 from napari_delad.settings.batch import BatchSettings
 from napari_delad.settings.recipe import Recipe
 
@@ -134,7 +134,7 @@ class Plan:
         if key not in self._groups:
             # The pixels of a single image are checked now, and those of several in their turn.
             lone = len(self._outputs.first) == 1 and (count == 1 or self.folder is None)
-            cheap = pixels.reads_in_part or pixels.size <= HELD_PIXELS
+            cheap = pixels.reads_in_part or pixels.size <= IN_MEMORY_PIXELS
             excerpt = Excerpt(pixels) if lone and (cheap or self._recipe.image) else None
             resolved = Resolver(self._recipe, pixels.shape, header, excerpt).resolved()
             recipe, notes = resolved.recipe, tuple(resolved.notes)
@@ -169,7 +169,7 @@ class Plan:
             message = f"{target} already exists{why}. {advice}"
             self.settled.append(Outcome(path, target, "failed", message=message))
         else:
-            for begun in scratch_paths(target) if task.group.pixels > HELD_PIXELS else ():
+            for begun in scratch_paths(target) if task.group.pixels > IN_MEMORY_PIXELS else ():
                 if begun != scratch_path(target, task.stamp) and has_finished_parts(begun):
                     raise self._recipe_changed(f"{target} was begun", None, task.group.recipe)
             self.pending.append(task)

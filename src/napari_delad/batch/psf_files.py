@@ -32,7 +32,7 @@ def check_output(output: Path, inputs: Sequence[Path | None], recipe: Recipe) ->
 
 
 def simulated(recipe: Recipe, planes: int | None) -> PsfFile:
-    from napari_delad.pipeline.given import simulated_by_channel
+    from napari_delad.pipeline.psfs import simulated_by_channel
     from napari_delad.pipeline.resolve import Resolver
 
     if planes is not None and planes < 1:
@@ -66,19 +66,18 @@ def from_beads(path: Path, recipe: Recipe) -> PsfFile:
 
 def from_image(path: Path, recipe: Recipe) -> PsfFile:
     """Return the PSF that a run would use: simulated from the optics, fitted, or found blind."""
-    from napari_delad.pipeline.api import opened
-    from napari_delad.pipeline.calibration import calibrate
-    from napari_delad.pipeline.relay import outcome
+    from napari_delad.events import outcome
+    from napari_delad.pipeline.calibrate import calibrate
+    from napari_delad.pipeline.dataset import arrange, open_input
     from napari_delad.pipeline.resolve import resolve
-    from napari_delad.pipeline.scene import Scene
 
-    pixels, header = opened(path)
+    pixels, header = open_input(path)
     resolved = resolve(recipe, pixels, header)
     recipe, notes = resolved.recipe, resolved.notes
-    scene = Scene(pixels, recipe)
+    dataset = arrange(pixels, recipe)
     blind = recipe.method == "hs"
-    found = outcome(calibrate(scene, recipe if blind else recipe.changed(method="fast")))
-    if found.measures[0].sharp:
+    found, _ = outcome(calibrate(dataset, recipe if blind else recipe.changed(method="fast")))
+    if not found.blurred:
         raise InputError(f"No blur was found in {path}.")
-    by_channel = found.psf.ndim > len(scene.stack.frame_shape)
-    return PsfFile(found.psf, found.recipe, [*notes, *scene.notes, *found.notes], by_channel)
+    by_channel = found.psf.ndim > len(dataset.stack.frame_shape)
+    return PsfFile(found.psf, found.recipe, [*notes, *dataset.notes, *found.notes], by_channel)

@@ -14,8 +14,8 @@ from napari_delad.image import StoredArray
 from napari_delad.io.header import Header
 from napari_delad.io.images import read_header
 from napari_delad.io.recipes import FILE_SETTINGS
-from napari_delad.pipeline.flat import read_flat
-from napari_delad.pipeline.given import read_given
+from napari_delad.pipeline.frames import read_flat
+from napari_delad.pipeline.psfs import read_given
 from napari_delad.pipeline.resolve import Resolver
 from napari_delad.settings.recipe import Recipe
 

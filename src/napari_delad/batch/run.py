@@ -12,9 +12,9 @@ from napari_delad.batch.plan import UNFINISHED, Plan, Task
 from napari_delad.batch.report import Outcome, Progress, ResultsTable
 from napari_delad.batch.series import PHASE, Series
 from napari_delad.errors import InputError, WriteError
+from napari_delad.events import relayed
 from napari_delad.io.atomic import make_folder, remove_leftovers
-from napari_delad.pipeline.pool import PULSE_S, Pool
-from napari_delad.pipeline.relay import relayed
+from napari_delad.pipeline.solve import POLL_S, Pool
 from napari_delad.settings.batch import BatchSettings
 from napari_delad.settings.recipe import Recipe
 
@@ -103,7 +103,7 @@ def _execute(plan: Plan, recipe: Recipe, options: BatchSettings) -> Generator[Pr
         with connect(options) as pool:
             while pool is not None and not pool.size():
                 yield Progress("Waiting for workers", 0)
-                sleep(PULSE_S)
+                sleep(POLL_S)
             budget = None if pool is None else pool.budget()
             budgeted = (task._replace(budget=budget) for task in tasks)
             reports: Generator[Report, None, None]

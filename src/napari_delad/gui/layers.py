@@ -11,8 +11,7 @@ from napari.layers import Image, Shapes
 
 from napari_delad.errors import InputError
 from napari_delad.gui.napari_private import keeping_selection
-from napari_delad.image import Array, box_shape, guess_axes, is_lazy
-from napari_delad.pipeline import stack
+from napari_delad.image import Array, box_shape, guess_axes, is_lazy, nearest_positions
 
 # Keys of `layer.metadata`.
 ROLE = "delad_role"  # "result", "stage", "psf", "derived", or "aid" for a temporary view
@@ -254,7 +253,7 @@ def visible_crop(viewer: Viewer, layer: Image, axes: str, context: Mapping[str, 
 
 def around(middle: int, count: int, size: int) -> slice:
     """Return `middle` and the neighbours that a run would take: `count` of `size` entries."""
-    near = [middle, *stack.around(middle, size, count - 1)]
+    near = [middle, *nearest_positions(middle, size, count - 1)]
     return slice(min(near), max(near) + 1)
 
 

@@ -15,7 +15,7 @@ from napari_delad.gui.files import attach_header, header_of
 from napari_delad.gui.layers import data_if_small, is_large
 from napari_delad.gui.napari_private import unwrapped
 from napari_delad.image import Array, StoredArray, as_array, guess_axes
-from napari_delad.pipeline.excerpt import Excerpt
+from napari_delad.pipeline.checks import Excerpt
 from napari_delad.pipeline.resolve import Resolver
 from napari_delad.settings.base import accepts
 from napari_delad.settings.effects import GIVEN_PSF, MODEL_SPECIFIC
@@ -330,7 +330,7 @@ class ViewerState(FormModel):
 
         def complete() -> Recipe:
             # Imported here so that opening a dock does not wait for SciPy.
-            from napari_delad.pipeline.given import stored_psf
+            from napari_delad.pipeline.psfs import stored_psf
 
             arrays: Entries = {}
             if psf_data is not None:

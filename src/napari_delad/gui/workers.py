@@ -22,7 +22,6 @@ from napari_delad.image import Array
 from napari_delad.pipeline.history import Entry, History
 
 if TYPE_CHECKING:
-    from napari_delad.pipeline.job import Job
     from napari_delad.pipeline.outputs import DiskStore
 
 
@@ -217,7 +216,8 @@ class MonitoredRun:
         self._store: DiskStore | None = None
         self.unpaused = Event()
         self.unpaused.set()
-        self.job: Job | None = None
+        self.more: Callable[[int], Iterator[Step]] | None = None
+        """Carries a finished run further, if it can go on."""
         self._count, self._pictured, self._filled = 0, False, False
         self._undrawn: RunUpdate | None = None
         self._losses = TimeBudget(LOSS_SHARE, clock=clock)
@@ -229,19 +229,15 @@ class MonitoredRun:
         """Run from the beginning, skipping the tiles that the destination already holds."""
         # Imported in the worker, so that opening a dock does not wait for torch.
         from napari_delad.io.atomic import make_folder
-        from napari_delad.pipeline.job import Job
         from napari_delad.pipeline.outputs import DiskStore
-        from napari_delad.pipeline.scene import Scene
+        from napari_delad.pipeline.run import run
 
         resolved = self._inputs.resolver().resolved()
-        recipe = resolved.recipe
-        scene = Scene(self._inputs.data, recipe)
         if self.destination is not None:
             make_folder(self.destination.path.parent)
             self._store = DiskStore(self.destination.path, self.destination.header)
-        self.job = Job(scene, recipe, resolved.notes, self._store)
         try:
-            yield from self.follow(self.job.steps())
+            yield from self.follow(run(self._inputs.data, resolved, store=self._store))
         finally:
             if self._store is not None and self.newest is None and hasattr(self._store, "canvas"):
                 shutil.rmtree(self._store.path, ignore_errors=True)  # it was made, and is empty
@@ -254,8 +250,8 @@ class MonitoredRun:
         return None if self._store is None else list(self._store.canvas.levels)
 
     def more_steps(self, count: int) -> Generator[RunUpdate | None, None, None]:
-        assert self.job is not None
-        yield from self.follow(self.job.more(count))
+        assert self.more is not None
+        yield from self.follow(self.more(count))
 
     def drawn(self, seconds: float) -> None:
         """Record how long the GUI took to draw the last update. The next waits for this call."""
@@ -273,6 +269,7 @@ class MonitoredRun:
         for step in steps:
             yield None
             self._count += 1
+            self.more = step.more or self.more
             must_show = step.progress == 1 or not self.unpaused.is_set()
             early = self._losses.total < FIRST_LOSSES_S
             overdue = step.phase != phase or step.progress > plotted_at + LONGEST_LOSS_GAP

@@ -2,8 +2,6 @@
 
 The residual depends on the solver and on light from outside the frame as well as on the PSF, so
 advice on the PSF rests on the spectrum of the input alone.
-
-Grey levels along a line.
 """
 
 from dataclasses import dataclass
@@ -15,24 +13,24 @@ import torch
 from scipy import ndimage
 from skimage.metrics import structural_similarity
 
-from napari_delad.errors import InputError
-from napari_delad.image import MOST_FRAME_PIXELS, Array, check_size, filled, whole_box
+from napari_delad.image import Array
 from napari_delad.model.operators import Convolution
 from napari_delad.model.spectrum import Periodogram
-from napari_delad.pipeline.scene import Scene
-from napari_delad.pipeline.stack import Index, Stack, luma
 
-BLOCK = 16
-PATTERNED = 2.0  # block averages of the residual this many times larger than noise would make them
-TOO_SMOOTH, NOISY = 1.15, 2.5
-AXIAL_BANDS = (0, 0.08, 0.16, 0.3, 0.51)  # cycles per plane
-CLEAR = 1  # the least power of a signal that is looked at, over that of the noise
-IMPOSSIBLE_RISE = 25  # of a scene's power with frequency
+# These follow from a rule.
+CLEAR = 1  # a frequency is looked at if its signal has more power than the noise
+CONE_ERRORS = 3  # a missing cone must show by three standard errors
+# These were chosen by trial.
+TOO_SMOOTH = 1.15  # a residual this many times the noise holds detail
+PATTERNED = 2.0  # so does one whose local means are this many times those of noise
+NOISY = 2.5  # a background that has become this many times rougher is grainy
+BLOCK = 16  # the side of the blocks in which roughness is measured
+AXIAL_BANDS = (0, 0.08, 0.16, 0.3, 0.51)  # in cycles per plane
+IMPOSSIBLE_RISE = 25  # no specimen's power rises by this factor towards finer detail
 FLICKER = 0.01  # the share of a ring's power that unevenly lit planes can spread along the axis
 SECTIONING = 0.01  # the least power that a confocal PSF passes along the axis
-CONE_DEPTH = 1.5  # how much less power a widefield stack has near the axis than beside it
-CONE_ERRORS = 3  # the standard errors by which that must show
-CORRELATED = 6  # neighbouring frequencies that the window makes alike
+CONE_DEPTH = 1.5  # how many times less power a widefield stack has near the axis than beside it
+CORRELATED = 6  # how many neighbouring frequencies the periodogram's window makes alike
 
 WRONG_PSF = (
     "The image holds detail that this PSF would have removed, so the PSF is too wide or of the "
@@ -46,8 +44,8 @@ TOO_MUCH = (
     "The residual holds more than noise, so real detail is being smoothed. Lower the strength."
 )
 TOO_LITTLE = (
-    "The residual is below the noise and the ground has grown grainy, so noise is being restored "
-    "as detail. Raise the strength."
+    "The residual is below the noise and the background has grown grainy, so noise is being "
+    "restored as detail. Raise the strength."
 )
 UNEXPLAINED = (
     "Nothing speaks against the PSF, but the residual holds more than noise. Light from outside "
@@ -56,7 +54,19 @@ UNEXPLAINED = (
 SOUND = "The residual looks like noise, as it should. A PSF that leaves some blur would pass too."
 
 
+class InputSpectrum(NamedTuple):
+    """The input's periodogram, in the layout of a real FFT of `shape`."""
+
+    shape: tuple[int, ...]
+    power: Array
+    """In units of the noise's power."""
+    transfer: Array
+    """The share of the power that the PSF passes."""
+
+
 class Spectra(NamedTuple):
+    """The radial power spectra of the input and of the result."""
+
     cycles_per_pixel: Array
     before: Array
     after: Array
@@ -65,54 +75,39 @@ class Spectra(NamedTuple):
 @dataclass(frozen=True)
 class Judgement:
     residual: Array
-    """The frame less the result blurred again, in grey levels, with the image's axes."""
+    """The frame less the result blurred again, in grey levels."""
     residual_to_noise: float
     noise_gain: float
     flux_ratio: float
     spectra: Spectra
     verdict: str
-    psnr: tuple[float, float] | None
+    psnr: tuple[float, float] | None = None
     """Of the input and of the result, against the truth."""
-    ssim: tuple[float, float] | None
+    ssim: tuple[float, float] | None = None
 
 
 def judge(
-    scene: Scene, restored: Array, psf: Array, index: Index, strength: float, truth: Array | None
+    before: Array,
+    after: Array,
+    psf: Array,
+    noise: float,
+    spectrum: InputSpectrum,
+    strength: float = 1,
+    unobserved: Array | None = None,
 ) -> Judgement:
-    """Judge one frame of `restored`, a result for the scene's image."""
-    stack = scene.stack
-    # Of dyes that are stored as colours, the first that shows anything is judged.
-    index = next((i for i in stack.colours_of(index) if not scene.channel_of(i).blank), index)
-    channel = scene.channel_of(index)
-    check_size(stack.frame_shape, "frame to be judged", MOST_FRAME_PIXELS)
-    channel.expect(psf := scene.psf_of(channel, psf))
-    frame = channel.frame(index).read(whole_box(stack.frame_shape))
-
-    def same_frame(image: Array, what: str) -> Array:
-        if image.shape != stack.shape:
-            raise InputError(
-                f"The {what} has shape {image.shape}, but the input has {stack.shape}."
-            )
-        return filled(Stack(image, stack.axes, stack.volumes, stack.dyes).grey(index))
-
-    before, after = frame.grey, same_frame(restored, "result")
+    """Judge a restored plane or volume by its input, whose `noise` is in grey levels."""
     blur = Convolution(torch.tensor(psf), after.shape)
     residual = before - blur.forward(blur.extended(torch.tensor(after)))[blur.window].numpy()
-    for unobserved in (frame.missing, frame.saturated):
-        if unobserved is not None:
-            residual[unobserved] = 0
+    if unobserved is not None:
+        residual[unobserved] = 0
 
     # Near the edge the result does not hold all the light that fell into the frame.
     reaches = [min(k // 2, n // 4) for k, n in zip(psf.shape, after.shape, strict=True)]
     inner = residual[tuple(slice(r, n - r) for r, n in zip(reaches, after.shape, strict=True))]
-    statistics = channel.gauge.statistics(psf, None)
-    noise = statistics.noise * abs(channel.gauge.scale.span)
     size = float(np.sqrt(np.mean(inner**2))) / noise
     patterned = float(ndimage.uniform_filter(inner, 5).std()) * 5 ** (inner.ndim / 2) / noise
     gain = _noise_gain(before, after)
-    periodogram = channel.gauge.periodogram
-    power, transfer = periodogram.power / statistics.noise**2, periodogram.transfer(psf)
-    rings = _rings(periodogram.shape)
+    power, transfer, rings = spectrum.power, spectrum.transfer, _rings(spectrum.shape)
     # A strength of 1 follows the measured noise, so advice only ever leads back towards it.
     if _is_too_wide(power, transfer, rings):
         verdict = WRONG_PSF
@@ -122,17 +117,8 @@ def judge(
         verdict = TOO_MUCH if strength > 1 else UNEXPLAINED
     else:
         verdict = TOO_LITTLE if strength < 1 and size < 1 and gain > NOISY else SOUND
-
-    psnr = ssim = None
-    if truth is not None:
-        sharp, raw = same_frame(truth, "truth"), filled(stack.grey(index))
-        (psnr_raw, ssim_raw), (psnr_new, ssim_new) = _scores(raw, sharp), _scores(after, sharp)
-        psnr, ssim = (psnr_raw, psnr_new), (ssim_raw, ssim_new)
     flux = float(after.sum(dtype=np.float64) / (before.sum(dtype=np.float64) or np.nan))
-    residual = stack.unarranged(residual[..., None] if stack.colour else residual)
-    if "S" in stack.axes:
-        residual = residual.squeeze(stack.axes.index("S"))
-    return Judgement(residual, size, gain, flux, _spectra(before, after), verdict, psnr, ssim)
+    return Judgement(residual, size, gain, flux, _spectra(before, after), verdict)
 
 
 def _rings(shape: tuple[int, ...]) -> list[list[Array]]:
@@ -209,7 +195,8 @@ def _spectra(before: Array, after: Array) -> Spectra:
     return Spectra(np.arange(1, len(curves[0]) + 1) / count, *curves)
 
 
-def _scores(image: Array, truth: Array) -> tuple[float, float]:
+def psnr_and_ssim(image: Array, truth: Array) -> tuple[float, float]:
+    """Score an image against the truth, over the truth's range. The PSNR is in dB."""
     span = float(np.ptp(truth)) or 1.0
     error = float(np.mean(np.square(image - truth), dtype=np.float64))
     ssim = np.nan
@@ -218,21 +205,3 @@ def _scores(image: Array, truth: Array) -> tuple[float, float]:
             image, truth, data_range=span, gaussian_weights=True, use_sample_covariance=False
         )
     return 10 * np.log10(span**2 / error) if error else np.inf, float(ssim)
-
-
-def line_profile(plane: Array, vertices: Array) -> Array:
-    """Sample a grey or colour plane once a pixel along (row, column) vertices; NaN outside it."""
-    along = np.insert(np.cumsum(np.hypot(*np.diff(vertices, axis=0).T)), 0, 0)
-    distances = np.arange(min(along[-1], 4 * sum(plane.shape)) + 0.5)
-    points = np.array([np.interp(distances, along, coordinate) for coordinate in vertices.T])
-    last = np.array(plane.shape[:2])[:, None] - 1
-    inside = np.all((points >= -0.5) & (points <= last + 0.5), axis=0)
-    points = np.clip(points, 0, last)
-    levels = np.zeros(len(distances))
-    for corner in np.ndindex(2, 2):
-        at = np.floor(points).astype(int) + np.array(corner)[:, None]
-        values = plane[tuple(np.minimum(at, last))]
-        levels += np.prod(1 - np.abs(points - at), 0) * (
-            luma(values) if plane.ndim == 3 else values
-        )
-    return np.where(inside, levels, np.nan)

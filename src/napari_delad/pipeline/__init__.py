@@ -1,1 +1,1 @@
-"""From an image and a recipe to a result: axes, background, scaling, PSF, engine."""
+"""A run: open, resolve the settings, calibrate, solve each tile, write. Start at `run.run`."""

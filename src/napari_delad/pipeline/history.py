@@ -1,7 +1,4 @@
-"""The iterates of a run, kept within a memory budget.
-
-Save a run's iterates as an animation.
-"""
+"""Keep the iterates of a run within a memory budget, and save them as an animation."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,7 +25,7 @@ class Entry(NamedTuple):
 
 
 class History:
-    """Thins out evenly as it fills. The newest entry is always kept, whatever its size."""
+    """Iterates that are thinned evenly to fit the budget. The newest is always kept."""
 
     def __init__(self, budget_bytes: int = BUDGET_BYTES) -> None:
         self.entries: list[Entry] = []

@@ -1,29 +1,37 @@
-"""Where finished frames and tiles go: into memory, or into an OME-Zarr that fills in.
+"""Step 5 of a run: write finished tiles into memory or an OME-Zarr, and report the progress."""
 
-Grey levels as integers, never rescaled and never wrapped.
-"""
-
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 from math import prod
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from napari_delad.errors import InputError, WriteError
-from napari_delad.image import Array, Box, check_size
+from napari_delad.events import Result, Step
+from napari_delad.image import Array, Box, box_shape, check_size
 from napari_delad.io.header import Header
-from napari_delad.pipeline.metadata import HEADER_LISTS
-from napari_delad.pipeline.stack import Stack
+from napari_delad.pipeline.resolve import HEADER_LISTS, method_warnings
 from napari_delad.settings.psf import BY_CHANNEL
 from napari_delad.settings.recipe import CHOSEN, Recipe
 
+if TYPE_CHECKING:  # the docks import this module, and must not wait for torch
+    from napari_delad.pipeline.calibrate import Calibration
+    from napari_delad.pipeline.frames import FrameSummary, Index, Stack
+    from napari_delad.pipeline.restorer import Piece
+    from napari_delad.pipeline.solve import TilePlan, TileReport
+
 JOURNAL = ".finished"
+CALIBRATION_SHARE = 0.6  # of the progress, for a lone frame that is measured whole
+ALMOST_DONE = 0.999
+NOTED_LIGHT_CHANGE = 0.1
 
 
 class Rounding:
-    """Converts the parts of a result to a type, and counts the pixels that had to be clipped."""
+    """Rounds a result to an output type without rescaling, and counts the clipped pixels."""
 
     def __init__(self, dtype: str) -> None:
         self.dtype, self.clipped = np.dtype(dtype), 0
@@ -54,23 +62,27 @@ class Rounding:
 
 
 class Store(Protocol):
+    """Where a result goes."""
+
     live: bool
     """Whether it can also hold a part that is still being worked on."""
     rounding: Rounding
 
-    def begin(self, stack: Stack, recipe: Recipe) -> None: ...
+    def begin(self, stack: "Stack", recipe: Recipe, header: Header | None) -> None:
+        """Make ready for the result of an input with this header."""
 
     def has(self, place: Box) -> bool:
         """Whether an earlier, interrupted run has finished this part."""
 
-    def put(self, place: Box, pixels: Array, stages: Callable[[], list[Array]]) -> None: ...
+    def put(self, place: Box, pixels: Array, stages: Callable[[], list[Array]]) -> None:
+        """Store a part of the result. `place` is on the image's own axes."""
 
     def images(self, finished: bool) -> list[Any]:
-        """The result, and then any stages."""
+        """Return the result, followed by any stages."""
 
 
 class MemoryStore:
-    """Parts that are not yet restored are as they came in."""
+    """Keeps the result in memory. Parts that are not restored yet hold the input."""
 
     live = True
 
@@ -78,7 +90,7 @@ class MemoryStore:
         self._stages, self.rounding = stages, Rounding(dtype)
         self._images: list[Array] = []
 
-    def begin(self, stack: Stack, recipe: Recipe) -> None:
+    def begin(self, stack: "Stack", recipe: Recipe, header: Header | None) -> None:
         self._source = stack.image
 
     def has(self, place: Box) -> bool:
@@ -99,19 +111,23 @@ class MemoryStore:
 
 
 class DiskStore:
-    """A journal of finished parts lies in it until the end, so that a run can go on with it."""
+    """Writes an OME-Zarr, with a journal of finished parts from which a run can be resumed.
+
+    Its header is based on `header`, or else on the input's.
+    """
 
     live = False
 
-    def __init__(self, path: Path, header: Header, dtype: str = "float32") -> None:
-        self.path, self._header, self.rounding = path, header, Rounding(dtype)
+    def __init__(self, path: Path, header: Header | None = None, dtype: str = "float32") -> None:
+        self.path, self._given_header, self.rounding = path, header, Rounding(dtype)
         self._finished: set[str] = set()
 
-    def begin(self, stack: Stack, recipe: Recipe) -> None:
+    def begin(self, stack: "Stack", recipe: Recipe, header: Header | None) -> None:
         # Imported here so that a run in memory does not wait for zarr.
         from napari_delad.io.ome_zarr import OmeZarrWriter
 
-        self._header = result_header(self._header, recipe, stack.shape)
+        header = self._given_header or replace(header or Header(), stamp=None)
+        self._header = result_header(header, recipe, stack.shape)
         if (self.path / JOURNAL).exists():
             self.canvas = OmeZarrWriter.reopen(self.path)
             self._finished = set((self.path / JOURNAL).read_text("ascii").splitlines())
@@ -139,15 +155,127 @@ class DiskStore:
             raise WriteError(f"{self.path} could not be written: {error.strerror}.") from error
 
     def close(self) -> None:
-        """Drop the journal, once nothing can call for going on."""
+        """Delete the journal, once the result is complete."""
         (self.path / JOURNAL).unlink()
+
+
+class ResultWriter:
+    """Puts finished tiles into a store, and turns the course of a run into `Step`s.
+
+    It is the one part of a run that changes: it adds up the progress and the notes.
+    """
+
+    def __init__(self, store: Store, stack: "Stack", notes: Iterable[str]) -> None:
+        if store.live:
+            _check_fits_in_memory(stack.shape)
+        self._store, self._stack, self._notes = store, stack, dict.fromkeys(notes)
+        self._pixels, self._pixels_done = stack.count * prod(stack.frame_shape), 0
+        self._start = 0.0
+        """The share of the progress that calibrating took."""
+        self._spikes: dict[Index, int] = {}
+        self._light = np.zeros(2)
+        """The light in the restored parts of volumes, before and after."""
+
+    def calibrating(self, step: Step, measured_pixels: int) -> Step:
+        """Put a step of calibration, which reads so many pixels, on the whole run's progress."""
+        self._start = CALIBRATION_SHARE * min(measured_pixels / self._pixels, 1) / self._stack.count
+        return replace(step, progress=self._start * step.progress)
+
+    def write(
+        self, calibration: "Calibration", plan: "TilePlan", reports: Iterator["TileReport | str"]
+    ) -> Iterator[Step]:
+        """Yield a step for each report. Only the last step has a progress of 1."""
+        self._recipe, self._psf = calibration.recipe, calibration.psf
+        self._note(*method_warnings(self._recipe), *calibration.notes, *plan.notes)
+        self._pixels_done = plan.resumed_pixels
+        # With `map`, no variable keeps one tile's buffers alive beside those of the next.
+        for step in map(self._step, reports):
+            yield step
+            if step.progress == 1:
+                return
+        yield Step("Done", 1, snapshot=partial(self._result, self._recipe, finished=True))
+
+    def _step(self, report: "TileReport | str") -> Step:
+        if isinstance(report, str):
+            return Step(report, self._progress())
+        self._check(report.frame_index, report.summary)
+        iterate, step = report.iterate, report.iterate.step
+        size = prod(box_shape(iterate.core))
+        if size == self._pixels and self._store.live:
+            progress = 1 - (1 - self._start) * (1 - step.progress)
+            snapshot = partial(self._whole_iterate, iterate, planned=progress == 1)
+            more = None if report.further is None else partial(self._more, report.further)
+            return Step(step.phase, progress, step.loss, snapshot, stage=report.is_stage, more=more)
+        place = self._stack.place(report.frame_index, iterate.core)
+        if step.progress < 1:
+            progress = self._progress(size * step.progress)
+            return Step(step.phase, progress, step.loss, partial(self._unfinished, iterate, place))
+        self._store.put(place, pixels := iterate.pixels(), iterate.stages)
+        self._pixels_done += size
+        self._light += iterate.light(pixels)
+        snapshot = partial(self._unfinished, None, place)
+        return Step(step.phase, self._progress(), snapshot=snapshot, filled=True)
+
+    def _more(self, further: Iterator["Piece"], count: int) -> Iterator[Step]:
+        for done, iterate in enumerate(islice(further, count), 1):
+            step, snapshot = iterate.step, partial(self._whole_iterate, iterate, planned=False)
+            more = partial(self._more, further)
+            yield Step(step.phase, done / count, step.loss, snapshot, more=more)
+
+    def _progress(self, pixels_in_hand: float = 0) -> float:
+        share = (self._pixels_done + pixels_in_hand) / self._pixels
+        return min(self._start + (1 - self._start) * share, ALMOST_DONE)
+
+    def _whole_iterate(self, iterate: "Piece", planned: bool) -> Result:
+        """Return an iterate of a run of one tile, with the recipe that would end on it."""
+        self._store.put((), pixels := iterate.pixels(), iterate.stages)
+        self._light = np.array(iterate.light(pixels))
+        # Any end but the planned one is the user's choice, and so holds for other images too.
+        ending = self._recipe.fitted if planned else self._recipe.changed
+        return self._result(ending(**iterate.step.stop_here), finished=True)
+
+    def _unfinished(self, iterate: "Piece | None", place: Box) -> Result:
+        if iterate is not None and self._store.live:
+            self._store.put(place, iterate.pixels(), iterate.stages)
+        result = self._result(self._recipe, finished=False)
+        note = f"Unfinished: {self._pixels_done / self._pixels:.0%} of the image is done."
+        return replace(result, notes=(*result.notes, note))
+
+    def _result(self, recipe: Recipe, finished: bool) -> Result:
+        image, *stages = self._store.images(finished)
+        notes = tuple(self._notes)
+        if count := sum(self._spikes.values()):
+            notes += (
+                f"Pixels that are sharper than the optics allow, such as hot pixels or cosmic "
+                f"rays, were treated as unobserved: {count:,}.",
+            )
+        before, after = self._light
+        if before > 0 and abs(after / before - 1) > NOTED_LIGHT_CHANGE:
+            notes += (
+                f"The result holds {after / before:.2f} times the input's light, since blur "
+                "carries light across the ends of a stack and restoring returns it to its source.",
+            )
+        return Result(image, self._psf, tuple(stages), recipe, notes, finished)
+
+    def _check(self, index: "Index", summary: "FrameSummary") -> None:
+        self._spikes[index] = len(summary.spikes)
+        self._store.rounding.check(summary.low, summary.high, self._stack.image.dtype)
+        if summary.damaged and not summary.blank:
+            self._note("NaN and infinite pixels were treated as unobserved.")
+        if summary.fill:
+            self._note("Regions filled with zeros were treated as unobserved, and stay zero.")
+        if summary.saturated:
+            self._note("Saturated pixels were treated as at least that bright.")
+
+    def _note(self, *notes: str) -> None:
+        self._notes |= dict.fromkeys(notes)
 
 
 def has_finished_parts(path: Path) -> bool:
     return (path / JOURNAL).exists() and "." in (path / JOURNAL).read_text("ascii")
 
 
-def check_fits_in_memory(shape: tuple[int, ...]) -> None:
+def _check_fits_in_memory(shape: tuple[int, ...]) -> None:
     try:
         check_size(shape, "image")
     except InputError as error:
@@ -157,7 +285,7 @@ def check_fits_in_memory(shape: tuple[int, ...]) -> None:
 
 
 def result_header(header: Header, recipe: Recipe, shape: tuple[int, ...]) -> Header:
-    """Return the input's header with the recipe, and the optics that were used in its own place."""
+    """Return the input's header, with the recipe added and the optics that the run used."""
     psf, origins = recipe.psf, recipe.origins
     typed = {n: v for n, v in recipe.flat().items() if origins.get(n) in CHOSEN}
     count = prod(n for axis, n in zip(recipe.axes or "", shape, strict=False) if axis == "C")
@@ -174,5 +302,5 @@ def result_header(header: Header, recipe: Recipe, shape: tuple[int, ...]) -> Hea
 
 
 def _line(place: Box) -> str:
-    """It ends in a full stop, so that a line cut short by a kill matches no part."""
+    """Return a part's journal line. It ends in a full stop, so a cut line matches no part."""
     return " ".join(f"{part.start}:{part.stop}" for part in place) + "."

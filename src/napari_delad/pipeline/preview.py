@@ -1,96 +1,212 @@
-"""Restore one region of one frame: plankton as a run would, and all else by the fast solver."""
+"""Look at one frame without a whole run: preview a region, show its background, judge a result.
+
+Frames are read and measured as a run does it. A `Dataset` keeps that work between calls.
+"""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from napari_delad.image import Array, box_shape, check_size, whole_box
+from napari_delad.errors import InputError
+from napari_delad.image import (
+    MOST_FRAME_PIXELS,
+    Array,
+    Box,
+    Shape,
+    box_shape,
+    check_size,
+    filled,
+    whole_box,
+)
+from napari_delad.measure.diagnostics import InputSpectrum, Judgement, judge, psnr_and_ssim
 from napari_delad.model.operators import ALIGNMENT
-from napari_delad.pipeline.known import known_psf
+from napari_delad.pipeline.dataset import Dataset, arrange
+from napari_delad.pipeline.frames import Frame, Index
+from napari_delad.pipeline.psf_search import fitted_width, psf_without_search, unset_width
 from napari_delad.pipeline.restorer import Restorer
-from napari_delad.pipeline.scene import Scene
-from napari_delad.pipeline.stack import Index, Region
 from napari_delad.pipeline.tiling import widened
-from napari_delad.psf.measure import is_halo
-from napari_delad.settings.psf import FITTED_SETTING
 from napari_delad.settings.recipe import Recipe
 
-LEAST_MARGIN, GLANCE_MARGIN = 16, 64
+LEAST_MARGIN, ROUGH_MARGIN = 16, 64
 ROUGH_ITERATIONS = {"fast": 2, "delad": 1}
 MOST_PIXELS = 2**25
-ONE_GO_PIXELS = 400**2  # smaller regions are so quick that a rough answer would only flicker
+ROUGH_FROM_PIXELS = 400**2  # a smaller region is so quick that a rough image would only flicker
+
+Region = tuple[slice, slice]
+"""Rows and columns."""
 
 
-class Answer(NamedTuple):
+class PreviewImage(NamedTuple):
     pixels: Array
+    """The restored region, with the image's axes."""
     exact: bool
+    """False for a rough image, which the exact one will follow."""
     method: str = "fast"
 
 
 def preview(
-    scene: Scene, recipe: Recipe, psf: Array, index: Index, region: Region
-) -> Iterator[Answer | None]:
-    """Yield a rough answer, and at the end the exact one, with None for the steps between.
+    dataset: Dataset, recipe: Recipe, index: Index, region: Region
+) -> Iterator[PreviewImage | None]:
+    """Restore a region of a frame: yield a rough image, the exact one, and None for other steps.
 
-    The answers have the image's axes. The solver sees a margin of real data around `region`, and
-    the noise, scaling and background of the whole channel.
+    EDOF shadows are restored as in a run, and all else by the fast solver. The solver sees a margin
+    of real data around `region`, and the noise, scaling and background of the whole channel. The
+    recipe must give a PSF or describe one fully.
     """
-    frames = [
-        _preview_frame(scene, recipe, psf, each, region) for each in scene.stack.colours_of(index)
-    ]
-    if len(frames) == 1:
-        yield from frames[0]
+    psf = dataset.known_psf(recipe)
+    if psf is None:
+        raise InputError("The preview needs a PSF. Choose one, or Run to have it estimated.")
+    if not dataset.stack.dyes:
+        yield from _preview_frame(dataset, recipe, psf, index, region)
         return
     colours = []
-    for answers in frames:
-        for answer in answers:
-            colours += [answer.pixels] if answer and answer.exact else []
+    for dye in dataset.stack.colours_of(index):
+        for image in _preview_frame(dataset, recipe, psf, dye, region):
+            colours += [image.pixels] if image and image.exact else []
             yield None
-    yield Answer(np.concatenate(colours, scene.stack.axes.index("S")), exact=True)
+    yield PreviewImage(np.concatenate(colours, dataset.stack.axes.index("S")), exact=True)
 
 
 def _preview_frame(
-    scene: Scene, recipe: Recipe, psf: Array, index: Index, region: Region
-) -> Iterator[Answer | None]:
-    stack, channel = scene.stack, scene.channel_of(index)
-    psf = scene.psf_of(channel, psf)
-    channel.expect(psf)
-    frame = channel.frame(index)
-    margins = [0] * stack.volumes + [max(psf.shape[-2:]) // 2 + LEAST_MARGIN] * 2
-    tile = widened((*whole_box(frame.shape)[:-2], *region), margins, frame.shape)
+    dataset: Dataset, recipe: Recipe, psf: Array, index: Index, region: Region
+) -> Iterator[PreviewImage | None]:
+    channel = dataset.channel_of(index)
+    psf = dataset.psf_of(channel, psf)
+    channel = channel.with_psf(psf)
+    shape = dataset.stack.frame_shape
+    margins = [0] * dataset.stack.volumes + [max(psf.shape[-2:]) // 2 + LEAST_MARGIN] * 2
+    tile = widened((*whole_box(shape)[:-2], *region), margins, shape)
     # DELAD's layers work on coarser grids, which must lie as they do on the whole frame.
     outer = (slice(part.start // ALIGNMENT * ALIGNMENT, part.stop) for part in tile.outer)
     tile = tile._replace(outer=tuple(outer))
     check_size(box_shape(tile.outer), "region to preview", MOST_PIXELS)
-    if recipe.method in ("auto", "delad") and channel.dark and recipe.empty_ground and is_halo(psf):
+    shadows = recipe.empty_ground and channel.shows_swept_shadows(psf)
+    if shadows and recipe.method in ("auto", "delad"):
         recipe = recipe.changed(method="delad", schedule="default", steps=0)
     else:
         recipe = recipe.changed(method="fast", refinement=0)
-    measures = channel.gauge.measures(None if scene.passes_through(channel) else psf, recipe)
-    restorer = Restorer(recipe, psf, measures, scene.kept)
-    rough = ROUGH_ITERATIONS[recipe.method] if prod(box_shape(tile.outer)) > ONE_GO_PIXELS else 0
-    for done, piece in enumerate(restorer.attempt(frame, tile), 1):
-        exact = piece.step.progress == 1
-        yield Answer(piece.pixels(), exact, recipe.method) if exact or done == rough else None
+    measurements = channel.noise.measure(None if channel.passes_through else psf, recipe)
+    solver = Restorer(recipe, psf, measurements, dataset.cache)
+    large = prod(box_shape(tile.outer)) > ROUGH_FROM_PIXELS
+    for done, iterate in enumerate(solver.attempt(channel.frame(index), tile), 1):
+        exact = iterate.step.progress == 1
+        shown = exact or (large and done == ROUGH_ITERATIONS[recipe.method])
+        yield PreviewImage(iterate.pixels(), exact, recipe.method) if shown else None
         if exact:
             return
 
 
-def glance(plane: Array, recipe: Recipe, region: Region) -> Array | None:
-    """A rough answer from the region's surroundings, before a large plane has been measured."""
-    width = FITTED_SETTING.get(recipe.psf.psf_model)
-    if width and getattr(recipe.psf, width) is None:
+def rough_preview(plane: Array, recipe: Recipe, region: Region) -> Array | None:
+    """Restore a region from its surroundings alone, to show while a large plane is measured.
+
+    Return None if that would save little time, or if the recipe needs the whole plane.
+    """
+    tile = widened(region, [ROUGH_MARGIN] * 2, plane.shape[:2])
+    small = 4 * prod(box_shape(tile.outer)) <= prod(plane.shape[:2])
+    if unset_width(recipe) or recipe.ground.background == "flat-field" or not small:
         return None
-    tile = widened(region, [GLANCE_MARGIN] * 2, plane.shape[:2])
-    outer, inner = tile.outer, (tile.inner[0], tile.inner[1])
-    if recipe.ground.background == "flat-field" or 4 * prod(box_shape(outer)) > prod(
-        plane.shape[:2]
-    ):
-        return None
-    scene = Scene(plane[outer], recipe)
-    psf = known_psf(scene, recipe)
-    assert psf is not None
-    answers = preview(scene, recipe, psf, scene.channels[0].frames[0], inner)
-    return next(answer for answer in answers if answer).pixels
+    dataset, (rows, columns) = arrange(plane[tile.outer], recipe), tile.inner
+    images = preview(dataset, recipe, dataset.channels[0].raw.indices[0], (rows, columns))
+    return next(image for image in images if image).pixels
+
+
+@dataclass(frozen=True)
+class FrameBackground:
+    """A frame's background correction. A `box` is on the frame's last axes; () is all of it."""
+
+    frame: Frame
+
+    @property
+    def dark(self) -> bool:
+        return self.frame.dark
+
+    @property
+    def shape(self) -> Shape:
+        return self.frame.shape
+
+    def estimate(self, box: Box = ()) -> Array:
+        """Return the background, in grey levels. A blank frame is its own background."""
+        box, correction = self._complete(box), self.frame.correction
+        if correction is None:
+            return self.frame.uncorrected(box)
+        return np.broadcast_to(correction.background(box), box_shape(box))
+
+    def corrected(self, box: Box = ()) -> Array:
+        """Return the grey levels that a solver would be given."""
+        return self.frame.read(self._complete(box)).grey
+
+    def _complete(self, box: Box) -> Box:
+        parts = (slice(None),) * (len(self.shape) - len(box)) + box
+        return tuple(slice(*p.indices(n)[:2]) for p, n in zip(parts, self.shape, strict=True))
+
+
+def frame_background(image: Any, recipe: Recipe, position: tuple[int, ...]) -> FrameBackground:
+    """Return the correction that a run applies to the frame at a position on the image's axes.
+
+    It works before a PSF has been chosen too.
+    """
+    if recipe.ground.background == "none":
+        raise InputError("Choose a background correction.")
+    psf = None
+    try:
+        dataset = arrange(image, recipe)
+    except InputError:  # if the cause is not the PSF, it is raised again
+        volume = "Z" in (recipe.axes or "") and recipe.stacks == "volume"
+        kept = {name: recipe.flat()[name] for name in ("axes", "objects", "sparsity")}
+        # Of this PSF, only the number of dimensions counts.
+        plain = Recipe().changed(
+            **kept, **dict(recipe.ground), psf_pixels=np.ones([3] * (2 + volume))
+        )
+        dataset = arrange(image, plain)
+    else:
+        with suppress(InputError):  # the optics are incomplete, or the image shows no blur
+            psf = psf_without_search(dataset, recipe.changed(**fitted_width(dataset, recipe)))
+    index = dataset.stack.index_of(position)
+    frame = dataset.with_psf(psf).channel_of(index).frame(index)
+    frame.prepare()
+    return FrameBackground(frame)
+
+
+def judge_frame(
+    dataset: Dataset,
+    restored: Array,
+    psf: Array,
+    index: Index,
+    strength: float,
+    truth: Array | None,
+) -> Judgement:
+    """Judge one frame of `restored`, a result for the dataset's image, and score it on a truth."""
+    stack = dataset.stack
+    check_size(stack.frame_shape, "frame to be judged", MOST_FRAME_PIXELS)
+    if stack.dyes:  # the first that shows anything is judged
+        index = next((i for i in stack.colours_of(index) if not dataset.channel_of(i).blank), index)
+    psf = dataset.psf_of(dataset.channel_of(index), psf)
+    channel = dataset.channel_of(index).with_psf(psf)
+
+    def same_frame(image: Array, what: str) -> Array:
+        if image.shape != stack.shape:
+            raise InputError(
+                f"The {what} has shape {image.shape}, but the input has {stack.shape}."
+            )
+        return filled(replace(stack, image=image).grey(index))
+
+    before = channel.frame(index).read(whole_box(stack.frame_shape))
+    after = same_frame(restored, "result")
+    noise, periodogram = channel.noise.statistics(psf, None).noise, channel.noise.periodogram
+    power = periodogram.power / noise**2
+    spectrum = InputSpectrum(periodogram.shape, power, periodogram.transfer(psf))
+    noise *= abs(channel.noise.scale.span)
+    judgement = judge(before.grey, after, psf, noise, spectrum, strength, before.unobserved)
+    if truth is not None:
+        sharp = same_frame(truth, "truth")
+        old, new = (psnr_and_ssim(image, sharp) for image in (filled(stack.grey(index)), after))
+        judgement = replace(judgement, psnr=(old[0], new[0]), ssim=(old[1], new[1]))
+    residual = judgement.residual
+    residual = stack.to_image_axes(residual[..., None] if stack.colour else residual)
+    if "S" in stack.axes:
+        residual = residual.squeeze(stack.axes.index("S"))
+    return replace(judgement, residual=residual)

@@ -1,10 +1,11 @@
-"""Settle every setting of a run, for the API, the command and the docks alike.
+"""Step 2 of a run: settle every setting, for the API, the command and the docks alike.
 
 What was typed comes first, then what the image's file states, then what can be assumed.
 """
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from math import isclose, prod
 from typing import Any, Self
 
@@ -13,23 +14,40 @@ from napari_delad.image import Shape
 from napari_delad.io.header import Header
 from napari_delad.io.recipes import with_absolute_paths
 from napari_delad.pipeline import checks
-from napari_delad.pipeline.excerpt import Excerpt
-from napari_delad.pipeline.metadata import stated_settings
-from napari_delad.pipeline.notes import listed, settings_notes, shown
+from napari_delad.pipeline.checks import Excerpt, listed, settings_notes, shown
+from napari_delad.settings.base import accepts
 from napari_delad.settings.effects import METHODS, has_given_psf, unused_warnings, why_unused
-from napari_delad.settings.psf import BY_CHANNEL, MODE_MODELS, MODEL_TITLES, SCALAR_OF
-from napari_delad.settings.recipe import CHOSEN, Origin, Recipe
+from napari_delad.settings.psf import (
+    BY_CHANNEL,
+    EXCITATION_RATIO,
+    MODE_MODELS,
+    MODEL_TITLES,
+    SCALAR_OF,
+    Mode,
+)
+from napari_delad.settings.recipe import CHOSEN, FIELDS, Origin, Recipe
 
 AGREE_WITHIN = 0.01
 IMMERSION_UP_TO_NA = {0.96: 1.0, 1.28: 1.333, 1.515: 1.515, 2: 1.78}
 # The model that a setting calls for when it is typed without one.
 IMPLIED_MODELS = {"sweep_um": "focus-sweep", "sigma_px": "gaussian", "radius_px": "edof"}
 PINHOLES = ("pinhole_airy", "channel_pinholes_airy")
+HEADER_LISTS = {
+    "wavelength_nm": "wavelengths_nm",
+    "excitation_nm": "excitations_nm",
+    "pinhole_airy": "pinholes_airy",
+}
+# The short names count only on their own, since "td" and "trans" also begin the names of dyes.
+TRANSMITTED_NAME = re.compile(
+    r"bright.?field|phase.?contrast|transmi(tted|ssion)|(?<![a-z])(dic|t.?pmt|esid)(?![a-z])"
+    r"|^(bf|tl|td|ph\d|phase|trans|dia)$",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
 class Resolved:
-    """A recipe as it applies to one image, and what is to be said of it before the run."""
+    """A recipe as it applies to one image, with the notes and warnings known before the run."""
 
     recipe: Recipe
     notes: tuple[str, ...]
@@ -58,10 +76,11 @@ def method_warnings(recipe: Recipe) -> list[str]:
 
 
 class Resolver:
-    """Holds `values` and `origins` even if `resolved` refuses them, so that a form can show them.
+    """Works out each setting's value and origin. A form can show these even if a run is refused.
 
-    `shape` is None if there is no image. The image is the recipe's own if the `excerpt` shows that,
-    or with `own`. `extra` are settings that count as read, such as those of a sample.
+    `shape` is None if there is no image. Values that the recipe once read or fitted are kept if the
+    `excerpt` shows the same image, or with `own`. `extra` settings count as read from the file, as
+    those of a sample do.
     """
 
     def __init__(
@@ -87,7 +106,7 @@ class Resolver:
             self._warnings.append(f"The file's {listed(wrong)} cannot be right, and is not used.")
         own = own or shape is None or (excerpt is not None and excerpt.is_image_of(asked))
         self._compare(file.values)
-        self._read(self._carried(asked, stated, own, is_array=header is None) | stated)
+        self._read(self._carried_over(asked, stated, own, is_array=header is None) | stated)
         self._choose_model()
         self._match_modes()
         self._assume()
@@ -152,10 +171,13 @@ class Resolver:
                 "the right values beside it."
             )
 
-    def _carried(
+    def _carried_over(
         self, asked: Recipe, stated: Mapping[str, Any], own: bool, is_array: bool
     ) -> dict[str, Any]:
-        """Return what the recipe once read that still counts. Keep its fits on its own image."""
+        """Return the values that the recipe read earlier and that still apply.
+
+        Its fitted values are kept too, but only on the image that they were fitted to.
+        """
         values, origins = asked.flat(), asked.origins
         read = {name: values[name] for name, origin in origins.items() if origin == "read"}
         read.pop("psf_model", None)  # it follows from the modes again
@@ -176,7 +198,7 @@ class Resolver:
         return read if is_array else {}
 
     def _read(self, stated: Mapping[str, Any]) -> None:
-        """A value typed for all channels takes the place of the file's list, and the reverse."""
+        """Take the file's values, unless typed ones cover them, for one channel or for all."""
         for name, value in stated.items():
             rival = SCALAR_OF.get(name) or BY_CHANNEL.get(name)
             if name not in self.origins and not self._is_chosen(rival):
@@ -204,7 +226,7 @@ class Resolver:
             self._set("read" if read else "assumed", psf_model=model)
 
     def _match_modes(self) -> None:
-        """Weigh a widefield or confocal model against the channels' modes."""
+        """Warn or refuse where a widefield or confocal model conflicts with the channels' modes."""
         model, all_modes = self.values["psf_model"], self.values["channel_modes"]
         if model not in MODE_MODELS.values() or not all_modes:
             return
@@ -236,6 +258,7 @@ class Resolver:
             )
 
     def _assume(self) -> None:
+        """Fill in what follows from other settings: the immersion, and flat-field correction."""
         values = self.values
         if values["na"] is not None and "n_immersion" not in self.origins:
             allowed = (n for most, n in IMMERSION_UP_TO_NA.items() if values["na"] <= most)
@@ -256,10 +279,73 @@ def _is_several(value: object) -> bool:
 
 
 def _agree(ours: Any, theirs: Any, count: int = 1, gaps: Iterable[int] = ()) -> bool:
-    """A single value stands for each of `count` channels. The `gaps` are not compared."""
+    """Compare two values. A single one stands for `count` channels, and `gaps` are skipped."""
     if isinstance(ours, tuple) or isinstance(theirs, tuple):
         a, b = (side if isinstance(side, tuple) else (side,) * count for side in (ours, theirs))
         return len(a) == len(b) and all(_agree(a[n], b[n]) for n in {*range(len(a))} - {*gaps})
     if isinstance(ours, str) or isinstance(theirs, str):
         return bool(ours == theirs)
     return isclose(ours, theirs, rel_tol=AGREE_WITHIN)
+
+
+@dataclass(frozen=True)
+class StatedSettings:
+    """The settings that a file states."""
+
+    values: dict[str, Any]
+    impossible: dict[str, Any] = field(default_factory=dict)
+    """What is left out because it cannot be true, so that it does not stop a run."""
+    gaps: dict[str, list[int]] = field(default_factory=dict)
+    """For each list by channel, the channels whose entries had to be assumed."""
+
+
+def stated_settings(header: Header, count: int, usual_mode: Mode) -> StatedSettings:
+    """Read the settings of an image of `count` channels. `usual_mode` fills gaps in the modes."""
+    names = ("axes", "pixel_um", "z_step_um", "na", "n_immersion")
+    values = {name: getattr(header, name) for name in names if getattr(header, name) is not None}
+    lists: dict[str, Sequence[Any]] = {
+        BY_CHANNEL[name]: _for_channels(getattr(header, field) or (), count)
+        for name, field in HEADER_LISTS.items()
+    }
+    emissions = lists["channel_wavelengths_nm"]
+    lists["channel_modes"] = _modes(header, count)
+    usual_nm = next(filter(None, emissions), FIELDS["wavelength_nm"].default)
+    # Beside channels that state an emission, one with neither that nor a mode is transmitted.
+    no_emission = [any(emissions) and not nm for nm in emissions]
+    fillers: dict[str, Sequence[Any]] = {
+        "channel_wavelengths_nm": [usual_nm] * count,
+        "channel_excitations_nm": [round(EXCITATION_RATIO * (nm or usual_nm)) for nm in emissions],
+        "channel_pinholes_airy": [FIELDS["pinhole_airy"].default] * count,
+        "channel_modes": ["transmitted" if lacking else usual_mode for lacking in no_emission],
+    }
+    gaps = {}
+    for name, known in lists.items():
+        if any(known) or (name == "channel_modes" and any(no_emission)):
+            gaps[name] = [number for number, value in enumerate(known) if not value]
+            if name in SCALAR_OF:
+                values[SCALAR_OF[name]] = next(filter(None, known))
+            if count > 1 or name not in SCALAR_OF:
+                values[name] = tuple(a or b for a, b in zip(known, fillers[name], strict=True))
+
+    impossible = {name: value for name, value in values.items() if not accepts(FIELDS[name], value)}
+    if "na" not in impossible and values.get("na", 0) > values.get("n_immersion", 2):
+        impossible["n_immersion"] = values["n_immersion"]
+    possible = {name: value for name, value in values.items() if name not in impossible}
+    return StatedSettings(possible, impossible, gaps)
+
+
+def _modes(header: Header, count: int) -> list[Mode | None]:
+    """Return each channel's mode. Many programs mark brightfield only by the channel's name."""
+    names = _for_channels(header.channel_names or (), count)
+    modes = _for_channels(header.modes or header.modes_of(count), count)
+    return [
+        "transmitted" if TRANSMITTED_NAME.search((name or "").strip()) else mode
+        for name, mode in zip(names, modes, strict=True)
+    ]
+
+
+def _for_channels(values: Sequence[Any], count: int) -> list[Any]:
+    """Return `count` values. If typed axes change the count, only a shared value is known."""
+    if len(values) == count:
+        return list(values)
+    return [values[0] if len(set(values)) == 1 else None] * count

@@ -19,11 +19,9 @@ from napari_delad.image import Array, Box, StoredArray, box_shape, whole_box
 from napari_delad.model.data_terms import Observation
 from napari_delad.model.noise import Camera
 from napari_delad.model.operators import Convolution
-from napari_delad.pipeline.budget import Tiler
-from napari_delad.pipeline.frame import Frame
-from napari_delad.pipeline.gauge import Measures, adapted
-from napari_delad.pipeline.stack import Index
-from napari_delad.pipeline.tiling import Tile
+from napari_delad.pipeline.frames import Frame, Index
+from napari_delad.pipeline.measurements import Measurements, adapted_to_frame
+from napari_delad.pipeline.tiling import Tile, Tiler
 from napari_delad.settings.recipe import Recipe
 from napari_delad.solvers.methods import METHODS
 from napari_delad.solvers.postprocess import clip_rims, keep_unmeasured
@@ -38,7 +36,7 @@ OVERSHOOT = 0.12
 class Levels(NamedTuple):
     """What one frame's tiles share, on the scale of its `measures`."""
 
-    measures: Measures
+    measures: Measurements
     floor: float
     ceiling: float
     empty_level: float
@@ -59,9 +57,7 @@ class Piece(NamedTuple):
 
 
 class Restorer:
-    def __init__(self, recipe: Recipe, psf: Array, measures: Measures, kept: Cache) -> None:
-        if measures.method is not None:
-            recipe = recipe.model_copy(update={"method": measures.method})
+    def __init__(self, recipe: Recipe, psf: Array, measures: Measurements, kept: Cache) -> None:
         self._recipe, self._psf, self._measures, self._kept = recipe, psf, measures, kept
         self.engine = METHODS[recipe.method]
         self.tiler = Tiler(self.engine, psf, measures.statistics, kept)
@@ -107,9 +103,9 @@ class Restorer:
 
     def attempt(self, frame: Frame, tile: Tile) -> Iterator[Piece]:
         stack, index = frame.stack, frame.index
-        if self._measures.sharp or frame.survey.blank:
+        if self._measures.sharp or frame.summary.blank:
             unchanged = Iterate("Copying", 1, None, partial(torch.empty, 0))
-            pixels = stack.unarranged(stack.pixels(index, tile.core).astype(np.float32))
+            pixels = stack.to_image_axes(stack.pixels(index, tile.core).astype(np.float32))
             yield Piece(tile.core, unchanged, lambda: pixels)
             return
         scale, problem = self._levels_of(frame).measures.scale, self._problem(frame, tile.outer)
@@ -119,8 +115,8 @@ class Restorer:
             core = clip_rims(problem, scene[problem.blur.window][tile.inner])
             levels = core.mul_(scale.span).add_(scale.origin).cpu().numpy()
             if unmeasured is not None:
-                keep_unmeasured(levels, stack.tones(index, tile.core), unmeasured[tile.inner])
-            return stack.unarranged(stack.coloured(levels, index, tile.core))
+                keep_unmeasured(levels, stack.stored_grey(index, tile.core), unmeasured[tile.inner])
+            return stack.to_image_axes(stack.coloured(levels, index, tile.core))
 
         def pixels_of(step: Iterate) -> Array:
             return grey_levels(step.estimate())
@@ -134,19 +130,19 @@ class Restorer:
 
     def light(self, frame: Frame, core: Box, pixels: Array) -> tuple[float, float]:
         """The light above the camera's offset in part of a volume, before and after."""
-        if len(core) < 3 or frame.stack.colour or self._measures.sharp or frame.survey.blank:
+        if len(core) < 3 or frame.stack.colour or self._measures.sharp or frame.summary.blank:
             return 0, 0
         measures, before = self._levels_of(frame).measures, frame.read(core)
         if measures.camera is None or measures.scale.dark:
             return 0, 0
         offset = measures.scale.origin + measures.scale.span * measures.camera.offset
-        after = before._replace(grey=frame.stack.arranged(pixels))
+        after = before._replace(grey=frame.stack.to_frame_axes(pixels))
         first, second = (float((each.values - offset).sum(dtype="f8")) for each in (before, after))
         return first, second
 
     def prepare(self, frame: Frame) -> None:
         """Measure all that the frame's tiles share."""
-        if not frame.survey.blank:
+        if not frame.summary.blank:
             frame.prepare()
             self._levels_of(frame)
 
@@ -157,13 +153,13 @@ class Restorer:
 
     def _measure_levels(self, frame: Frame) -> Levels:
         recipe = self._recipe
-        measures = adapted(self._measures, frame.gauge, self._psf, recipe)
+        measures = adapted_to_frame(self._measures, frame.noise, self._psf, recipe)
         scale, camera = measures.scale, measures.camera
-        empty_level = scale.of(frame.ground) if recipe.sparsity else 0.0
+        empty_level = scale.of(frame.background_level) if recipe.sparsity else 0.0
         floor, ceiling = -inf, inf
-        if frame.survey.low >= 0 and scale.dark:
+        if frame.summary.low >= 0 and scale.dark:
             ceiling = scale.of(0)
-        elif frame.survey.low >= 0 and recipe.ground.background in ("none", "flat-field"):
+        elif frame.summary.low >= 0 and recipe.ground.background in ("none", "flat-field"):
             floor = scale.of(0)
         if self._recipe.empty_ground:
             floor = empty_level - OVERSHOOT

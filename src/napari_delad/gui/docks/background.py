@@ -2,7 +2,7 @@
 
 from collections.abc import Generator
 from math import prod
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from napari import Viewer
 
@@ -16,6 +16,9 @@ from napari_delad.gui.state import RunInput
 from napari_delad.gui.widgets import Dropdown, as_widget, button, row
 from napari_delad.image import Array
 from napari_delad.settings.psf import PsfSettings
+
+if TYPE_CHECKING:
+    from napari_delad.pipeline.preview import FrameBackground
 
 SETTINGS = ("background", "objects", "wavelet_levels", "wavelet_rounds", "rolling_frames")
 # The PSF matters too: it decides what a hot pixel is, and how far an EDOF halo reaches.
@@ -165,44 +168,12 @@ def _estimate(
     elif too_large and kind != "flat-field":  # a flat field fits only the whole frame
         data, at = crop.read(data), crop.inside(at)
         box = tuple(slice(0, side.stop - side.start) for side in box)
+    # Imported in the worker, so that opening a dock does not wait for torch.
+    from napari_delad.pipeline.preview import frame_background
+
     for mode in modes:
         frame = known or frame_background(data, recipe.changed(stacks=mode), at)
         depth = [slice(z := at[axes.index("Z")], z + 1)] if len(frame.shape) == 3 else []
         both = frame.estimate((*depth, *box)), frame.corrected((*depth, *box))
         background, corrected = (each.reshape(each.shape[-2:]) for each in both)
         yield BackgroundView(background, corrected, start, frame, key)
-
-
-class FrameBackground:
-    def __init__(self, frame: Any, dark: bool) -> None:
-        self._frame, self.dark, self.shape = frame, dark, frame.shape
-
-    def _box(self, box: tuple[slice, ...]) -> tuple[slice, ...]:
-        return (*(slice(0, n) for n in self.shape[: len(self.shape) - len(box)]), *box)
-
-    def estimate(self, box: tuple[slice, ...] = ()) -> Array:
-        correction = self._frame.correction
-        return correction.background(self._box(box)) if correction else self.corrected(box)
-
-    def corrected(self, box: tuple[slice, ...] = ()) -> Array:
-        return self._frame.read(self._box(box)).grey  # type: ignore[no-any-return]
-
-
-def frame_background(image: Any, recipe: Any, position: tuple[int, ...]) -> FrameBackground:
-    from contextlib import suppress
-
-    from napari_delad.pipeline.fitting import missing_width
-    from napari_delad.pipeline.known import known_psf
-    from napari_delad.pipeline.scene import Scene
-
-    try:
-        scene = Scene(image, recipe)
-    except InputError:
-        scene = Scene(
-            image, recipe := recipe.changed(psf_pixels=[[[1.0] * 3] * 3] * 3, method="fast")
-        )
-    channel = scene.channel_of(index := scene.stack.index_of(position))
-    with suppress(InputError):
-        psf = known_psf(scene, recipe.changed(**missing_width(scene, recipe)))
-        channel.expect(None if psf is None else scene.psf_of(channel, psf))
-    return FrameBackground(channel.frame(index), channel.dark)

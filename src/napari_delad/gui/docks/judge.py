@@ -16,7 +16,7 @@ from napari_delad.gui.layers import ManagedLayer, context_sizes, visible_crop
 from napari_delad.gui.plots import LinePlot
 from napari_delad.gui.widgets import AFTER, BEFORE, Dropdown, as_widget, button, column, row
 from napari_delad.image import Array, as_array
-from napari_delad.measure.diagnostics import line_profile
+from napari_delad.measure.profile import line_profile
 
 if TYPE_CHECKING:
     from napari_delad.measure.diagnostics import Judgement
@@ -120,13 +120,13 @@ class JudgeDock(Dock):
 
             def measure() -> Generator["Judgement", None, None]:
                 # Imported in the worker, so that opening a dock does not wait for torch.
-                from napari_delad.measure.diagnostics import judge
-                from napari_delad.pipeline.scene import Scene
+                from napari_delad.pipeline.dataset import arrange
+                from napari_delad.pipeline.preview import judge_frame
 
-                scene = Scene(crop.read(data), recipe)
+                dataset = arrange(crop.read(data), recipe)
                 sharp = None if truth is None else as_array(crop.read(truth), "truth")
-                index = scene.stack.index_of(at)
-                yield judge(scene, crop.read(restored), psf, index, recipe.strength, sharp)
+                index = dataset.stack.index_of(at)
+                yield judge_frame(dataset, crop.read(restored), psf, index, recipe.strength, sharp)
 
             start = crop.frame_start(at, recipe.axes, volume)
             self._residual_name = f"{source.name} residual"

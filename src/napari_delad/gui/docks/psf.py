@@ -149,7 +149,7 @@ class PsfDock(Dock):
 def _simulate(inputs: RunInput, planes: int, channel: int) -> Generator[PsfView, None, None]:
     """Yield the PSF that a run would use for this channel."""
     # Imported in the worker, so that opening a dock does not wait for SciPy.
-    from napari_delad.pipeline.given import one_point, read_given
+    from napari_delad.pipeline.psfs import identity_psf, read_given
     from napari_delad.psf.build import build_psf, side_view
     from napari_delad.psf.measure import describe
 
@@ -160,7 +160,7 @@ def _simulate(inputs: RunInput, planes: int, channel: int) -> Generator[PsfView,
     spacing: tuple[float | None, ...] = (settings.z_step_um, settings.pixel_um, settings.pixel_um)
     if whole.passes_through(channel):
         text = f"Channel {channel} is transmitted light, so it is left as it is."
-        yield PsfView(one_point(2), None, spacing, text)
+        yield PsfView(identity_psf(2), None, spacing, text)
         return
     if given is not None:
         psf, notes, spacing = given.psfs[min(channel, count - 1)], given.notes, given.spacing

@@ -16,7 +16,7 @@ from napari_delad.gui.state import RunInput
 from napari_delad.image import Array
 
 if TYPE_CHECKING:
-    from napari_delad.pipeline.scene import Scene
+    from napari_delad.pipeline.dataset import Dataset
 
 
 class PreviewUpdate(NamedTuple):
@@ -34,7 +34,7 @@ class _Cached(NamedTuple):
 
     data: Any
     crop: Crop
-    scene: "Scene"
+    dataset: "Dataset"
 
 
 class PreviewPanel:
@@ -115,10 +115,9 @@ class PreviewPanel:
         self, inputs: RunInput, crop: Crop, at: tuple[int, ...], region: Region
     ) -> Generator[PreviewUpdate | None, None, None]:
         # Imported in the worker, so that opening a dock does not wait for torch.
-        from napari_delad.pipeline.fitting import missing_width
-        from napari_delad.pipeline.known import known_psf
-        from napari_delad.pipeline.preview import glance, preview
-        from napari_delad.pipeline.scene import Scene
+        from napari_delad.pipeline.dataset import arrange
+        from napari_delad.pipeline.preview import preview, rough_preview
+        from napari_delad.pipeline.psf_search import fitted_width
 
         corner, at = (region[0].start, region[1].start), crop.inside(at)
         rows, columns = (
@@ -130,20 +129,21 @@ class PreviewPanel:
             cached is None
             or cached.data is not inputs.data
             or cached.crop != crop
-            or not cached.scene.serves(recipe)
+            or not cached.dataset.serves(recipe)
         ):
             pixels = crop.read(inputs.data)
-            if len(at) == 2 and (rough := glance(pixels, recipe, (rows, columns))) is not None:
+            if (
+                len(at) == 2
+                and (rough := rough_preview(pixels, recipe, (rows, columns))) is not None
+            ):
                 yield PreviewUpdate(rough, corner, {}, False)
-            cached = self._cached = _Cached(inputs.data, crop, Scene(pixels, recipe))
-        scene, fitted = cached.scene, missing_width(cached.scene, recipe)
-        recipe, stack = recipe.changed(**fitted), scene.stack
+            cached = self._cached = _Cached(inputs.data, crop, arrange(pixels, recipe))
+        dataset, fitted = cached.dataset, fitted_width(cached.dataset, recipe)
+        recipe, stack = recipe.changed(**fitted), dataset.stack
         if not stack.axes.rstrip("S").endswith("YX"):
             raise InputError("The preview needs Y and X to be the image's last axes.")
-        psf = known_psf(scene, recipe)
-        assert psf is not None
         offset = (*crop.frame_start(at, stack.axes, stack.volumes)[:-2], *corner)
-        for answer in preview(scene, recipe, psf, stack.index_of(at), (rows, columns)):
+        for answer in preview(dataset, recipe, stack.index_of(at), (rows, columns)):
             yield answer and PreviewUpdate(
                 answer.pixels, offset, fitted, answer.exact, answer.method
             )

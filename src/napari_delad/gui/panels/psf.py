@@ -67,11 +67,11 @@ class PsfPanel:
             inputs = self._state.run_input()
 
             def search() -> Generator[dict[str, float], None, None]:
-                from napari_delad.pipeline.fitting import missing_width
-                from napari_delad.pipeline.scene import Scene
+                from napari_delad.pipeline.dataset import arrange
+                from napari_delad.pipeline.psf_search import fitted_width
 
                 recipe = inputs.recipe().changed(**unset)  # a sample's metadata gives a width
-                yield missing_width(Scene(inputs.data, recipe), recipe)
+                yield fitted_width(arrange(inputs.data, recipe), recipe)
 
             self._dock.message.info("Fitting the PSF…")
             self.runner.request(search)

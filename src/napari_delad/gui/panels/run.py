@@ -276,7 +276,7 @@ class RunPanel:
         self.pause_button.enabled = self.stop_button.enabled = busy
         self.pause_button.text = "Resume" if busy and run and not run.unpaused.is_set() else "Pause"
         stored = bool(run and run.destination)
-        more = stored or bool(run and run.job and run.job.can_continue)
+        more = stored or bool(run and run.more)
         self.more_button.enabled = more and not busy
         self.more_button.text = "Go on" if stored else "More steps"
 

@@ -1,4 +1,4 @@
-"""Match PSFs to an image: a given one to its voxel size, and one to each of its channels."""
+"""Read or simulate the PSFs that a recipe names, matched to the voxel size and the channels."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -74,20 +74,20 @@ def simulated_by_channel(settings: PsfSettings, planes: int | None) -> Array:
     owns = [settings.of_channel(number) for number in range(counts.pop())]
     restored = {own for number, own in enumerate(owns) if not settings.passes_through(number)}
     built = {own: build_psf(own, planes) for own in restored}
-    point = one_point(2 if planes is None else 3)
+    point = identity_psf(2 if planes is None else 3)
     psfs = [point if settings.passes_through(n) else built[own] for n, own in enumerate(owns)]
     alike = len(built) == 1 and "transmitted" not in (settings.channel_modes or ())
     listed = settings.channel_wavelengths_nm is not None
-    return psfs[0] if len(psfs) == 1 or (alike and not listed) else by_channel(psfs)
+    return psfs[0] if len(psfs) == 1 or (alike and not listed) else stack_psfs(psfs)
 
 
-def one_point(ndim: int) -> Array:
+def identity_psf(ndim: int) -> Array:
     """Return the PSF that leaves an image as it is."""
     return np.ones([1] * ndim, np.float32)
 
 
-def by_channel(psfs: Sequence[Array]) -> Array:
-    """Stack the channels' PSFs about their origins."""
+def stack_psfs(psfs: Sequence[Array]) -> Array:
+    """Stack the channels' PSFs, padded to one shape with their origins aligned."""
     widest = np.max([psf.shape for psf in psfs], axis=0)
     pads = (
         [
@@ -102,7 +102,7 @@ def by_channel(psfs: Sequence[Array]) -> Array:
 def _spacings(
     settings: PsfSettings, header: Header, ndim: int
 ) -> tuple[list[float], list[float]] | None:
-    """The PSF's voxel size and the image's, if they differ on an axis that both state."""
+    """Return the PSF's voxel size and the image's, if they differ on an axis that both state."""
     image = [settings.z_step_um, settings.pixel_um, settings.pixel_um][-ndim:]
     own = settings.psf_spacing_um or [header.z_step_um, header.pixel_um, header.pixel_um][-ndim:]
     if settings.psf_spacing_um is not None and (len(own) != ndim or None in image):
