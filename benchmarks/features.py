@@ -92,9 +92,9 @@ def _engines(wider: float, plankton: np.ndarray) -> Iterator[Feature]:
         yield run(f"{method}, 3D", volume, psf, method=method, **optics)
 
     recipe = Recipe().changed(**edof)
-    scene, region = arrange(plankton, recipe), (slice(100, 612), slice(100, 612))
+    dataset, region = arrange(plankton, recipe), (slice(100, 612), slice(100, 612))
     yield Feature(
-        "preview of 512x512", lambda: list(preview(scene, recipe, (), region)), (512, 512)
+        "preview of 512x512", lambda: list(preview(dataset, recipe, (), region)), (512, 512)
     )
 
 

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain, pairwise
 from time import perf_counter
+from typing import TypeVar
 
 from napari_delad.batch.plan import Task
 from napari_delad.batch.report import Outcome
@@ -32,6 +33,8 @@ from napari_delad.pipeline.run import run
 from napari_delad.pipeline.solve import Pool
 from napari_delad.settings.recipe import Recipe
 
+T = TypeVar("T")
+
 
 def restore_files(
     tasks: Iterable[Task], recipe: Recipe, pool: Pool | None = None
@@ -43,10 +46,9 @@ def restore_files(
     cache = ImageCache(recipe, lazy=pool is not None)
     with ExitStack() as lock, ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
         opened = ((task, reader.submit(_prepare, task, cache)) for task in tasks)
-        writing: list[Future[Outcome]] = []
-        for current, _ in pairwise(chain(opened, [None])):
-            assert current is not None
-            (task, prepared), began = current, perf_counter()
+        writing: list[Future[Outcome]] = []  # at most one
+        for task, prepared in _one_ahead(opened):
+            began = perf_counter()
             try:
                 dataset, resolved, store, header = prepared.result()
                 lock.enter_context(locked(task.target))
@@ -72,7 +74,7 @@ def restore_files(
             writing.append(
                 writer.submit(_write, task, store, result, header, began, lock.pop_all())
             )
-            if isinstance(store, DiskStore):  # its blocks must not share the budget with tiles
+            if isinstance(store, DiskStore):  # copying it must not share memory with the next run
                 yield from _wait_for(writing)
         yield from _wait_for(writing)
 
@@ -96,30 +98,36 @@ def _failure(task: Task, error: Exception) -> Outcome:
     return outcome._replace(message=outcome.message.replace(str(begun), str(task.target)))
 
 
+def _one_ahead(items: Iterator[T]) -> Iterator[T]:
+    """Yield each item only after asking for the next, so that work on that one has begun."""
+    return (item for item, _ in pairwise(chain(items, [None])) if item is not None)
+
+
 def _wait_for(writing: list[Future[Outcome]]) -> Iterator[Outcome]:
     while writing:
         yield writing.pop().result()
 
 
 def _prepare(task: Task, cache: ImageCache) -> tuple[Dataset, Resolved, Store, Header]:
+    """Open an image and choose where its result goes: into memory, or a hidden OME-Zarr."""
     make_folder(task.target.parent)
-    dataset, header = cache.dataset(task.source, task.neighbours, task.group.recipe)
+    group = task.group
+    dataset, header = cache.dataset(task.source, task.neighbours, group.recipe)
     header = replace(header, stamp=task.stamp)
-    resolved = Resolved(task.group.recipe, task.group.notes).with_pixels(
-        Excerpt(dataset.image), header
-    )
+    resolved = Resolved(group.recipe, group.notes).with_pixels(Excerpt(dataset.image), header)
     if dataset.image.size > IN_MEMORY_PIXELS:
-        store = DiskStore(scratch_path(task.target, task.stamp), header, task.group.dtype)
+        store = DiskStore(scratch_path(task.target, task.stamp), header, group.dtype)
         return dataset, resolved, store, header
     if task.calibration is not None and not cache.lazy:
         dataset = task.calibration.applied_to(dataset)
         dataset.prefetch()
-    return dataset, resolved, MemoryStore(False, task.group.dtype), header
+    return dataset, resolved, MemoryStore(False, group.dtype), header
 
 
 def _write(
     task: Task, store: Store, result: Result, header: Header, began: float, lock: ExitStack
 ) -> Outcome:
+    """Put a finished result under its output name, and release the lock on that."""
     target = task.target
     try:
         if isinstance(store, DiskStore) and target.suffix.lower() == ".zarr":

@@ -128,6 +128,7 @@ class Plan:
         return list(dict.fromkeys(n for group in groups for n in group.notes if is_warning(n)))
 
     def _group(self, folder: Path, pixels: Any, header: Header, target: Path, count: int) -> Group:
+        """Return the group of an image, one of `count` in its file. A new group is resolved."""
         ours = None if header.recipe is None else Recipe()  # only its presence matters here
         header = replace(header, recipe=ours, stamp=None, origin=None, time_step_s=None)
         key = (folder, pixels.shape, pixels.dtype, header)

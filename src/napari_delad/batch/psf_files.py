@@ -1,4 +1,7 @@
-"""The work of `delad psf`: simulate a PSF, or find it from beads or an image, and write it."""
+"""The work of `delad psf`: simulate a PSF, or find it from beads or an image, and write it.
+
+Each way imports only what it needs, so that simulating a PSF does not wait for torch.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,6 +9,7 @@ from typing import NamedTuple
 
 from napari_delad.batch.paths import ProtectedFiles
 from napari_delad.errors import InputError
+from napari_delad.events import outcome
 from napari_delad.image import Array
 from napari_delad.io.header import Header
 from napari_delad.io.images import check_output_name, read_image, write_image
@@ -20,7 +24,8 @@ class PsfFile(NamedTuple):
     by_channel: bool = False
 
     def write(self, path: Path, overwrite: bool) -> None:
-        axes = "C" * self.by_channel + "ZYX"[self.by_channel - self.psf.ndim :]
+        spatial = "ZYX" if self.psf.ndim - self.by_channel == 3 else "YX"
+        axes = "C" + spatial if self.by_channel else spatial
         step = self.recipe.psf.z_step_um if "Z" in axes else None
         write_image(self.psf, path, Header(axes, self.recipe.psf.pixel_um, step), overwrite)
 
@@ -66,7 +71,6 @@ def from_beads(path: Path, recipe: Recipe) -> PsfFile:
 
 def from_image(path: Path, recipe: Recipe) -> PsfFile:
     """Return the PSF that a run would use: simulated from the optics, fitted, or found blind."""
-    from napari_delad.events import outcome
     from napari_delad.pipeline.calibrate import calibrate
     from napari_delad.pipeline.dataset import arrange, open_input
     from napari_delad.pipeline.resolve import resolve

@@ -28,6 +28,10 @@ from napari_delad.pipeline.dataset import REFERENCE_FRAMES, Dataset, arrange
 from napari_delad.pipeline.frames import IN_MEMORY_PIXELS
 from napari_delad.settings.recipe import Recipe
 
+CANDIDATES = 16  # frames, of which the busiest are measured
+THUMBNAIL_SIDE = 256
+PHASE = "Measuring the series"
+
 
 def neighbour_count(recipe: Recipe) -> int:
     return recipe.ground.rolling_frames if recipe.ground.background == "rolling" else 0
@@ -60,11 +64,6 @@ def _read_if_small(path: str, series: int) -> tuple[Any, Header]:
     return pixels if stays_lazy else np.asarray(pixels), header
 
 
-CANDIDATES = 16
-THUMBNAIL_SIDE = 256
-PHASE = "Measuring the series"
-
-
 class Series:
     """A group's images in the order of their names."""
 
@@ -75,10 +74,8 @@ class Series:
 
     def neighbours(self, source: Source) -> list[Source]:
         count = neighbour_count(self._group.recipe)
-        return [
-            self._sources[at]
-            for at in nearest_positions(self._places[source], len(self._sources), count)
-        ]
+        places = nearest_positions(self._places[source], len(self._sources), count)
+        return [self._sources[place] for place in places]
 
     def calibration(self, folder: Path, resumed: bool) -> Generator[Step, None, Calibration | None]:
         """Measure the series, or load the calibration of the run that is `resumed`.
@@ -110,6 +107,7 @@ class Series:
                 cause = error
         if not thumbnails:
             raise cause
+        # What all frames share, such as dust, is removed by a rolling background.
         shared = np.median(list(thumbnails.values()), axis=0) if neighbour_count(recipe) else 0
         ranked = sorted(thumbnails, key=lambda s: -float(np.std(thumbnails[s] - shared)))
         chosen = sorted(ranked[:REFERENCE_FRAMES], key=self._places.__getitem__)
