@@ -11,7 +11,7 @@ from benchmarks.command import watch
 from benchmarks.report import Row
 from napari_delad import simulate_psf
 from napari_delad.io.images import open_image
-from napari_delad.samples.fluorescence import OPTICS, simulate_volume
+from napari_delad.samples.fluorescence import VOLUME_OPTICS, simulate_volume
 
 SHAPE, BUDGET_GB = (240, 2048, 2048), 2
 # The first iterations take all the memory that any will, and a whole run would take an hour.
@@ -22,7 +22,7 @@ def rows() -> Iterator[Row]:
     block = simulate_volume(8, (40, 256, 256), psf_model="confocal").image.astype(np.float32)
     with TemporaryDirectory() as name:
         folder = Path(name)
-        tifffile.imwrite(folder / "psf.tif", simulate_psf("confocal", 8, **OPTICS))
+        tifffile.imwrite(folder / "psf.tif", simulate_psf("confocal", 8, **VOLUME_OPTICS))
         tifffile.imwrite(folder / "small.tif", block[:8, :64, :64])
         planes = (np.tile(block[z % len(block)], (8, 8)) for z in range(SHAPE[0]))
         tifffile.imwrite(folder / "large.tif", planes, shape=SHAPE, dtype="f4", bigtiff=True)
