@@ -132,10 +132,8 @@ class PreviewPanel:
             or not cached.dataset.serves(recipe)
         ):
             pixels = crop.read(inputs.data)
-            if (
-                len(at) == 2
-                and (rough := rough_preview(pixels, recipe, (rows, columns))) is not None
-            ):
+            rough = rough_preview(pixels, recipe, (rows, columns)) if len(at) == 2 else None
+            if rough is not None:
                 yield PreviewUpdate(rough, corner, {}, False)
             cached = self._cached = _Cached(inputs.data, crop, arrange(pixels, recipe))
         dataset, fitted = cached.dataset, fitted_width(cached.dataset, recipe)
