@@ -147,13 +147,14 @@ WIDEFIELD = {"psf_model": "gibson-lanni", "na": 1.2, "pixel_um": 0.1, "z_step_um
     [
         ("TYX", GAUSSIAN | {"background": "wavelet", "objects": "bright"}),
         ("TYX", GAUSSIAN | {"background": "wavelet"}),
+        ("TYX", GAUSSIAN | {"background": "wavelet-paper", "objects": "dark"}),
         ("TYX", GAUSSIAN | {"background": "rolling", "rolling_frames": 3, "objects": "dark"}),
         ("TYX", GAUSSIAN | {"background": "flat-field", "flat_pixels": FLAT}),
         ("TYX", EDOF | {"background": "wavelet"}),
         ("TYX", EDOF | {"background": "rolling", "rolling_frames": 4}),
         ("ZYX", WIDEFIELD | {"background": "wavelet", "objects": "dark"}),
     ],
-    ids=["bright", "auto", "rolling", "flat", "edof", "edof-rolling", "volume"],
+    ids=["bright", "auto", "paper", "rolling", "flat", "edof", "edof-rolling", "volume"],
 )
 def test_the_background_dock_shows_what_a_run_hands_its_solver(user, monkeypatch, axes, settings):
     image = SHADOWS.copy()
