@@ -12,7 +12,7 @@ class WriteError(InputError):
 
 
 def warning(text: str) -> str:
-    """Return `text` as a note that casts doubt on the result, unlike a routine one."""
+    """Mark `text` as a note that says the result may be wrong, unlike a routine note."""
     return WARNING + text
 
 

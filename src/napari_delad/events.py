@@ -87,9 +87,9 @@ class Step:
     >>> from napari_delad import iterate
     >>> from napari_delad.samples import load_sample
     >>> image = load_sample("fluorescence").image[192:320, 192:320]
-    >>> *_, last = iterate(image, sigma_px=2.2, method="rl", iterations=5)
+    >>> *_, last = iterate(image, sigma_px=2.2, method="rl", rl_iterations=5)
     >>> *_, later = last.more(3)
-    >>> later.progress, later.snapshot().recipe.iterations
+    >>> later.progress, later.snapshot().recipe.rl.rl_iterations
     (1.0, 8)
     """
 

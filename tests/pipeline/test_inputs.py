@@ -1,4 +1,4 @@
-"""Inputs that break other tools, with the right result of each, for every engine with a PSF."""
+"""Inputs that break other tools, with the right result of each, for every method with a PSF."""
 
 import numpy as np
 import pytest
@@ -35,6 +35,13 @@ def restore(request, tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("inputs")
     return through_the_command if request.param == "the command" else through_the_api
+
+
+@pytest.fixture
+def floor_db(request):
+    """Picks the least gain for the method that `restore` uses."""
+    method = request.node.callspec.params["restore"].replace("the command", "fast")
+    return lambda **floors: floors[method]
 
 
 def spot(shape, sigma=1.8):
@@ -77,16 +84,18 @@ def test_a_delta_psf_gives_the_image_back(restore):
     assert rms(restore(noisy, np.ones((1, 1))), SCENE) < 1.5 * rms(noisy, SCENE)
 
 
-def test_an_l_shaped_psf_is_convolved_and_not_correlated(restore):
+def test_an_l_shaped_psf_is_convolved_and_not_correlated(restore, floor_db):
     psf = np.zeros((7, 7))
     psf[:4, 3] = psf[3, 3:] = 1 / 7
     image = blurred(SCENE, psf, 0.5)
-    assert gain_db(restore(image, psf), image, SCENE) > 6
+    assert gain_db(restore(image, psf), image, SCENE) > floor_db(fast=15.3, delad=15, rl=12.7)
 
 
-def test_a_psf_may_be_larger_than_the_image(restore):
+def test_a_psf_may_be_larger_than_the_image(restore, floor_db):
     image, psf = IMAGE[:20, :20], bell((41, 41), 1.5)
-    assert gain_db(restore(image, psf), image, SCENE[:20, :20]) > 0.5
+    assert gain_db(restore(image, psf), image, SCENE[:20, :20]) > floor_db(
+        fast=2.8, delad=0.7, rl=1.9
+    )
 
 
 def test_flat_and_ramp_images_hold_up_to_the_edge(restore):
@@ -120,10 +129,12 @@ def test_channels_and_frames_keep_their_ratio(restore, axes):
     np.testing.assert_allclose([dim.sum(), bright.sum()], image.sum((1, 2)), rtol=0.01)
 
 
-def test_a_frame_that_has_faded_is_not_made_worse(restore):
+def test_a_frame_that_has_faded_is_not_made_worse(restore, floor_db):
     truth = 100 + np.array([20] * 7 + [0.1])[:, None, None] * SCENE
     movie = blurred(truth, PSF, noise=3)
-    assert gain_db(restore(movie, axes="TYX")[-1], movie[-1], truth[-1]) > 1.5
+    assert gain_db(restore(movie, axes="TYX")[-1], movie[-1], truth[-1]) > floor_db(
+        fast=6.5, delad=6.1, rl=4.6
+    )
 
 
 def test_a_fade_has_no_step_in_it(restore):
@@ -153,9 +164,11 @@ def test_a_bright_peak_rises_past_its_type(restore):
     assert restore((60000 * spot((41, 41), 2.2)).astype(np.uint16)).max() > 65535
 
 
-def test_negative_values_are_kept(restore):
+def test_negative_values_are_kept(restore, floor_db):
     image = (IMAGE - 120) / 20
-    assert gain_db(restore(image), image, (SCENE - 120) / 20) > 1
+    assert gain_db(restore(image), image, (SCENE - 120) / 20) > floor_db(
+        fast=5.7, delad=7.2, rl=2.3
+    )
 
 
 def test_blank_frames_come_back_as_they_were(restore):
@@ -179,7 +192,7 @@ def test_saturated_pixels_do_not_ring(restore):
     assert rms(result[:22], 30) < 2 and result.min() > -1
 
 
-def test_colour_goes_through_luma(restore):
+def test_colour_goes_through_luma(restore, floor_db):
     grey = restore(IMAGE)
     as_rgb = restore(np.dstack([IMAGE] * 3))
     np.testing.assert_allclose(as_rgb, np.dstack([grey] * 3), atol=1e-3)
@@ -187,7 +200,7 @@ def test_colour_goes_through_luma(restore):
     tinted = restore(np.dstack([IMAGE + 10, IMAGE, IMAGE - 5, alpha]))
     np.testing.assert_allclose(tinted[..., 3], alpha, atol=1e-3)
     np.testing.assert_allclose(tinted[..., 0] - tinted[..., 2], 15, atol=1e-3)
-    assert gain_db(tinted[..., 1], IMAGE, SCENE) > 1
+    assert gain_db(tinted[..., 1], IMAGE, SCENE) > floor_db(fast=5.7, delad=7.2, rl=2.3)
 
 
 def test_axes_in_any_order_give_the_same_result(restore):
@@ -243,15 +256,15 @@ def test_no_picture_of_a_blind_run_is_worse_than_its_input():
     image = blurred(scene, np.eye(9) / 9)
     steps = (step for step in iterate(image) if step.phase == "Blind HS" and step.snapshot)
     gains = [gain_db(step.snapshot().image, image, scene) for step in steps]
-    assert len(gains) > 1 and min(gains) > 0
+    assert len(gains) > 1 and min(gains) > 5.7
 
 
-@pytest.mark.parametrize("method", ["hs", "delad"])
-def test_blind_deconvolution_copes_with_colour_and_nan(method):
+@pytest.mark.parametrize(("method", "least_gain"), [("hs", 17.4), ("delad", 22.1)])
+def test_blind_deconvolution_copes_with_colour_and_nan(method, least_gain):
     scene = blocks((160, 160))
     grey = blurred(scene, np.eye(7) / 7)
     image = np.dstack([grey + 9, grey, grey - 9])
     image[50, 60] = np.nan
     result = deconvolve(image, method=method)
-    assert gain_db(result.image[..., 1], grey, scene) > 3
+    assert gain_db(result.image[..., 1], grey, scene) > least_gain
     assert len(result.stages) == 3 * (method == "delad")

@@ -1,4 +1,4 @@
-"""The EDOF presets on simulated waters: ground, field, radius and the trained network."""
+"""The EDOF presets on simulated waters: background, field, radius and the trained network."""
 
 import numpy as np
 import pytest
@@ -55,13 +55,13 @@ def test_dust_becomes_no_object():
     assert objects(frame) > 15 and objects(deconvolve(frame, **EDOF).image) <= 1
 
 
-def test_the_ground_of_a_bloom_lies_above_its_haze():
+def test_the_background_of_a_bloom_lies_above_its_haze():
     shadow = particles(700)
     frame = swept(shadow)
     result = deconvolve(frame, **EDOF).image
     assert np.median(frame) < 0.9 * LIGHT
     assert np.median(result[shadow == 0]) == pytest.approx(LIGHT, rel=0.02)
-    assert gain_db(result, frame, LIGHT * (1 - shadow)) > 8
+    assert gain_db(result, frame, LIGHT * (1 - shadow)) > 8.5
 
 
 def test_an_animal_on_half_the_frame_is_kept():
@@ -99,7 +99,7 @@ def test_a_sharp_core_in_a_wide_haze_is_found_and_restored():
     frame = swept(shadow, transfer=0.1 + 0.9 * np.exp(-0.5 * (30 * frequencies(SIDE)) ** 2))
     result = deconvolve(frame, preset="edof")
     assert result.recipe.psf.sharp_share == pytest.approx(0.1, rel=0.5)
-    assert gain_db(result.image, frame, LIGHT * (1 - shadow)) > 6
+    assert gain_db(result.image, frame, LIGHT * (1 - shadow)) > 8.7
 
 
 @pytest.fixture(scope="module")

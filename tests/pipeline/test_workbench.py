@@ -27,7 +27,7 @@ def test_the_edof_preset_needs_no_number():
     sample = simulate_plankton(seed=5, side=384, radius_px=18)
     result = deconvolve(sample.image, preset="edof")
     assert result.recipe.psf.radius_px == pytest.approx(18, rel=0.2)
-    assert gain_db(result.image, sample.image, sample.truth) > 6
+    assert gain_db(result.image, sample.image, sample.truth) > 8.5
     assert result.image.max() < np.median(result.image) + 2, "bright rims"
 
 

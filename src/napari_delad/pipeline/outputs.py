@@ -21,8 +21,7 @@ from napari_delad.settings.recipe import CHOSEN, Recipe
 if TYPE_CHECKING:  # the docks import this module, and must not wait for torch
     from napari_delad.pipeline.calibrate import Calibration
     from napari_delad.pipeline.frames import FrameSummary, Index, Stack
-    from napari_delad.pipeline.restorer import Piece
-    from napari_delad.pipeline.solve import TilePlan, TileReport
+    from napari_delad.pipeline.solve import TileIterate, TilePlan, TileReport
 
 JOURNAL = ".finished"
 CALIBRATION_SHARE = 0.6  # of the progress, for a lone frame that is measured whole
@@ -216,7 +215,7 @@ class ResultWriter:
         snapshot = partial(self._unfinished, None, place)
         return Step(step.phase, self._progress(), snapshot=snapshot, filled=True)
 
-    def _more(self, further: Iterator["Piece"], count: int) -> Iterator[Step]:
+    def _more(self, further: Iterator["TileIterate"], count: int) -> Iterator[Step]:
         for done, iterate in enumerate(islice(further, count), 1):
             step, snapshot = iterate.step, partial(self._whole_iterate, iterate, planned=False)
             more = partial(self._more, further)
@@ -226,7 +225,7 @@ class ResultWriter:
         share = (self._pixels_done + pixels_in_hand) / self._pixels
         return min(self._start + (1 - self._start) * share, ALMOST_DONE)
 
-    def _whole_iterate(self, iterate: "Piece", planned: bool) -> Result:
+    def _whole_iterate(self, iterate: "TileIterate", planned: bool) -> Result:
         """Return an iterate of a run of one tile, with the recipe that would end on it."""
         self._store.put((), pixels := iterate.pixels(), iterate.stages)
         self._light = np.array(iterate.light(pixels))
@@ -234,7 +233,7 @@ class ResultWriter:
         ending = self._recipe.fitted if planned else self._recipe.changed
         return self._result(ending(**iterate.step.stop_here), finished=True)
 
-    def _unfinished(self, iterate: "Piece | None", place: Box) -> Result:
+    def _unfinished(self, iterate: "TileIterate | None", place: Box) -> Result:
         if iterate is not None and self._store.live:
             self._store.put(place, iterate.pixels(), iterate.stages)
         result = self._result(self._recipe, finished=False)

@@ -27,7 +27,7 @@ from napari_delad.model.operators import ALIGNMENT
 from napari_delad.pipeline.dataset import Dataset, arrange
 from napari_delad.pipeline.frames import Frame, Index
 from napari_delad.pipeline.psf_search import fitted_width, psf_without_search, unset_width
-from napari_delad.pipeline.restorer import Restorer
+from napari_delad.pipeline.solve import TileSolver
 from napari_delad.pipeline.tiling import widened
 from napari_delad.settings.recipe import Recipe
 
@@ -90,9 +90,9 @@ def _preview_frame(
     else:
         recipe = recipe.changed(method="fast", refinement=0)
     measurements = channel.noise.measure(None if channel.passes_through else psf, recipe)
-    solver = Restorer(recipe, psf, measurements, dataset.cache)
+    solver = TileSolver(recipe, psf, measurements, dataset.cache)
     large = prod(box_shape(tile.outer)) > ROUGH_FROM_PIXELS
-    for done, iterate in enumerate(solver.attempt(channel.frame(index), tile), 1):
+    for done, iterate in enumerate(solver.iterates_unsplit(channel.frame(index), tile), 1):
         exact = iterate.step.progress == 1
         shown = exact or (large and done == ROUGH_ITERATIONS[recipe.method])
         yield PreviewImage(iterate.pixels(), exact, recipe.method) if shown else None

@@ -21,7 +21,7 @@ from napari_delad.model.operators import Convolution
 from napari_delad.model.spectrum import best_width, width_score
 from napari_delad.pipeline.dataset import Channel, Dataset
 from napari_delad.pipeline.psfs import identity_psf
-from napari_delad.pipeline.restorer import Restorer
+from napari_delad.pipeline.solve import TileSolver
 from napari_delad.psf.build import build_psf
 from napari_delad.psf.sweep import halo_misfits
 from napari_delad.settings.psf import FITTED_SETTING
@@ -289,9 +289,9 @@ def _snapshot(dataset: Dataset, recipe: Recipe, kernel: Array) -> Result:
     )
     stack, (channel,) = dataset.stack, dataset.channels
     frame, image = channel.frame(channel.raw.indices[0]), np.empty(stack.shape, np.float32)
-    solver = Restorer(recipe, kernel, channel.noise.measure(kernel, recipe), dataset.cache)
+    solver = TileSolver(recipe, kernel, channel.noise.measure(kernel, recipe), dataset.cache)
     for tile in solver.tiler.tiles(frame.shape, recipe, None):
-        for core, pixels in solver.finished(frame, tile):
+        for core, pixels in solver.solve(frame, tile):
             image[stack.place(frame.index, core)] = pixels
     return Result(image, kernel, (), recipe, dataset.notes)
 

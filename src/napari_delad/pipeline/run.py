@@ -148,10 +148,10 @@ def iterate(
     >>> from napari_delad import iterate
     >>> from napari_delad.samples import load_sample
     >>> image = load_sample("fluorescence").image[192:320, 192:320]
-    >>> for step in iterate(image, sigma_px=2.2, method="rl", iterations=20):
+    >>> for step in iterate(image, sigma_px=2.2, method="rl", rl_iterations=20):
     ...     if step.progress >= 0.5:
     ...         break
-    >>> step.snapshot().recipe.iterations
+    >>> step.snapshot().recipe.rl.rl_iterations
     10
     """
     if isinstance(psf, str | os.PathLike):

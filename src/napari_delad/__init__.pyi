@@ -1,0 +1,25 @@
+from .background import estimate_background
+from .batch.run import run_batch
+from .errors import InputError
+from .events import Result, Step
+from .io.recipes import load_recipe, save_recipe
+from .pipeline.run import deconvolve, iterate
+from .psf.build import gibson_lanni, simulate_psf
+from .settings.batch import BatchSettings
+from .settings.recipe import Recipe
+
+__all__ = [
+    "BatchSettings",
+    "InputError",
+    "Recipe",
+    "Result",
+    "Step",
+    "deconvolve",
+    "estimate_background",
+    "gibson_lanni",
+    "iterate",
+    "load_recipe",
+    "run_batch",
+    "save_recipe",
+    "simulate_psf",
+]
