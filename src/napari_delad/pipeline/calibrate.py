@@ -165,8 +165,8 @@ def _is_unnamed_brightfield(dataset: Dataset, channel: Channel, recipe: Recipe) 
     optical = recipe.psf.is_optical and recipe.method != "hs"
     if recipe.psf.channel_modes or not optical or len(dataset.channels) == 1:
         return False
-    lit = (other for other in dataset.channels if not other.blank)
-    return channel.looks_transmitted and not all(other.looks_transmitted for other in lit)
+    not_blank = (other for other in dataset.channels if not other.blank)
+    return channel.looks_transmitted and not all(other.looks_transmitted for other in not_blank)
 
 
 class Choice(NamedTuple):

@@ -226,10 +226,10 @@ class Dataset:
     def clearest_channel(self) -> Channel:
         """Return the channel with the best signal-to-noise ratio, on which a PSF is estimated."""
         restored = [channel for channel in self.channels if not channel.passes_through]
-        lit = [channel for channel in restored if not channel.blank]
-        if len(lit) < 2:
-            return (lit or restored)[0]
-        return min(lit, key=lambda channel: channel.noise.statistics(None, None).noise)
+        not_blank = [channel for channel in restored if not channel.blank]
+        if len(not_blank) < 2:
+            return (not_blank or restored)[0]
+        return min(not_blank, key=lambda channel: channel.noise.statistics(None, None).noise)
 
     def psf_of(self, channel: Channel, psf: Array) -> Array:
         """Return a channel's own PSF, out of one that may be stacked by channel."""
