@@ -20,7 +20,7 @@ CASES, CHECKED, RIDGE = 900, 150, 10
 
 
 def sparse_scene(rng: Generator) -> np.ndarray:
-    """Beads, spots or fibres on an empty ground, or on a dim specimen."""
+    """Beads, spots or fibres on an empty background, or on a dim specimen."""
     kind = rng.integers(4)
     if kind < 2:
         scene, count = np.zeros((SIDE, SIDE)), int(log_uniform(rng, 6, 1000))
@@ -28,8 +28,8 @@ def sparse_scene(rng: Generator) -> np.ndarray:
         scene = ndimage.gaussian_filter(scene, log_uniform(rng, 0.4, 2))
     else:
         scene = (spots, filaments)[kind - 2](rng)
-    ground = general_scene(rng, True) if rng.random() < 0.4 else 1
-    return scene / np.percentile(scene, 99.9) + ground * log_uniform(rng, 0.001, 0.3)
+    background = general_scene(rng, True) if rng.random() < 0.4 else 1
+    return scene / np.percentile(scene, 99.9) + background * log_uniform(rng, 0.001, 0.3)
 
 
 def case(rng: Generator) -> tuple[list[float], list[float]]:

@@ -28,7 +28,7 @@ FEWEST_ROWS, HALO = 48, 3  # of a band, and beyond it: the rows on which its own
 
 @dataclass(frozen=True)
 class Parameters:
-    """``a_by_b`` is the exponent with which a grows with b. training/admm.py fits them.
+    """``a_by_b`` is the exponent with which a grows with b. docs/methods.md gives their origin.
 
     Weights are relative to the squared ratio of noise to detail, times the strength.
     """

@@ -22,7 +22,7 @@ LEAST_CURVATURE = 0.01
 
 @dataclass(frozen=True)
 class Parameters:
-    """``a_by_b`` is the exponent with which a grows with b. training/admm.py fits them.
+    """``a_by_b`` is the exponent with which a grows with b. docs/methods.md gives their origin.
 
     ``tilt`` is an exponent of the squared frequency, and ``misfit`` is the share of the variance
     that is correlated. SSIM ignores what varies slowly, so it gains on the squares with misfit.

@@ -36,7 +36,10 @@ TILT_GAIN = 2
 
 @dataclass(frozen=True)
 class Parameters:
-    """``a_by_b`` is the exponent with which a grows with b. See training/richardson_lucy.py."""
+    """``a_by_b`` is the exponent with which a grows with b.
+
+    training/richardson_lucy.py starts from these defaults, and fitted.json overrides them.
+    """
 
     pull: float = 0.285
     """The prior's greatest slope, its weight times its knee, in units of a photon's root."""

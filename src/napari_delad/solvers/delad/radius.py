@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from scipy.special import softmax
 from torch import Tensor, nn
 
-from napari_delad.image import Array, binned
+from napari_delad.image import Array, binned, central_box
 from napari_delad.solvers.delad.network import with_weights
 
 WORKING_RADIUS = 7.0
@@ -25,7 +25,7 @@ SHARP_SHARES = np.array([0, 0.05, 0.07, 0.1, 0.14, 0.2, 0.3, 1])
 FIRST_GUESS_PX, WIDEST_GUESS_PX, ROUNDS, SETTLED = 40.0, 130.0, 3, 0.2
 REGION = 28  # places a side, as in training
 LEAST_SIDE, MOST_SIDE = 24, 512  # of a reduced frame
-DOUBT = 0.01  # the chance that a region shows something else altogether
+OUTLIER_CHANCE = 0.01  # the chance that a region shows something else altogether
 LEAST_ODDS = 6  # in a typical region, for a sharp share to be believed
 
 
@@ -87,7 +87,7 @@ def first_guess(planes: Sequence[Array]) -> Guess | None:
 
 def _joint(chances: Array) -> Array:
     """Multiply the regions' chances, as if there were at most a few, so that a width is left."""
-    total = np.log(chances + DOUBT / chances.shape[1]).mean(0) * min(len(chances), 4)
+    total = np.log(chances + OUTLIER_CHANCE / chances.shape[1]).mean(0) * min(len(chances), 4)
     return np.asarray(softmax(total))
 
 
@@ -101,8 +101,7 @@ def reduced(plane: Array, factor: float) -> Tensor:
 
 def _regions(plane: Array, factor: float) -> Tensor:
     """A row of log-likelihoods for each region in the middle of a plane."""
-    starts = [max(n - round(MOST_SIDE * factor), 0) // 2 for n in plane.shape]
-    middle = plane[tuple(slice(at, n - at) for at, n in zip(starts, plane.shape, strict=True))]
+    middle = plane[central_box(plane.shape, round(MOST_SIDE * factor))]
     logits: Tensor = _voter()(reduced(middle, factor))
     return logits[0].flatten(1).T
 
