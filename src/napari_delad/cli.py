@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from napari_delad.errors import InputError, is_warning
-from napari_delad.io.recipes import flag
+from napari_delad.io.recipes import combined, flag
 from napari_delad.settings.base import Settings, from_text, is_list
 from napari_delad.settings.batch import BatchSettings
 from napari_delad.settings.recipe import FIELDS, PRESETS, SECTIONS, Recipe
@@ -78,12 +78,12 @@ def _parser() -> argparse.ArgumentParser:
 
     run = command("run", _run, "restore image files, without napari")
     run.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders or quoted patterns")
-    _add_output(run, "a .tif, .zarr or .png file for one input, and a folder for several")
+    _add_common(run, "a .tif, .zarr or .png file for one input, and a folder for several")
     run.add_argument("--psf", type=Path, metavar="FILE", help="an image file of the PSF")
     _add_settings(run, BatchSettings, Recipe, *SECTIONS.values())
 
     psf = command("psf", _psf, "simulate a PSF, distil one from beads, or find an image's")
-    _add_output(psf, "a .tif or .zarr file")
+    _add_common(psf, "a .tif or .zarr file")
     source = psf.add_mutually_exclusive_group()
     source.add_argument(
         "--image", type=Path, metavar="FILE", help="the PSF that a run on this file would use"
@@ -102,7 +102,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_output(parser: argparse.ArgumentParser, meaning: str) -> None:
+def _add_common(parser: argparse.ArgumentParser, meaning: str) -> None:
     parser.add_argument("-o", "--output", required=True, help=meaning)
     parser.add_argument("--recipe", type=Path, metavar="FILE.toml", help="saved settings")
     parser.add_argument(
@@ -146,8 +146,6 @@ def _print(line: str) -> None:
 
 
 def _recipe(recipe: Path | None, preset: str | None, settings: dict[str, Any]) -> Recipe:
-    from napari_delad.io.recipes import combined
-
     for name, given in settings.items():
         text = " ".join(given) if isinstance(given, list) else str(given)
         is_file = name.endswith("_file")
@@ -172,7 +170,7 @@ def _run(
     if psf is not None:
         settings["psf_file"] = psf
     batch = run_batch(inputs, output, _recipe(recipe, preset, settings), options)
-    tally = _follow(batch)
+    tally = _show_progress(batch)
     if tally.total() > 1 or tally["kept"]:
         table = Path(output, TABLE_NAME)
         see = f" See {table}." if table.exists() else ""
@@ -180,7 +178,7 @@ def _run(
     return int(tally["failed"] > 0)
 
 
-def _follow(batch: "Generator[Progress, None, None]") -> Counter[str]:
+def _show_progress(batch: "Generator[Progress, None, None]") -> Counter[str]:
     """Show a progress bar and a line for each image, and count the outcomes by status."""
     from tqdm import tqdm
 

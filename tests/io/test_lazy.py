@@ -85,7 +85,7 @@ def test_any_box_is_numpys_even_after_pickling_and_from_threads(tmp_path, name):
 
 def test_rows_far_apart_are_sought_and_rows_close_together_are_buffered(tmp_path, monkeypatch):
     monkeypatch.setattr(raw, "BUFFER_BYTES", 1000)
-    monkeypatch.setattr(raw, "CHEAPER_THAN_A_SEEK", 60)
+    monkeypatch.setattr(raw, "LONGEST_READ_GAP", 60)
     np.save(tmp_path / "a.npy", GREY)
     lazy, rng = open_image(tmp_path / "a.npy").pixels, np.random.default_rng(2)
     for key in [np.s_[..., ::40], *(random_key(rng, GREY.shape) for _ in range(60))]:

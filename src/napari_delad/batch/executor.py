@@ -92,14 +92,14 @@ def restore_on_worker(tasks: Sequence[Task]) -> list[Outcome]:
 def _failure(task: Task, error: Exception) -> Outcome:
     """Report a failure under the output's own name, and remove a partial output that is empty."""
     outcome = task.failure(error)
-    begun = scratch_path(task.target, task.stamp)
-    if (begun / JOURNAL).exists() and not has_finished_parts(begun):
+    partial = scratch_path(task.target, task.stamp)
+    if (partial / JOURNAL).exists() and not has_finished_parts(partial):
         remove_leftovers({task.target: ""})
-    return outcome._replace(message=outcome.message.replace(str(begun), str(task.target)))
+    return outcome._replace(message=outcome.message.replace(str(partial), str(task.target)))
 
 
 def _one_ahead(items: Iterator[T]) -> Iterator[T]:
-    """Yield each item only after asking for the next, so that work on that one has begun."""
+    """Yield each item only after asking for the next, so that work on that one has partial."""
     return (item for item, _ in pairwise(chain(items, [None])) if item is not None)
 
 

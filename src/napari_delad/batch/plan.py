@@ -23,7 +23,7 @@ from napari_delad.pipeline.resolve import Resolver
 from napari_delad.settings.batch import BatchSettings
 from napari_delad.settings.recipe import Recipe
 
-UNFINISHED = ".delad-unfinished"
+UNFINISHED = ".delad-unfinished"  # a file in the output folder, from a batch's start to its end
 
 
 class Source(NamedTuple):
@@ -112,10 +112,10 @@ class Plan:
                     self.settled.append(failure(path, target, InputError(error)))
                     continue
                 self.sources.setdefault(group, []).append(source)
-                self._sort(Task(source, target, stamp, group, self._options.overwrite, since))
+                self._classify(Task(source, target, stamp, group, self._options.overwrite, since))
 
     def _done_since(self) -> float:
-        """With `overwrite`, only the outputs of a run that was cut short are kept."""
+        """Return the time from which outputs are kept. `overwrite` keeps only a stopped run's."""
         if not self._options.overwrite:
             return -inf
         if self.folder is None or not (self.folder / UNFINISHED).exists():
@@ -129,14 +129,14 @@ class Plan:
 
     def _group(self, folder: Path, pixels: Any, header: Header, target: Path, count: int) -> Group:
         """Return the group of an image, one of `count` in its file. A new group is resolved."""
-        ours = None if header.recipe is None else Recipe()  # only its presence matters here
-        header = replace(header, recipe=ours, stamp=None, origin=None, time_step_s=None)
+        present = None if header.recipe is None else Recipe()  # its values do not split a group
+        header = replace(header, recipe=present, stamp=None, origin=None, time_step_s=None)
         key = (folder, pixels.shape, pixels.dtype, header)
         if key not in self._groups:
             # The pixels of a single image are checked now, and those of several in their turn.
-            lone = len(self._outputs.first) == 1 and (count == 1 or self.folder is None)
+            single = len(self._outputs.first) == 1 and (count == 1 or self.folder is None)
             cheap = pixels.reads_in_part or pixels.size <= IN_MEMORY_PIXELS
-            excerpt = Excerpt(pixels) if lone and (cheap or self._recipe.image) else None
+            excerpt = Excerpt(pixels) if single and (cheap or self._recipe.image) else None
             resolved = Resolver(self._recipe, pixels.shape, header, excerpt).resolved()
             recipe, notes = resolved.recipe, tuple(resolved.notes)
             if self.folder is None and count > 1:
@@ -152,7 +152,7 @@ class Plan:
             self._groups[key] = Group(name, recipe, notes, hashed, dtype, pixels.size, once)
         return self._groups[key]
 
-    def _sort(self, task: Task) -> None:
+    def _classify(self, task: Task) -> None:
         """Add `task` to `settled` or `pending`, by what is already there under its output name."""
         path, target = task.source.path, task.target
         earlier = resume.header_of_output(target)

@@ -19,10 +19,11 @@ from napari_delad.settings.batch import BatchSettings
 from napari_delad.settings.recipe import Recipe
 
 MOST_FAILED_WRITES = 10  # in a row; after that, going on would only waste the work
-MOST_FILES_AT_ONCE = 32  # for one worker, where they share their neighbours, PSF and buffers
+MOST_FILES_AT_ONCE = 32  # sent to one worker together, to share their neighbours, PSF and buffers
 SCANNING = "Looking at the files"
 KILLED = "Each worker that took it was killed. If memory ran out, lower workers or memory_gb."
 Report = tuple[Task, float] | Outcome | None
+"""A task and its progress, a task's outcome, or None while waiting for the workers."""
 
 
 def run_batch(
@@ -96,7 +97,7 @@ def run_batch(
 
 def _execute(plan: Plan, recipe: Recipe, options: BatchSettings) -> Generator[Progress, None, None]:
     yield from (Progress(SCANNING, 0, outcome=each) for each in plan.settled)
-    tasks = yield from _with_series(plan)
+    tasks = yield from _calibrated_tasks(plan)
     partial = {task.target: task.stamp for task in tasks}
     remove_leftovers(partial | {each.target: "" for each in plan.settled if each.status == "kept"})
     if tasks:
@@ -112,17 +113,18 @@ def _execute(plan: Plan, recipe: Recipe, options: BatchSettings) -> Generator[Pr
             else:
                 reports = _on_workers(budgeted, len(tasks), pool)
             with closing(reports):
-                yield from _timed(reports, {task.target: task.group.pixels for task in tasks})
+                yield from _as_progress(reports, {task.target: task.group.pixels for task in tasks})
         if pool is not None:
             remove_leftovers(partial)  # of a worker that was killed
     yield Progress("Done", 1, 0)
 
 
-def _with_series(plan: Plan) -> Generator[Progress, None, list[Task]]:
+def _calibrated_tasks(plan: Plan) -> Generator[Progress, None, list[Task]]:
     """Return the pending tasks, each with its neighbours and its series' calibration."""
-    calibrations = dict.fromkeys(task.group for task in plan.pending)
-    series = {group: Series(group, plan.sources[group]) for group in calibrations}
-    for group in list(series):
+    groups = dict.fromkeys(task.group for task in plan.pending)
+    series = {group: Series(group, plan.sources[group]) for group in groups}
+    calibrations = {}
+    for group in groups:
         if group.fit_once and len(plan.sources[group]) > 1 and plan.folder is not None:
             try:
                 steps = series[group].calibration(plan.folder, group in plan.resumed)
@@ -134,7 +136,7 @@ def _with_series(plan: Plan) -> Generator[Progress, None, list[Task]]:
     return [
         task._replace(
             neighbours=series[task.group].neighbours(task.source),
-            calibration=calibrations[task.group],
+            calibration=calibrations.get(task.group),
         )
         for task in plan.pending
         if task.group in series
@@ -153,16 +155,21 @@ def _on_workers(tasks: Iterator[Task], count: int, pool: Pool) -> Generator[Repo
     for finished in pool.as_finished(restore_on_worker, chunks()):
         if finished is None:
             yield None
-        elif (error := finished[1].exception()) is None:
-            yield from finished[1].result()
+            continue
+        (chunk,), future = finished
+        if (error := future.exception()) is None:
+            yield from future.result()
         else:
             if type(error).__name__ == "KilledWorker":
                 error = InputError(KILLED)
-            yield from (each.failure(error) for each in finished[0][0])
+            yield from (task.failure(error) for task in chunk)
 
 
-def _timed(reports: Iterator[Report], sizes: dict[Path, int]) -> Iterator[Progress]:
-    """Add the time left, from the pace of this run. `sizes` has the pixels of each output."""
+def _as_progress(reports: Iterator[Report], sizes: dict[Path, int]) -> Iterator[Progress]:
+    """Turn reports into `Progress`, with the time left. `sizes` has the pixels of each output.
+
+    The pace leaves out `skipped` pixels: those of failures, and those that an earlier run did.
+    """
     total, count, ended = sum(sizes.values()), len(sizes), 0
     began, done, skipped = perf_counter(), 0.0, 0.0
     shares: dict[Path, float] = {}

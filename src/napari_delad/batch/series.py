@@ -28,7 +28,7 @@ from napari_delad.pipeline.dataset import REFERENCE_FRAMES, Dataset, arrange
 from napari_delad.pipeline.frames import IN_MEMORY_PIXELS
 from napari_delad.settings.recipe import Recipe
 
-CANDIDATES = 16  # frames, of which the busiest are measured
+CANDIDATES = 16  # frames, of which those with most contrast are measured
 THUMBNAIL_SIDE = 256
 PHASE = "Measuring the series"
 
@@ -95,7 +95,7 @@ class Series:
         return found
 
     def _measure(self) -> Generator[Step, None, Calibration]:
-        """Most frames of a cruise are nearly empty, so the busiest of several are measured."""
+        """Calibrate on the frames with most contrast, since most of a plankton series is empty."""
         recipe, cache = self._group.recipe, ImageCache(self._group.recipe)
         places = np.unique(np.linspace(0, len(self._sources) - 1, CANDIDATES).round().astype(int))
         thumbnails: dict[Source, Array] = {}

@@ -39,7 +39,7 @@ class Dock(Container[Any]):
         self._on_change: list[Callable[[], object]] = []
         self._on_close: list[Callable[[], object]] = [self.state.release, self._empty_menus]
         self._on_undock: list[Callable[[], object]] = []
-        self.native_parent_changed.connect(self._watch_parent)
+        self.native_parent_changed.connect(self._on_docked)
         self.listen(self.state.changed, self._refresh)
         self.listen(self.viewer.layers.events.removing, lambda _: make_canvas_current(self.viewer))
         QApplication.instance().aboutToQuit.connect(self.shut_down)
@@ -140,7 +140,7 @@ class Dock(Container[Any]):
             menu.blockSignals(True)
             menu.clear()
 
-    def _discard(self) -> None:
+    def _delete_widgets(self) -> None:
         """Delete a closed dock's widgets now.
 
         napari leaves them to the garbage collector, which may run in a worker as Qt uses them.
@@ -152,13 +152,13 @@ class Dock(Container[Any]):
             self.native.deleteLater()
         self.shut_down()
 
-    def _watch_parent(self, *_: object) -> None:
+    def _on_docked(self, *_: object) -> None:
         parent = self.native.parent()
         while parent is not None and not isinstance(parent, QDockWidget):
             parent = parent.parent()
         if parent is not None:
             parent.setProperty(OUR_DOCK, True)
-            parent.destroyed.connect(lambda *_: self._discard())
+            parent.destroyed.connect(lambda *_: self._delete_widgets())
             QTimer.singleShot(0, lambda: _share_a_tab_bar(parent))
 
 

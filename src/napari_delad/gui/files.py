@@ -51,17 +51,13 @@ def _layer(image: Pyramid, name: str) -> layers.LayerData:
     # Without stated axes, only the last two are known to be rows and columns.
     axes = header.axes or "YX".rjust(levels[0].ndim, "?")
     shown = axes.removesuffix("S")
-    steps = header.steps()
-    scale = dict(zip("ZYX", header.unitless_scale or (), strict=False)) | steps
-    origin = dict(zip("ZYX", header.origin or (), strict=False))
-    units = {axis: "s" if axis == "T" else "um" for axis in steps}
     attributes: dict[str, Any] = {
         "name": name,
         "rgb": axes.endswith("S"),
         "multiscale": len(levels) > 1,
-        "scale": [scale.get(axis, 1.0) for axis in shown],
-        "translate": [origin.get(axis, 0.0) for axis in shown],
-        "units": [units.get(axis, "pixel") for axis in shown],
+        "scale": header.scale_along(shown),
+        "translate": header.origin_along(shown),
+        "units": _units(header, shown),
         "metadata": {layers.HEADER: header},
     }
     if header.axes:
@@ -69,6 +65,11 @@ def _layer(image: Pyramid, name: str) -> layers.LayerData:
     if header.recipe is not None:
         attributes["metadata"][layers.RECIPE] = recipe_to_toml(header.recipe)
     return (levels if len(levels) > 1 else levels[0]), attributes, "image"
+
+
+def _units(header: Header, axes: str) -> list[str]:
+    known = {axis: "s" if axis == "T" else "um" for axis in header.steps()}
+    return [known.get(axis, "pixel") for axis in axes]
 
 
 def write_layer(path: str, data: Any, attributes: dict[str, Any]) -> list[str]:
@@ -175,20 +176,21 @@ def header_of_part(header: Header, name: str, shape: Shape, scale: Sequence[floa
     steps = header.steps()
     count = len(header.channel_names or header.wavelengths_nm or ())
 
-    def misfit(start: int) -> tuple[bool, bool]:
+    def mismatch(start: int) -> tuple[bool, bool]:
+        """Whether the channel count, and the scale, contradict losing the axes from `start`."""
         left = axes[:start] + axes[start + lost :]
         channels = shape[left.index("C")] if "C" in left and count else count
         own = [steps.get(axis, 1) for axis in left[: len(scale)]]
         return channels != count, not np.allclose(own, scale)
 
-    start = min(range(max(len(scale) - 1, 1)), key=misfit)
+    start = min(range(max(len(scale) - 1, 1)), key=mismatch)
     gone, left = axes[start : start + lost], axes[:start] + axes[start + lost :]
     lists: dict[str, Any] = {}
     if "C" in gone:
         ending = re.search(r"( layer \d+)+$", name)
         numbers = re.findall(r"\d+", ending[0] if ending else "")[-lost:]
         number = int(numbers[gone.index("C")]) if len(numbers) == lost else None
-        lists = {field: _entry(getattr(header, field), number) for field in CHANNEL_FIELDS}
+        lists = {field: _channel_value(getattr(header, field), number) for field in CHANNEL_FIELDS}
     return replace(header, axes=left, recipe=None, deconvolved=_deconvolved_by(header), **lists)
 
 
@@ -197,7 +199,7 @@ def _deconvolved_by(header: Header) -> str | None:
     return header.deconvolved if header.recipe is None else "napari-delad"
 
 
-def _entry(values: tuple[Any, ...] | None, number: int | None) -> tuple[Any, ...] | None:
+def _channel_value(values: tuple[Any, ...] | None, number: int | None) -> tuple[Any, ...] | None:
     """Return one channel's value. If the channel is unknown, return a value that all share."""
     if values is None:
         return None
@@ -224,7 +226,7 @@ def attach_header(viewer: Viewer, layer: Image) -> None:
     if layer.source.path and "X" in steps and untouched and alone:
         shown = layers.position(viewer, layer)
         layer.scale = [steps.get(axis, 1.0) for axis in axes]
-        layer.units = [("s" if a == "T" else "um") if a in steps else "pixel" for a in axes]
+        layer.units = _units(header, axes)
         layer.axis_labels = tuple(axes)
         viewer.dims.set_point(range(-layer.ndim, 0), layer.data_to_world(shown))
         viewer.reset_view()

@@ -62,12 +62,12 @@ class ResultLayers:
         `step` numbers an iterate that is not the run's final result.
         """
         self.shown, self._step = result, step
-        layer = self._put(self.estimate, levels or result.image, "deconvolved")
+        layer = self._display(self.estimate, levels or result.image, "deconvolved")
         if layers.HEADER in layer.metadata:  # or it could be saved with an earlier recipe
             self.attach_recipe()
         for number, managed in enumerate(self.stages[: len(result.stages)]):
             if managed.layer is not None and managed.layer.visible:
-                self._put_stage(number)
+                self._display_stage(number)
 
     def update_later(self, hidden_too: bool = True) -> None:
         """Select the estimate and add its stages, one at a time, when the GUI is next idle.
@@ -85,7 +85,7 @@ class ResultLayers:
         """Attach the recipe of the iterate on show, and put its step in the layer's name."""
         if (layer := self.estimate.layer) is None or self.shown is None:
             return
-        self._describe(layer, self.shown)
+        self._set_metadata(layer, self.shown)
         marks = [] if self._step is None else [f"iterate {self._step}"]
         marks += [] if self.shown.finished else ["unfinished"]
         name = NAME_MARKS.sub("", layer.name) + f" ({', '.join(marks)})" * bool(marks)
@@ -107,8 +107,10 @@ class ResultLayers:
         """Copy the iterate on show to a layer of its own."""
         if self.shown is not None:
             suffix = "kept" if self.shown.finished else "kept (unfinished)"
-            layer = self._put(ManagedLayer(self._viewer, "result"), self.shown.image.copy(), suffix)
-            self._describe(layer, self.shown)
+            layer = self._display(
+                ManagedLayer(self._viewer, "result"), self.shown.image.copy(), suffix
+            )
+            self._set_metadata(layer, self.shown)
 
     def show_psf(self, psf: Array) -> None:
         assert self.source is not None
@@ -132,25 +134,25 @@ class ResultLayers:
         ):
             layer = managed.layer
             if layer is None or _is_stale(layer) or (self._hidden_too and layer.data is not stage):
-                self._put_stage(number)
+                self._display_stage(number)
                 self._timer.start(DEFER_MS)  # one slow thing at a time
                 return
 
-    def _put_stage(self, number: int) -> None:
+    def _display_stage(self, number: int) -> None:
         assert self.shown is not None and self.source is not None
         managed, stage = self.stages[number], self.shown.stages[number]
         restyle = managed.layer is not None and _is_stale(managed.layer)
-        layer = self._put(managed, stage, f"x({number + 1})", visible=False, restyle=restyle)
+        layer = self._display(managed, stage, f"x({number + 1})", visible=False, restyle=restyle)
         layer.metadata[layers.SOURCE] = str(self.source.unique_id)
 
-    def _put(self, managed: ManagedLayer, image: Any, suffix: str, **options: bool) -> Image:
+    def _display(self, managed: ManagedLayer, image: Any, suffix: str, **options: bool) -> Image:
         source = self.source
         assert source is not None
         like = self.estimate.layer or source
         arguments = layers.placement(source) | layers.appearance(like)
         return managed.show(image, f"{source.name} {suffix}", **options, **arguments)
 
-    def _describe(self, layer: Image, result: Result) -> None:
+    def _set_metadata(self, layer: Image, result: Result) -> None:
         assert self.source is not None
         header = result_header(header_of(self.source), result.recipe, result.image.shape)
         metadata = layer.metadata | {
@@ -191,7 +193,7 @@ class ResultStore:
     def __init__(self, folder: Path, source: Image, axes: str) -> None:
         name = re.sub(r'[<>:"/\\|?*\x00-\x1f]', "_", source.name).lstrip(". ")[:LONGEST_NAME]
         self._folder, self._stem = folder, f"{name}_deconvolved"
-        self.path = self._free(UNFINISHED_MARK + STORE_SUFFIX)
+        self.path = self._unused_path(UNFINISHED_MARK + STORE_SUFFIX)
         self.header = with_placement(header_of(source), axes, layers.placement(source))
 
     def finish(self) -> list[Any]:
@@ -202,14 +204,14 @@ class ResultStore:
         from napari_delad.io.ome_zarr import OmeZarrWriter
 
         try:
-            self.path = self.path.rename(self._free(STORE_SUFFIX))
+            self.path = self.path.rename(self._unused_path(STORE_SUFFIX))
         except OSError as error:
             raise InputError(
                 f"The result is complete, but {self.path} could not be renamed: {error.strerror}."
             ) from error
         return list(OmeZarrWriter.reopen(self.path).levels)
 
-    def _free(self, suffix: str) -> Path:
+    def _unused_path(self, suffix: str) -> Path:
         stems = (self._stem + (f"_{number}" if number > 1 else "") for number in count(1))
         paths = (self._folder / (stem + suffix) for stem in stems)
         return next(path for path in paths if not os.path.lexists(path))

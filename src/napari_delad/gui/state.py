@@ -27,7 +27,7 @@ WIDTHS = set(FITTED_SETTING.values())
 # Settings that describe one image or were tuned on it, and so are kept for each image.
 IMAGE_SETTINGS = {"axes", "pixel_um", "strength", "noise", "camera_offset"}
 IMAGE_SETTINGS |= MODEL_SPECIFIC - WIDTHS - {"sweep"}
-ACCESSORY_WORDS = ("psf", "kernel", "flat", "truth")
+AUXILIARY_WORDS = ("psf", "kernel", "flat", "truth")
 PLACEHOLDER = StoredArray([[1]])  # stands for a layer's pixels, which only a worker may read
 
 Entries = dict[str, tuple[Any, Origin]]  # the value of each setting, and where it came from
@@ -60,7 +60,7 @@ class FormModel:
 
 
 class RunInput(NamedTuple):
-    """An image and its settings, for a worker. Either may read lazy layers, and so be slow."""
+    """An image and its settings. Only a worker uses them, since both may read lazy layers."""
 
     data: Any
     resolver: Callable[[], Resolver]
@@ -98,9 +98,9 @@ class ViewerState(FormModel):
         self._excerpt_data: Any = None
         images, active = layers.images(viewer, None), viewer.layers.selection.active
         for layer in images + [active] * (active in images):
-            self._offer_image(layer)
-        viewer.layers.events.inserted.connect(self._inserted)
-        viewer.layers.events.removed.connect(self._removed)
+            self._on_image_opened(layer)
+        viewer.layers.events.inserted.connect(self._on_inserted)
+        viewer.layers.events.removed.connect(self._on_removed)
 
     @classmethod
     def acquire(cls, viewer: Viewer) -> "ViewerState":
@@ -116,8 +116,8 @@ class ViewerState(FormModel):
         self._users -= 1
         if self._users == 0:
             _STATES.remove(self)
-            self.viewer.layers.events.inserted.disconnect(self._inserted)
-            self.viewer.layers.events.removed.disconnect(self._removed)
+            self.viewer.layers.events.inserted.disconnect(self._on_inserted)
+            self.viewer.layers.events.removed.disconnect(self._on_removed)
 
     def set(self, origin: Origin = "typed", /, **values: Any) -> None:
         """Change settings. None clears one, so that the file's value or the default applies."""
@@ -141,7 +141,7 @@ class ViewerState(FormModel):
             recipe, self.error = _recipe_without_clashes(valid), str(error)
         self.warnings = ()
         large = self.image is not None and is_large(layers.full_data(self.image))
-        resolver = self._resolver(None if large else self._current_excerpt())(recipe)
+        resolver = self._resolver_maker(None if large else self._current_excerpt())(recipe)
         try:
             self.warnings = resolver.resolved().warnings
         except InputError as error:
@@ -186,15 +186,15 @@ class ViewerState(FormModel):
         elif self._psf_supplied():
             del values["psf_model"]  # a measured PSF beats a simulated one
         if "psf_model" in values:
-            values = self._unused_by(values["psf_model"]) | values
+            values = self._cleared_for(values["psf_model"]) | values
         with self.changed.blocked():
             self.set(**values)
 
     def choose_psf(self, model: str = "given", layer: Image | None = None, **values: Any) -> None:
         self.psf_layer = layer
-        self.set(psf_model=model, **(dict.fromkeys(GIVEN_PSF) | self._unused_by(model) | values))
+        self.set(psf_model=model, **(dict.fromkeys(GIVEN_PSF) | self._cleared_for(model) | values))
 
-    def _unused_by(self, model: Any) -> dict[str, None]:
+    def _cleared_for(self, model: Any) -> dict[str, None]:
         """Return the settings to clear for a PSF model: widths it lacks, and all fitted values."""
         lacking = {*WIDTHS, "sweep"} - {*MODEL_SETTINGS.get(model, ())}
         fitted = (name for name, (_, origin) in self._per_image.items() if origin == "fitted")
@@ -260,14 +260,14 @@ class ViewerState(FormModel):
         if self.psf_layer is not None and self.psf_layer is self.image:
             raise InputError("The PSF is the image itself. Choose the image of a single point.")
         image = None if self.image is None else layers.full_data(self.image)
-        make_recipe = self._with_layers(self._entries())
-        resolver = self._resolver(self._current_excerpt())
+        make_recipe = self._recipe_maker(self._entries())
+        resolver = self._resolver_maker(self._current_excerpt())
         return RunInput(image, lambda: resolver(make_recipe()))
 
     def batch_recipe(self) -> Callable[[], Recipe]:
         """Check the typed settings, and return a function that makes a recipe of those alone."""
         entries = self._entries().items()
-        return self._with_layers({n: e for n, e in entries if e[1] in CHOSEN})
+        return self._recipe_maker({n: e for n, e in entries if e[1] in CHOSEN})
 
     @property
     def _per_image(self) -> Entries:
@@ -302,7 +302,7 @@ class ViewerState(FormModel):
                 self._excerpt = None if data is None else Excerpt(data)
         return self._excerpt
 
-    def _resolver(self, excerpt: Excerpt | None) -> Callable[[Recipe], Resolver]:
+    def _resolver_maker(self, excerpt: Excerpt | None) -> Callable[[Recipe], Resolver]:
         """Return a maker of resolvers. The layer is read now, since a worker must not touch it."""
         if self.image is None:
             return lambda recipe: Resolver(recipe, None)
@@ -313,7 +313,7 @@ class ViewerState(FormModel):
             extra["axes"] = self._guessed_axes()
         return lambda recipe: Resolver(recipe, shape, header, excerpt, extra, own=True)
 
-    def _with_layers(self, entries: Entries) -> Callable[[], Recipe]:
+    def _recipe_maker(self, entries: Entries) -> Callable[[], Recipe]:
         """Check `entries`, and return a function that adds the layers' pixels to their recipe."""
         psf, now = self.psf_layer, self.values
         if psf is not None:
@@ -341,20 +341,20 @@ class ViewerState(FormModel):
 
         return complete
 
-    def _offer_image(self, layer: Image) -> None:
+    def _on_image_opened(self, layer: Image) -> None:
         """Choose a newly opened image, unless it looks like a PSF, a flat field or a truth."""
         small = max(layers.full_data(layer).shape) < 128
-        accessory = small or any(word in layer.name.lower() for word in ACCESSORY_WORDS)
+        auxiliary = small or any(word in layer.name.lower() for word in AUXILIARY_WORDS)
         attach_header(self.viewer, layer)
-        if self.image is None or not accessory:
+        if self.image is None or not auxiliary:
             self.choose_image(layer)
 
-    def _inserted(self, event: Any) -> None:
+    def _on_inserted(self, event: Any) -> None:
         if event.value in layers.images(self.viewer, None):
-            self._offer_image(event.value)
+            self._on_image_opened(event.value)
         self.changed.emit()
 
-    def _removed(self, event: Any) -> None:
+    def _on_removed(self, event: Any) -> None:
         if event.value is self.psf_layer:
             self.psf_layer = None
             self._forget_blind_choice()

@@ -1,6 +1,5 @@
 """Small widgets and layout helpers that the docks share."""
 
-import os
 from collections.abc import Callable, Sequence
 from html import escape
 from itertools import cycle
@@ -13,10 +12,12 @@ from qtpy.QtCore import QLineF, QPointF, QRectF, Qt, QTimer
 from qtpy.QtGui import QColor, QPainter, QPen, QPolygonF
 from qtpy.QtWidgets import QComboBox, QFileDialog, QLabel, QSizePolicy, QWidget
 
+from napari_delad.batch.paths import absolute
+
 SPACING, LABEL_WIDTH = 3, 108
 # Legible on both of napari's themes.
 ERROR_COLOUR, WARNING_COLOUR, AXIS_COLOUR = "#e5534b", "#d2901e", "#8a8f98"
-BEFORE, AFTER, THIRD = "#e08a2e", "#2e9be0", "#4fae62"
+ORANGE, BLUE, GREEN = "#e08a2e", "#2e9be0", "#4fae62"
 PLOT_HEIGHT, PLOT_MARGIN = 100, 4
 
 
@@ -97,7 +98,7 @@ class PathBox(LineEdit):
     def path(self) -> Path | None:
         """The absolute path, without the quotes that file managers put around a copied one."""
         text = self.value.strip().strip('"')
-        return Path(os.path.abspath(os.path.expanduser(text))) if text else None  # noqa: PTH100, PTH111
+        return absolute(text) if text else None
 
     def _browse(self) -> None:
         if folder := QFileDialog.getExistingDirectory(self.native, self.label, self.value):
@@ -238,7 +239,7 @@ class LossPlot(QWidget):  # type: ignore[misc]
             corner = Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignBottom
             painter.drawText(self.rect(), corner, self.caption)
             painter.setRenderHint(QPainter.RenderHint.Antialiasing)
-            left, colours = PLOT_MARGIN, cycle((BEFORE, AFTER, THIRD))
+            left, colours = PLOT_MARGIN, cycle((ORANGE, BLUE, GREEN))
             for (phase, losses), colour in zip(self.losses.items(), colours, strict=False):
                 painter.setPen(QPen(QColor(colour), 2))
                 painter.drawText(left, self.fontMetrics().ascent(), phase)

@@ -10,7 +10,7 @@ from itertools import islice
 from math import inf
 from threading import Event
 from time import monotonic, perf_counter
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from napari.qt.threading import create_worker
 
@@ -19,22 +19,20 @@ from napari_delad.events import Result, Step
 from napari_delad.gui.results import ResultStore
 from napari_delad.gui.state import RunInput
 from napari_delad.image import Array
+from napari_delad.io.atomic import make_folder
 from napari_delad.pipeline.history import Entry, History
-
-if TYPE_CHECKING:
-    from napari_delad.pipeline.outputs import DiskStore
-
+from napari_delad.pipeline.outputs import DiskStore
 
 T = TypeVar("T")
 Task = Callable[[], Generator[T | None, None, None]]
 """A generator function that yields replies, and None wherever it may be interrupted."""
 Clock = Callable[[], float]
 
-HEARTBEAT_S = 0.25
-# The shares of a run's time that watching it may take. Drawing counts although it has a thread of
-# its own, since it holds the interpreter's lock and, without a GPU, the solver's cores.
+YIELD_EVERY_S = 0.25
+# The shares of a run's time that may go on showing it. Drawing counts although it is on the GUI
+# thread, since it holds the interpreter's lock and, without a GPU, the solver's cores.
 LOSS_SHARE, SNAPSHOT_SHARE, PICTURE_SHARE, PROGRESS_SHARE = 0.015, 0.025, 0.05, 0.015
-SHORTEST_GAP_S, LONGEST_SILENCE_S = 0.08, 1.0
+SHORTEST_GAP_S, LONGEST_GAP_S = 0.08, 1.0
 FIRST_LOSSES_S = 0.15  # spent on losses before their share applies, so that a short run has a curve
 LONGEST_LOSS_GAP = 0.12  # of the progress, so that every phase has a curve however slow it is
 FIRST_PICTURE_S = 0.02  # charged for the first picture, whose true cost includes adding the layer
@@ -65,16 +63,16 @@ def _relay(
 
     napari's workers swallow a RuntimeError, which is how torch reports that memory ran out.
     """
-    answered, next_beat = False, monotonic() + HEARTBEAT_S
+    answered, next_yield = False, monotonic() + YIELD_EVERY_S
     try:
         for reply in _in_a_new_thread(replies):
             if cancelled.is_set():
                 return
             answered |= reply is not None
             # Each yield wakes the GUI, but only at a yield can napari end a worker as it quits.
-            if reply is not None or monotonic() > next_beat:
+            if reply is not None or monotonic() > next_yield:
                 yield reply
-                next_beat = monotonic() + HEARTBEAT_S
+                next_yield = monotonic() + YIELD_EVERY_S
             if answered and superseded.is_set():
                 return
     except Exception as error:
@@ -204,7 +202,10 @@ class RunUpdate(NamedTuple):
 
 
 class MonitoredRun:
-    """A run of the pipeline that can be paused, keeps iterates and yields `RunUpdate`s."""
+    """A run of the pipeline that can be paused, keeps iterates and yields `RunUpdate`s.
+
+    A snapshot is an iterate copied from the solver, and a picture is a snapshot sent to the GUI.
+    """
 
     def __init__(
         self, inputs: RunInput, destination: ResultStore | None = None, clock: Clock = perf_counter
@@ -218,18 +219,17 @@ class MonitoredRun:
         self.unpaused.set()
         self.more: Callable[[int], Iterator[Step]] | None = None
         """Carries a finished run further, if it can go on."""
-        self._count, self._pictured, self._filled = 0, False, False
+        self._count = 0  # of the steps so far
+        self._picture_drawn = self._tile_done = False
         self._undrawn: RunUpdate | None = None
         self._losses = TimeBudget(LOSS_SHARE, clock=clock)
         self._snapshots = TimeBudget(SNAPSHOT_SHARE, clock=clock)
         self._pictures = TimeBudget(PICTURE_SHARE, SHORTEST_GAP_S, clock=clock)
-        self._progress = TimeBudget(PROGRESS_SHARE, 2 * SHORTEST_GAP_S, LONGEST_SILENCE_S, clock)
+        self._progress = TimeBudget(PROGRESS_SHARE, 2 * SHORTEST_GAP_S, LONGEST_GAP_S, clock)
 
     def start(self) -> Generator[RunUpdate | None, None, None]:
         """Run from the beginning, skipping the tiles that the destination already holds."""
         # Imported in the worker, so that opening a dock does not wait for torch.
-        from napari_delad.io.atomic import make_folder
-        from napari_delad.pipeline.outputs import DiskStore
         from napari_delad.pipeline.run import run
 
         resolved = self._inputs.resolver().resolved()
@@ -256,15 +256,15 @@ class MonitoredRun:
     def drawn(self, seconds: float) -> None:
         """Record how long the GUI took to draw the last update. The next waits for this call."""
         if self._undrawn is not None and self._undrawn.picture is not None:
-            self._pictures.spent(seconds if self._pictured else FIRST_PICTURE_S)
-            self._pictured = True
+            self._pictures.spent(seconds if self._picture_drawn else FIRST_PICTURE_S)
+            self._picture_drawn = True
         self._progress.spent(seconds)
         self._undrawn = None
 
     def follow(self, steps: Iterator[Step]) -> Generator[RunUpdate | None, None, None]:
         """Turn steps into updates, evaluating losses and snapshots as their budgets allow."""
         losses: list[tuple[str, int, float]] = []
-        unseen: Result | None = None
+        unsent: Result | None = None
         phase, plotted_at = "", 0.0
         for step in steps:
             yield None
@@ -275,26 +275,26 @@ class MonitoredRun:
             overdue = step.phase != phase or step.progress > plotted_at + LONGEST_LOSS_GAP
             plotted = must_show or early or overdue or self._losses.due
             # The last step's loss takes most of a further step, and would hold up the result.
-            if step.loss is not None and plotted and not self._filled and step.progress < 1:
+            if step.loss is not None and plotted and not self._tile_done and step.progress < 1:
                 with self._losses.spending():
                     losses.append((step.phase, self._count, step.loss()))
                 phase, plotted_at = step.phase, step.progress
-            self._filled |= step.filled  # each tile has a loss of its own; the first stands for all
+            self._tile_done |= step.filled  # losses differ by tile, so only the first's are plotted
             if self.destination is None:
                 wanted = must_show or step.stage or self._snapshots.due
             else:
                 wanted = step.filled or step.progress == 1
             if step.snapshot is not None and wanted:
                 with self._snapshots.spending():
-                    unseen = step.snapshot()
-                self.newest = Entry(self._count, unseen)
+                    unsent = step.snapshot()
+                self.newest = Entry(self._count, unsent)
                 if self.destination is None:
                     self.history.add(self.newest)
-            picture = unseen if must_show or step.stage or self._pictures.due else None
+            picture = unsent if must_show or step.stage or self._pictures.due else None
             if must_show or (self._undrawn is None and (picture is not None or self._progress.due)):
                 kernel = None if step.kernel is None else step.kernel()
                 update = RunUpdate(self._count, step.phase, step.progress, losses, picture, kernel)
-                self._undrawn, losses, unseen = update, [], unseen if picture is None else None
+                self._undrawn, losses, unsent = update, [], unsent if picture is None else None
                 yield update
             while must_show and step.progress < 1 and not self.unpaused.wait(0.05):
                 yield None

@@ -71,7 +71,7 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def remove_leftovers(spared_tags: Mapping[Path, str]) -> None:
-    """Remove the scratch files of these paths, except the one with the tag given for each."""
+    """Remove each path's scratch files, except the one with its tag. A tag of "" spares none."""
     owners = {scratch_path(path, ""): path for path in spared_tags}
     for folder in {path.parent for path in spared_tags}:
         for scratch in list(folder.glob(".*.*.part")):

@@ -46,7 +46,7 @@ class Header:
     stamp: str | None = None
     """Opaque text by which a batch recognises its own outputs."""
     modes: tuple[Mode | None, ...] | None = None
-    """The imaging mode of each channel, unless `confocal` says it all. See `modes_of`."""
+    """The imaging mode of each channel, if `confocal` cannot express it. See `modes_of`."""
     excitations_nm: tuple[float | None, ...] | None = None
     pinholes_airy: tuple[float | None, ...] | None = None
     deconvolved: str | None = None
@@ -75,6 +75,15 @@ class Header:
         height, width = self.oblong_pixel_um or (self.pixel_um, self.pixel_um)
         steps = {"T": self.time_step_s, "Z": self.z_step_um, "Y": height, "X": width}
         return {axis: step for axis, step in steps.items() if step}
+
+    def scale_along(self, axes: str) -> list[float]:
+        """Return the step along each of `axes`, or else its unitless scale, or else 1."""
+        scale = dict(zip("ZYX", self.unitless_scale or (), strict=False)) | self.steps()
+        return [scale.get(axis, 1.0) for axis in axes]
+
+    def origin_along(self, axes: str) -> list[float]:
+        origin = dict(zip("ZYX", self.origin or (), strict=False))
+        return [origin.get(axis, 0.0) for axis in axes]
 
     def with_steps(self, steps: Mapping[str, float | None]) -> Self:
         """Return a copy with these steps, given as `steps` returns them."""

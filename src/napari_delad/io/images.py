@@ -1,4 +1,4 @@
-"""Read and write image files. The suffix ranges a format's module, which is imported on demand."""
+"""Read and write image files. The suffix selects a format's module, which is imported on demand."""
 
 import os
 from importlib import import_module

@@ -71,7 +71,7 @@ class Layout:
 
         Yield each box twice: as a part of the selection, and as a part of the stored array.
         """
-        outer = [axis for group in self.groups for axis in self._outer(group, ranges)]
+        outer = [axis for group in self.groups for axis in self._looped_axes(group, ranges)]
         for position in np.ndindex(*(len(ranges[axis]) for axis in outer)):
             place = [slice(None)] * len(ranges)
             for axis, index in zip(outer, position, strict=True):
@@ -91,7 +91,7 @@ class Layout:
     def _length(self, axes: Sequence[int]) -> int:
         return prod(self.shape[axis] for axis in axes)
 
-    def _outer(self, group: list[int], ranges: Sequence[range]) -> list[int]:
+    def _looped_axes(self, group: list[int], ranges: Sequence[range]) -> list[int]:
         """Return the axes to step through, so that the rest of a merged axis is one slice."""
         count = max(len(group) - 1, 0)
         while count and len(ranges[group[count]]) == self.shape[group[count]]:

@@ -105,12 +105,8 @@ def write_ome(header: Header, record: Record, pixel_type: str) -> bytes:
     root = Element("OME", xmlns=SCHEMA, Creator="napari-delad")
     has_objective = header.na or header.n_immersion
     if has_objective:
-        _add(
-            _add(root, "Instrument", ID="Instrument:0"),
-            "Objective",
-            ID="Objective:0",
-            LensNA=header.na,
-        )
+        instrument = _add(root, "Instrument", ID="Instrument:0")
+        _add(instrument, "Objective", ID="Objective:0", LensNA=header.na)
     image = _add(root, "Image", ID="Image:0")
     if has_objective:
         _add(image, "InstrumentRef", ID="Instrument:0")

@@ -96,7 +96,7 @@ def _series(group: zarr.Group) -> Series:
         channel_names=tuple(channel.get("label") or "" for channel in channels),
     ).with_steps(steps)
     ours: Any = group.attrs.get(NAMESPACE, {})
-    record = record_in(group)
+    record = _stored_record(group)
     if any(origin.values()) and record is None:
         header = replace(header, origin=(origin["Z"], origin["Y"], origin["X"]))
     return Series(group.path, with_recipe(header, ours.get("recipe")), levels, record)
@@ -128,39 +128,37 @@ def _letter(axis: dict[str, str]) -> str:
     return by_type or (name if name in AXIS_TYPES else "?")
 
 
-def record_in(group: zarr.Group) -> Record | None:
+def _stored_record(group: zarr.Group) -> Record | None:
     ours: Any = group.attrs.get(NAMESPACE, {})
     return read_record(ours.get("record"))
 
 
-def zarr_groups(axes: str) -> Groups:
+def _groups(axes: str) -> Groups:
     """OME-Zarr takes its axes in the order TCZYX, and has colour only as channels."""
     groups = {axis: indices_of("CS" if axis == "C" else axis, axes) for axis in AXIS_TYPES}
     return {axis: group for axis, group in groups.items() if group}
 
 
-def attributes_of(
+def _attributes(
     header: Header, record: Record, levels: int, ranges: Mapping[int, Sequence[float]]
 ) -> dict[str, Any]:
     """Build the group's metadata. `ranges` has the known channels' lowest and highest values."""
     sizes = record.stored_sizes()
-    pyramid = _pyramid(header, "".join(sizes), levels)
+    pyramid = _multiscales(header, "".join(sizes), levels)
     ome: dict[str, Any] = {"version": "0.5", "multiscales": [pyramid]}
     if header.channel_names and len(header.channel_names) == sizes.get("C", 1):
         named = enumerate(header.channel_names)
-        ome["omero"] = {"channels": [_rendering(name, *ranges.get(n, (0, 1))) for n, name in named]}
+        ome["omero"] = {"channels": [_channel(name, *ranges.get(n, (0, 1))) for n, name in named]}
     ours = {"record": record.to_json()}
     if header.recipe is not None:
         ours["recipe"] = recipe_to_toml(header.recipe)
     return {"ome": ome, NAMESPACE: ours}
 
 
-def _pyramid(header: Header, letters: str, levels: int) -> dict[str, Any]:
+def _multiscales(header: Header, letters: str, levels: int) -> dict[str, Any]:
     steps = header.steps()
-    scale = dict(zip("ZYX", header.unitless_scale or (), strict=False)) | steps
-    origin = dict(zip("ZYX", header.origin or (), strict=False))
-    finest = np.array([scale.get(axis, 1.0) for axis in letters], float)
-    start = np.array([origin.get(axis, 0.0) for axis in letters], float)
+    finest = np.array(header.scale_along(letters), float)
+    start = np.array(header.origin_along(letters), float)
     datasets = []
     for halvings in range(levels):
         step = finest * [2**halvings if axis in "YX" else 1 for axis in letters]
@@ -178,7 +176,7 @@ def _pyramid(header: Header, letters: str, levels: int) -> dict[str, Any]:
     return {"axes": axes, "datasets": datasets}
 
 
-def _rendering(name: str, low: float, high: float) -> dict[str, Any]:
+def _channel(name: str, low: float, high: float) -> dict[str, Any]:
     """Describe a channel. The format stores its name only beside a colour and a range."""
     window = {"min": low, "max": high, "start": low, "end": high}
     return {"label": name, "color": "FFFFFF", "window": window}
@@ -208,7 +206,7 @@ class OmeZarrWriter:
 
     def __init__(self, path: str | Path, shape: Shape, dtype: DTypeLike, header: Header) -> None:
         check_stored_size(shape, path)
-        record = record_of(tuple(shape), np.dtype(dtype), header, zarr_groups)
+        record = record_of(tuple(shape), np.dtype(dtype), header, _groups)
         try:
             with atomic_write(Path(path), overwrite=False) as scratch:
                 _create(scratch, record, header)
@@ -230,7 +228,7 @@ class OmeZarrWriter:
         self.path = path
         with reading(path):
             self._group = zarr.open_group(path.absolute(), mode="r+")
-            record = record_in(self._group)
+            record = _stored_record(self._group)
             if record is None:
                 raise ValueError("it is not a result of napari-delad")
             self._arrays: list[Any] = [self._group[str(n)] for n in range(_level_count(record))]
@@ -259,7 +257,7 @@ class OmeZarrWriter:
         self._record = self._record.with_header(header)
         ranges = {int(channel): limits for channel, limits in self._ranges.items()}
         with writing(self.path):
-            self._group.attrs.put(attributes_of(header, self._record, len(self.levels), ranges))
+            self._group.attrs.put(_attributes(header, self._record, len(self.levels), ranges))
 
     def _store(self, box: Box, values: Array) -> None:
         finest = self._arrays[0]
@@ -272,10 +270,10 @@ class OmeZarrWriter:
             return _finite_range(part)
 
         parts = list(cells(box, finest.chunks))
-        self._update_ranges(parts, _for_each(put, parts))
+        self._update_ranges(parts, _map_chunks(put, parts))
         for fine, coarse in zip(self._arrays, self._arrays[1:], strict=False):
             box = (*box[:-2], *(slice(side.start // 2, -(-side.stop // 2)) for side in box[-2:]))
-            _for_each(partial(_downsample, fine, coarse), cells(box, coarse.chunks))
+            _map_chunks(partial(_downsample, fine, coarse), cells(box, coarse.chunks))
 
     def _update_ranges(self, parts: list[Box], found: list[list[float]]) -> None:
         """Store each channel's range, so that `describe` need not read a resumed image."""
@@ -312,7 +310,7 @@ def _check_fits(values: Array, dtype: np.dtype[Any]) -> None:
 def _create(path: Path, record: Record, header: Header) -> None:
     path.mkdir()  # zarr would create missing parents, and so hide a mistyped folder
     count, sides = _level_count(record), _chunk(record)
-    attributes = attributes_of(header, record, count, {})
+    attributes = _attributes(header, record, count, {})
     group = zarr.create_group(path, zarr_format=3, attributes=attributes)
     for halvings in range(count):
         sizes = record.stored_sizes(halvings)
@@ -334,7 +332,7 @@ def _chunk(record: Record) -> dict[str, int]:
     return VOLUME_CHUNK if record.stored_sizes().get("Z", 1) > 1 else PLANE_CHUNK
 
 
-def _for_each(work: Callable[[Box], T], parts: Iterable[Box]) -> list[T]:
+def _map_chunks(work: Callable[[Box], T], parts: Iterable[Box]) -> list[T]:
     """Write one chunk a call. Given several, zarr goes on writing after an error or Ctrl-C."""
     with ThreadPoolExecutor(THREADS) as pool:
         return list(pool.map(work, parts))

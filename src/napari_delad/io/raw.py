@@ -18,7 +18,7 @@ from napari_delad.io.header import Header
 from napari_delad.io.series import Series, check_stored_size
 
 BUFFER_BYTES = 2**22
-CHEAPER_THAN_A_SEEK = 2**15
+LONGEST_READ_GAP = 2**15  # bytes; reading through a shorter gap is cheaper than a seek
 
 
 def open_series(path: Path) -> list[Series]:
@@ -42,8 +42,8 @@ class RawArray:
             raise ValueError("it is cut short")
 
     def __getitem__(self, box: Box) -> Array:
-        way = -1 if self.fortran_order else 1
-        shape, box = self.shape[::way], box[::way]
+        order = -1 if self.fortran_order else 1
+        shape, box = self.shape[::order], box[::order]
         out = np.empty(shape_of_box(box, shape), self.dtype)
         with self.path.open("rb") as file:
             read_box(out, file, self.offset, shape, box)
@@ -66,7 +66,7 @@ def read_box(out: Array, file: BufferedReader, offset: int, shape: Shape, box: B
     skipped = stride - out.nbytes // len(rows)
     if not skipped:
         read_box(out, file, offset + rows.start * row_bytes, out.shape, box)
-    elif skipped < CHEAPER_THAN_A_SEEK and stride <= BUFFER_BYTES:
+    elif skipped < LONGEST_READ_GAP and stride <= BUFFER_BYTES:
         count = BUFFER_BYTES // stride
         for first in range(0, len(rows), count):
             some = rows[first : first + count]

@@ -1,6 +1,7 @@
-"""One image of a file as its format's module hands it over, and the record in our own files.
+"""`Series`, which each format's reader returns, and `Record`, which each writer stores.
 
-A file may hold several images, which Bio-Formats and tifffile call series.
+A file may hold several images, which Bio-Formats and tifffile call series. A format fixes the order
+of its axes, so our own files carry a record of the order that the image had.
 """
 
 import logging

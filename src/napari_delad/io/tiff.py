@@ -52,7 +52,7 @@ LARGEST_CLASSIC_FILE = 2**32 - 2**20
 BYTES_PER_PAGE = 512
 OME_TYPES = {"float32": "float", "float64": "double"}
 CZI_CHANNEL = "Information|Image|Channel"
-WORTH_THREADS = 2**24  # pixels, from which a whole read is left to tifffile and its threads
+THREADED_READ_PIXELS = 2**24  # a larger whole read is left to tifffile and its threads
 
 
 def companions(path: Path) -> set[Path]:
@@ -91,8 +91,8 @@ def _check_complete(tiff: tifffile.TiffFile) -> None:
     file, layout = tiff.filehandle, tiff.tiff
     file.seek(tiff.pages.next_page_offset or 0)
     (next_page,) = struct.unpack(layout.offsetformat, file.read(layout.offsetsize))
-    salvaged = (tiff.is_imagej or tiff.is_ome) and tiff.series[0].kind == "generic"
-    if next_page or salvaged:
+    incomplete = (tiff.is_imagej or tiff.is_ome) and tiff.series[0].kind == "generic"
+    if next_page or incomplete:
         raise ValueError("it is cut short")
 
 
@@ -174,7 +174,7 @@ def read_imagej(metadata: dict[str, Any], height: float | None, width: float | N
     words = [
         _by_channel(_info_values(info, f"{CZI_CHANNEL}|{key}"), count) for key in MODE_ATTRIBUTES
     ]
-    immersion = _sole(_info_values(info, "Information|Instrument|Objective|Immersion"))
+    immersion = _common_value(_info_values(info, "Information|Instrument|Objective|Immersion"))
     # ImageJ writes no spacing when it is 1.
     in_microns = metadata.get("slices", 1) > 1 and micrometres(1, z_unit) == 1
     spacing = metadata.get("spacing", 1 if in_microns else None)
@@ -187,8 +187,8 @@ def read_imagej(metadata: dict[str, Any], height: float | None, width: float | N
         return tuple(values)
 
     header = Header(
-        na=rounded(_sole(_info_values(info, "Information|Instrument|Objective|LensNA"))),
-        n_immersion=rounded(_sole(_info_values(info, "Information|Image|RefractiveIndex")))
+        na=rounded(_common_value(_info_values(info, "Information|Instrument|Objective|LensNA"))),
+        n_immersion=rounded(_common_value(_info_values(info, "Information|Image|RefractiveIndex")))
         or immersion_index(immersion),
         wavelengths_nm=numbers("EmissionWavelength"),
         excitations_nm=numbers("ExcitationWavelength"),
@@ -212,10 +212,10 @@ def _info_values(info: str, key: str) -> list[str]:
 
 def _by_channel(values: list[str], count: int) -> Sequence[str | None]:
     """Return a value for each channel. ImageJ's Info may still list removed channels."""
-    return values if len(values) == count else [_sole(values)] * count
+    return values if len(values) == count else [_common_value(values)] * count
 
 
-def _sole(values: list[str]) -> str | None:
+def _common_value(values: list[str]) -> str | None:
     return values[0] if len(set(values)) == 1 else None
 
 
@@ -263,7 +263,7 @@ class PageArray:
 
     def __getitem__(self, box: Box) -> Array:
         shape = shape_of_box(box, self.shape)
-        if shape == self.shape and prod(shape) > WORTH_THREADS:
+        if shape == self.shape and prod(shape) > THREADED_READ_PIXELS:
             return np.reshape(tifffile.imread(self.path, series=self.number), shape)
         pages = self._pages or _cached_pages(self.path, self.number, file_state(self.path))
         out = np.zeros(shape, self.dtype)

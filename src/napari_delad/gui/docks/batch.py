@@ -4,11 +4,12 @@ from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from napari import Viewer
 from qtpy.QtWidgets import QFileDialog, QPlainTextEdit
 
+from napari_delad.batch.report import TABLE_NAME, Outcome, Progress
 from napari_delad.errors import WARNING, InputError, is_warning
 from napari_delad.gui.dock import Dock
 from napari_delad.gui.forms import Form, as_text
@@ -25,17 +26,15 @@ from napari_delad.gui.widgets import (
     row,
 )
 from napari_delad.gui.workers import LatestTaskRunner
+from napari_delad.io.atomic import make_folder
+from napari_delad.io.images import WRITERS
 from napari_delad.io.recipes import load_recipe
 from napari_delad.settings.batch import BatchSettings
 from napari_delad.settings.recipe import FIELDS, Recipe
 
-if TYPE_CHECKING:
-    from napari_delad.batch.report import Outcome, Progress
-
-
 CLUSTER = ("workers", "scheduler")
 REFRESH_MS = 500
-MOST_WARNINGS, MOST_FAILURES, MOST_OTHERS = 6, 500, 100  # to list; the results table has them all
+MOST_WARNINGS, MOST_FAILURES, MOST_SUCCESSES = 6, 500, 100  # to list; the table has them all
 STATUS_WORDS = {"done": "restored", "kept": "kept from an earlier run", "failed": "failed"}
 
 
@@ -48,11 +47,11 @@ class BatchStatus:
         self.counts: dict[str, int] = {}
         self.failures: list[str] = []
         self.warnings: list[str] = []
-        self._others: deque[str] = deque(maxlen=MOST_OTHERS)
+        self._successes: deque[str] = deque(maxlen=MOST_SUCCESSES)
         self._phase = "Starting…"
         self._seconds_left: float | None = None
 
-    def add(self, report: "Progress") -> None:
+    def add(self, report: Progress) -> None:
         if is_warning(report.phase):
             self.warnings.append(report.phase)
             return
@@ -61,7 +60,7 @@ class BatchStatus:
         if (outcome := report.outcome) is not None:
             self.counts[outcome.status] = self.counts.get(outcome.status, 0) + 1
             if outcome.status != "failed":
-                self._others.appendleft(_line(outcome))
+                self._successes.appendleft(_line(outcome))
             elif len(self.failures) < MOST_FAILURES:
                 self.failures.append(_line(outcome))
 
@@ -76,7 +75,7 @@ class BatchStatus:
         return text and f"{text}."
 
     def listing(self) -> str:
-        return "\n".join([*self.failures, *self._others.copy()])
+        return "\n".join([*self.failures, *self._successes.copy()])
 
 
 class BatchDock(Dock):
@@ -119,7 +118,7 @@ class BatchDock(Dock):
         self.outcomes.setToolTip("The failures with their causes, and then the latest files.")
         self.outcomes.setMaximumHeight(170)
         self._set_files([])
-        self.on_change(main.refresh, cluster.refresh, self._summarise)
+        self.on_change(main.refresh, cluster.refresh, self._show_settings)
         self.lay_out(
             labelled("Inputs", self.inputs),
             labelled("", self.inputs.browser(), pick_files),
@@ -205,9 +204,9 @@ class BatchDock(Dock):
             name, _ = QFileDialog.getOpenFileName(self.native, "Load a recipe", "", "*.toml")
             self._recipe_file = Path(name) if name else self._recipe_file
         self.recipes.reset_choices()
-        self._summarise()
+        self._show_settings()
 
-    def _summarise(self) -> None:
+    def _show_settings(self) -> None:
         state = self.state
         typed = [
             f"{FIELDS[name].title}: {'stored' if name.endswith('_pixels') else as_text(value)}"
@@ -227,10 +226,7 @@ def _run_batch(
     status: BatchStatus,
 ) -> Generator[None, None, None]:
     # Imported in the worker, so that opening a dock does not wait for torch.
-    from napari_delad.batch.report import TABLE_NAME
     from napari_delad.batch.run import run_batch
-    from napari_delad.io.atomic import make_folder
-    from napari_delad.io.images import WRITERS
 
     settings, how = recipe(), f'tick "{BatchSettings.model_fields["overwrite"].title}"'
     if output.suffix.lower() not in WRITERS:
@@ -248,7 +244,7 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
-def _line(outcome: "Outcome") -> str:
+def _line(outcome: Outcome) -> str:
     name = outcome.source.name
     if outcome.status == "failed":
         return f"{name} failed: {outcome.message}"

@@ -14,7 +14,7 @@ from napari_delad.gui import layers
 from napari_delad.gui.dock import Dock
 from napari_delad.gui.layers import ManagedLayer, context_sizes, visible_crop
 from napari_delad.gui.plots import LinePlot
-from napari_delad.gui.widgets import AFTER, BEFORE, Dropdown, as_widget, button, column, row
+from napari_delad.gui.widgets import BLUE, ORANGE, Dropdown, as_widget, button, row
 from napari_delad.image import Array, as_array
 from napari_delad.measure.profile import line_profile
 
@@ -38,7 +38,7 @@ class JudgeDock(Dock):
         self.judgement: Judgement | None = None
         self.residual = ManagedLayer(self.viewer)
         self.runner = self.new_runner(self._show)
-        self.compare = ComparePanel(self, self._pair)
+        self.compare = ComparePanel(self, self._input_and_result)
         results = Dropdown(
             "Result",
             "The result to look into.",
@@ -58,7 +58,7 @@ class JudgeDock(Dock):
             "Residual", "Add what the result leaves unexplained as a layer.", self._add_residual
         )
         self.residual_button.enabled = False
-        self.profile = ProfilePanel(self, self._pair)
+        self.profile = ProfilePanel(self, self._input_and_result)
         self.spectrum = LinePlot(
             "The power at each spatial frequency.", "cycles per pixel", 150, True
         )
@@ -92,7 +92,7 @@ class JudgeDock(Dock):
         self._truth = None if isinstance(choice, str) else choice
         self.judge()
 
-    def _pair(self) -> tuple[Image, Image]:
+    def _input_and_result(self) -> tuple[Image, Image]:
         result = self._chosen_result()
         if result is None or layers.SOURCE not in result.metadata:
             raise InputError("There is no finished result yet. Run the Deconvolve dock first.")
@@ -103,7 +103,7 @@ class JudgeDock(Dock):
 
     def judge(self) -> None:
         with self.showing_errors():
-            source, result = self._pair()
+            source, result = self._input_and_result()
             recipe, psf = result.metadata[layers.HEADER].recipe, result.metadata[layers.PSF]
             if recipe is None:
                 raise InputError("This result is unfinished: some frames are not restored yet.")
@@ -149,7 +149,7 @@ class JudgeDock(Dock):
             lines[-1] += "    SSIM: {:.3f} → {:.3f}".format(*judgement.ssim)
         self.message.info("\n".join(lines))
         cycles, before, after = judgement.spectra
-        for name, colour, power in (("input", BEFORE, before), ("result", AFTER, after)):
+        for name, colour, power in (("input", ORANGE, before), ("result", BLUE, after)):
             self.spectrum.draw(name, colour, cycles, np.where(power > 0, power, np.nan))
         if self.residual.layer is not None:
             self._add_residual()
@@ -159,12 +159,12 @@ class JudgeDock(Dock):
         residual = self.judgement.residual
         if residual.ndim < len(self._residual_place["scale"]):
             residual = residual[..., None]  # colour that the layer shows as an axis
-        reach = 4 * float(residual.std()) or 1
+        limit = 4 * float(residual.std()) or 1
         self.residual.show(
             residual,
             self._residual_name,
             **self._residual_place,
-            contrast_limits=(-reach, reach),
+            contrast_limits=(-limit, limit),
             restyle=True,
         )
 
@@ -173,7 +173,7 @@ class ComparePanel:
     """Shows a result beside its input, behind a curtain or in a grid."""
 
     def __init__(self, dock: Dock, pair: Pair) -> None:
-        self._dock, self._viewer, self._pair = dock, dock.viewer, pair
+        self._dock, self._viewer, self._input_and_result = dock, dock.viewer, pair
         self.before = ManagedLayer(self._viewer)
         self._linked: list[Image] = []
         self._visibility: dict[Any, bool] = {}
@@ -183,9 +183,9 @@ class ComparePanel:
             value=CURTAIN_STEPS // 2, max=CURTAIN_STEPS, readout=False, tooltip="Move the curtain."
         )
         self.grid = CheckBox(text="Grid", tooltip="Show input, stages and result side by side.")
-        self.widget = column(row(self.grid, self.curtain, self.edge))
+        self.widget = row(self.grid, self.curtain, self.edge)
         self.curtain.changed.connect(lambda on: self._switch(on, self.grid, self._draw_curtain))
-        self.grid.changed.connect(lambda on: self._switch(on, self.curtain, self._lay_grid))
+        self.grid.changed.connect(lambda on: self._switch(on, self.curtain, self._show_grid))
         self.edge.changed.connect(self._moved)
         self._ending = dock.new_timer(self.end)
         dock.listen(self._viewer.layers.events.removed, self._layer_removed)
@@ -196,6 +196,7 @@ class ComparePanel:
         self.curtain.value = self.grid.value = False
 
     def _switch(self, on: bool, other: CheckBox, begin: Callable[[], None]) -> None:
+        """Begin one view in place of the `other`, or put the layers back as they were."""
         if on:
             other.value = False
             with self._dock.showing_errors():
@@ -218,7 +219,7 @@ class ComparePanel:
             self.curtain.value = True
 
     def _draw_curtain(self) -> None:
-        source, result = self._pair()
+        source, result = self._input_and_result()
         left = [self._left_of_edge(level, source.ndim - 1) for level in layers.levels(source)]
         arguments = layers.placement(source) | layers.appearance(result)
         arguments["blending"] = "opaque"
@@ -240,8 +241,8 @@ class ComparePanel:
             self._ending.start(0)  # napari is still in the middle of removing it
         self._visibility.pop(event.value, None)
 
-    def _lay_grid(self) -> None:
-        source, result = self._pair()
+    def _show_grid(self) -> None:
+        source, result = self._input_and_result()
         stages = [
             layer
             for layer in layers.images(self._viewer, "stage")
@@ -274,23 +275,23 @@ class ProfilePanel:
     """Plots the grey levels of the input and the result along a line that the user drags."""
 
     def __init__(self, dock: Dock, pair: Pair) -> None:
-        self._dock, self._viewer, self._pair = dock, dock.viewer, pair
+        self._dock, self._viewer, self._input_and_result = dock, dock.viewer, pair
         self._line: Shapes | None = None
         self.button = button("Line profile", "Add a line to plot along; drag it.", self._add)
         self.curves = LinePlot("Grey levels along the line.", "pixels along the line", 150)
         dock.listen(self._viewer.dims.events.point, self.plot)
         dock.on_change(self._forget_deleted_line)
-        dock.on_close(self._drop)
+        dock.on_close(self._disconnect_line)
 
     def plot(self, *_: object) -> None:
         line = self._line
         if line is None or line not in self._viewer.layers or not line.data:
             return
         with self._dock.showing_errors():
-            source, result = self._pair()
+            source, result = self._input_and_result()
             vertices, axes = self._vertices(line, source)
-            for name, colour, layer in (("input", BEFORE, source), ("result", AFTER, result)):
-                levels = self._levels(layer, vertices, axes)
+            for name, colour, layer in (("input", ORANGE, source), ("result", BLUE, result)):
+                levels = self._grey_levels(layer, vertices, axes)
                 self.curves.draw(name, colour, np.arange(len(levels)), levels)
 
     def _vertices(self, line: Shapes, layer: Image) -> tuple[Array, list[int]]:
@@ -310,14 +311,14 @@ class ProfilePanel:
         dims = self._viewer.dims
         return [axis - (dims.ndim - 2) for axis in dims.order if axis >= dims.ndim - 2]
 
-    def _levels(self, layer: Image, vertices: Array, axes: list[int]) -> Array:
+    def _grey_levels(self, layer: Image, vertices: Array, axes: list[int]) -> Array:
         """Return the grey levels along the line, reading only the box around it."""
         data = layers.full_data(layer)
         last = np.array(data.shape)[axes] - 1
         low = np.clip(np.floor(vertices.min(0)), 0, last).astype(int)
         high = np.clip(np.ceil(vertices.max(0)), 0, last).astype(int) + 1
         if layers.is_large(data) and np.prod(high - low) > layers.MOST_LOADED_PIXELS:
-            raise InputError("The line context_sizes too much of this large image. Shorten it.")
+            raise InputError("The line spans too much of this large image. Shorten it.")
         box: list[int | slice] = list(layers.position(self._viewer, layer))
         for axis, start, stop in zip(axes, low.tolist(), high.tolist(), strict=True):
             box[axis] = slice(start, stop)
@@ -325,7 +326,7 @@ class ProfilePanel:
 
     def _add(self) -> None:
         with self._dock.showing_errors():
-            source = self._pair()[0]
+            source = self._input_and_result()[0]
             if self._line is None:
                 camera = self._viewer.scene.camera
                 reach = np.array([0, self._viewer.canvas.size[1] / camera.zoom / 6])
@@ -334,7 +335,7 @@ class ProfilePanel:
                     [ends[:, self._on_canvas()]],
                     shape_type="line",
                     name="Line profile",
-                    edge_color=BEFORE,
+                    edge_color=ORANGE,
                     edge_width=2 / camera.zoom,
                     units=source.units[-2:],
                 )
@@ -344,10 +345,10 @@ class ProfilePanel:
 
     def _forget_deleted_line(self) -> None:
         if self._line not in self._viewer.layers:
-            self._drop()
+            self._disconnect_line()
             self.curves.hide()
 
-    def _drop(self) -> None:
+    def _disconnect_line(self) -> None:
         line, self._line = self._line, None
         if line is not None:
             line.events.set_data.disconnect(self.plot)

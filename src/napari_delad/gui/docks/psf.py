@@ -166,7 +166,7 @@ def _simulate(inputs: RunInput, planes: int, channel: int) -> Generator[PsfView,
         psf, notes, spacing = given.psfs[min(channel, count - 1)], given.notes, given.spacing
     else:
         psf, notes = build_psf(settings, planes if planes and settings.z_step_um else None), []
-    side = psf[:, psf.shape[1] // 2] if psf.ndim == 3 else None
+    side = _axial_cut(psf)
     if side is None and settings.psf_model not in ("given", *FITTED_SETTING):
         side, step = side_view(settings, psf.shape[1])
         spacing = (step, *spacing[1:])
@@ -190,5 +190,8 @@ def _distil(data: Any, spacing: tuple[float | None, ...]) -> Generator[PsfView, 
     widths, unit = (found.fwhm_um, "µm") if found.fwhm_um else (found.fwhm_px, "px")
     text = f"Averaged {found.beads_used} of {found.beads_found} beads. FWHM "
     text += " by ".join(f"{width:.3g}" for width in widths) + f" {unit}."
-    side = found.psf[:, found.psf.shape[1] // 2] if found.psf.ndim == 3 else None
-    yield PsfView(found.psf, side, spacing, text)
+    yield PsfView(found.psf, _axial_cut(found.psf), spacing, text)
+
+
+def _axial_cut(psf: Array) -> Array | None:
+    return psf[:, psf.shape[1] // 2] if psf.ndim == 3 else None

@@ -32,7 +32,7 @@ from napari_delad.gui.widgets import (
 )
 from napari_delad.gui.workers import MonitoredRun, RunUpdate, Task
 from napari_delad.image import MOST_IMAGE_PIXELS, Array, is_lazy
-from napari_delad.pipeline.history import BUDGET_BYTES, Entry
+from napari_delad.pipeline.history import BUDGET_BYTES, Entry, write_gif
 from napari_delad.settings.psf import FITTED_SETTING
 
 if TYPE_CHECKING:
@@ -51,14 +51,18 @@ METHOD_NAMES = {
 
 
 class RunPanel:
-    """Starts a `MonitoredRun` in a worker, and draws the updates that come back."""
+    """Starts a `MonitoredRun` in a worker, and draws the updates that come back.
+
+    `run` captures the settings and starts the worker, which calls `pipeline.run.run`. Each update
+    reaches `_draw`, which hands its picture to `ResultLayers`. Then comes `_ended` or `_failed`.
+    """
 
     def __init__(self, dock: Dock) -> None:
         self._dock, self._state = dock, dock.state
         self.results = ResultLayers(dock.viewer)
         self.runner = dock.new_runner(self._draw, self._failed, self._ended)
         self._run: MonitoredRun | None = None
-        self._began = self._drawing_began = 0.0
+        self._started_at = self._drawing_began = 0.0
         self.active = self._blind = self._finished = False
         self._repainted = dock.new_timer(self._drawn)
 
@@ -91,7 +95,7 @@ class RunPanel:
         dock.on_change(self.store.refresh, self._show_warnings)
         dock.listen(self._state.restarted, self._clear)
         dock.listen(dock.viewer.layers.events.removed, self._layer_removed)
-        dock.on_close(self._forget)
+        dock.on_close(self._discard_run)
         self._update_buttons()
 
     def run(self) -> None:
@@ -103,16 +107,18 @@ class RunPanel:
             self._blind = not self._state.has_psf or self._state.values["method"] == "hs"
             self._reset_plots(visible=True)
             self.results.begin(self._state.image)
-            self._launch(self._run.start)
+            self._start(self._run.start)
 
     def go_on(self) -> None:
         if (run := self._run) is not None:
-            self._launch(run.start if run.destination else partial(run.more_steps, MORE_STEPS))
+            self._start(run.start if run.destination else partial(run.more_steps, MORE_STEPS))
 
     def toggle_pause(self) -> None:
         if self._run is not None:
-            unpaused = self._run.unpaused
-            unpaused.clear() if unpaused.is_set() else unpaused.set()
+            if self._run.unpaused.is_set():
+                self._run.unpaused.clear()
+            else:
+                self._run.unpaused.set()
             self._update_buttons()
 
     def stop(self) -> None:
@@ -123,7 +129,7 @@ class RunPanel:
             if (newest := entries[-1] if entries else run.newest) is not None:
                 self.results.show(newest.result, run.levels, newest.step)
                 self.plot.mark(newest.step)
-            self._conclude(run)
+            self._show_outcome(run)
             self.history.set_entries(entries)
             self._run = run if run.destination else None
         self._update_buttons()
@@ -145,10 +151,10 @@ class RunPanel:
             self._run = None
         self._update_buttons()
 
-    def _launch(self, task: Task[RunUpdate]) -> None:
+    def _start(self, task: Task[RunUpdate]) -> None:
         assert self._run is not None
         self._run.unpaused.set()
-        self._began, self._finished, self.active = perf_counter(), False, True
+        self._started_at, self._finished, self.active = perf_counter(), False, True
         self.progress.set_fraction(0)
         self.history.set_entries([])
         self._dock.message.info("Starting…")
@@ -190,10 +196,11 @@ class RunPanel:
             self.kernel.hide()
 
     def _drawn(self) -> None:
+        """Tell the run that Qt has painted its last update, and how long that took."""
         if self._run is not None:
             now, paused = perf_counter(), not self._run.unpaused.is_set()
             self._run.drawn(now - self._drawing_began - REPAINT_MS / 1000)
-            if self.active and (paused or now - self._began > LONG_RUN_S):
+            if self.active and (paused or now - self._started_at > LONG_RUN_S):
                 self.results.update_later(hidden_too=paused)
 
     def _failed(self, message: str) -> None:
@@ -207,7 +214,7 @@ class RunPanel:
 
     def _ended(self) -> None:
         if (run := self._run) is not None and self.active:
-            self._conclude(run)
+            self._show_outcome(run)
             self.history.set_entries(run.history.entries, self._finished)
             with self._dock.showing_errors():
                 self._finish_store(run)
@@ -215,7 +222,7 @@ class RunPanel:
         if (device := sys.modules.get("napari_delad.device")) is not None:
             device.release_device_memory()
 
-    def _conclude(self, run: MonitoredRun) -> None:
+    def _show_outcome(self, run: MonitoredRun) -> None:
         self.active = False
         self.results.finish()
         result = self.results.shown
@@ -223,7 +230,7 @@ class RunPanel:
             self._dock.message.info("Stopped before the first estimate.")
             return
         how = "Done" if self._finished else "Stopped"
-        seconds, method = perf_counter() - self._began, METHOD_NAMES[result.recipe.method]
+        seconds, method = perf_counter() - self._started_at, METHOD_NAMES[result.recipe.method]
         routine = (note for note in result.notes if not is_warning(note))
         self._dock.message.info(" ".join([f"{how} in {seconds:.1f} s with {method}.", *routine]))
         self._run_warnings = tuple(w for w in result.warnings if w not in self._known_warnings)
@@ -246,7 +253,7 @@ class RunPanel:
             if self._state.image is self.results.source:
                 self._state.found_psf = result.psf
                 self._state.changed.emit()
-            if self._finished and self.kernel is not None:  # the last draft may have been rejected
+            if self._finished and self.kernel is not None:  # it may show a rejected kernel
                 self._draw_kernel(result.psf)
             self._blind = False
         state, name = self._state, FITTED_SETTING.get(result.recipe.psf.psf_model)
@@ -260,10 +267,10 @@ class RunPanel:
         if event.value is self.results.source or self.results.estimate.owns(event.value):
             if self.active:
                 self._dock.message.info("The run was ended because its layer was deleted.")
-            self._forget()
+            self._discard_run()
             self._update_buttons()
 
-    def _forget(self) -> None:
+    def _discard_run(self) -> None:
         self.runner.cancel()
         self.results.attach_recipe()
         self.results.close()
@@ -327,8 +334,6 @@ class HistoryPanel:
         limits = (self._results.estimate.layer or source).contrast_limits
 
         def export() -> Generator[str, None, None]:
-            from napari_delad.pipeline.history import write_gif
-
             write_gif([np.asarray(frame[planes]) for frame in frames], limits, Path(name))
             yield f"Saved {Path(name).name}."
 
