@@ -1,4 +1,4 @@
-"""Check the blind verdict's and the validity mask's thresholds: `python -m training.thresholds`.
+"""Check the blind selection's and the validity mask's thresholds: `python -m training.thresholds`.
 
 This fits nothing. It sorts seeded, simulated images of known classes, scales one threshold at a
 time, and prints the range around its value in which no more images are sorted wrongly.
@@ -20,7 +20,7 @@ from napari_delad.model import validity
 from napari_delad.model.noise import LEAST_NOISE
 from napari_delad.psf import shapes
 from napari_delad.settings.methods import HsSettings
-from napari_delad.solvers.blind import Search, verdict
+from napari_delad.solvers.blind import Search, selection
 from napari_delad.solvers.blind.kernels import blur_width
 from training.scenes import SIDE, general_scene, log_uniform
 
@@ -53,7 +53,7 @@ def finished(steps: Generator) -> object:
 
 
 class ReplayedSearch(Search):
-    """A search that finds each candidate once, so that its verdict can be asked for many times."""
+    """A search that finds each candidate once, so that it can choose among them many times."""
 
     def __init__(self, image: np.ndarray) -> None:
         super().__init__(torch.from_numpy(image).float(), None, LEAST_NOISE, HsSettings(), None)
@@ -175,6 +175,6 @@ if __name__ == "__main__":
     report(
         validity, "VALIDITY", validity_cases(np.random.default_rng(0)), ("unlit", "field_margin")
     )
-    faster = {"overshoot": remembered(verdict.overshoot), "blur_width": remembered(blur_width)}
-    with patch.multiple(verdict, **faster):
-        report(verdict, "VERDICT", blind_cases(np.random.default_rng(1)))
+    faster = {"overshoot": remembered(selection.overshoot), "blur_width": remembered(blur_width)}
+    with patch.multiple(selection, **faster):
+        report(selection, "SELECTION", blind_cases(np.random.default_rng(1)))

@@ -228,6 +228,6 @@ def test_a_real_short_exposure_comes_closer_to_the_long_one():
 
 
 @needs_data
-def test_real_nuclei_get_no_moats():
+def test_real_nuclei_get_no_ringing():
     image = tifffile.imread(DATA / "fluorescence/bbbc006/sharper_tiff_named.png")
     assert deconvolve(image).image.min() >= image.min()

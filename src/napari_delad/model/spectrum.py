@@ -1,6 +1,6 @@
 """An image's power spectrum, and the fit of a blurred scene plus noise to it.
 
-The noise, a PSF's width and the merit of a blind kernel are all read from one model,
+The noise, a PSF's width and the score of a blind kernel are all read from one model,
 
     P(k) = exp(a . b(k)) (T(k) + eps) + sigma^2
 

@@ -8,7 +8,7 @@ from napari import Viewer
 
 from napari_delad.errors import InputError
 from napari_delad.gui import layers
-from napari_delad.gui.dock import Dock
+from napari_delad.gui.docks import Dock
 from napari_delad.gui.forms import Form
 from napari_delad.gui.layers import Crop, ManagedLayer, context_sizes
 from napari_delad.gui.plots import ImagePlot

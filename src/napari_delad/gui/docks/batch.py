@@ -11,7 +11,7 @@ from qtpy.QtWidgets import QFileDialog, QPlainTextEdit
 
 from napari_delad.batch.report import TABLE_NAME, Outcome, Progress
 from napari_delad.errors import WARNING, InputError, is_warning
-from napari_delad.gui.dock import Dock
+from napari_delad.gui.docks import Dock
 from napari_delad.gui.forms import Form, as_text
 from napari_delad.gui.state import FormModel
 from napari_delad.gui.widgets import (

@@ -8,12 +8,12 @@ from qtpy.QtWidgets import QApplication, QFileDialog
 
 from napari_delad.errors import InputError
 from napari_delad.gui import layers
-from napari_delad.gui.dock import Dock
+from napari_delad.gui.docks import Dock
+from napari_delad.gui.docks.preview_panel import PreviewPanel
+from napari_delad.gui.docks.psf_panel import MORE_PSF_SETTINGS, PsfPanel
+from napari_delad.gui.docks.run_panel import RunPanel
 from napari_delad.gui.files import header_of
 from napari_delad.gui.forms import Form
-from napari_delad.gui.panels.preview import PreviewPanel
-from napari_delad.gui.panels.psf import MORE_PSF_SETTINGS, PsfPanel
-from napari_delad.gui.panels.run import RunPanel
 from napari_delad.gui.widgets import Dropdown, button, collapsible, column, row
 from napari_delad.io.images import open_image
 from napari_delad.io.recipes import (

@@ -11,7 +11,7 @@ from napari.layers import Image, Shapes
 
 from napari_delad.errors import InputError
 from napari_delad.gui import layers
-from napari_delad.gui.dock import Dock
+from napari_delad.gui.docks import Dock
 from napari_delad.gui.layers import ManagedLayer, context_sizes, visible_crop
 from napari_delad.gui.plots import LinePlot
 from napari_delad.gui.widgets import BLUE, ORANGE, Dropdown, as_widget, button, row

@@ -8,10 +8,10 @@ from napari.layers import Image
 
 from napari_delad.errors import InputError
 from napari_delad.gui import layers
-from napari_delad.gui.dock import Dock
+from napari_delad.gui.docks import Dock
+from napari_delad.gui.docks.psf_panel import MORE_PSF_SETTINGS, PsfPanel
 from napari_delad.gui.files import header_of
 from napari_delad.gui.forms import Form
-from napari_delad.gui.panels.psf import MORE_PSF_SETTINGS, PsfPanel
 from napari_delad.gui.plots import DECADES, ImagePlot
 from napari_delad.gui.state import RunInput
 from napari_delad.gui.widgets import Dropdown, as_widget, button, collapsible, row

@@ -2,7 +2,7 @@
 
 `estimate_kernel` picks the `regions` of the image that show its blur and measures their spectrum.
 It fits the shapes of `optical` blurs, then searches for a `free_form` kernel, which `refine`
-sharpens. `verdict` decides which candidate to believe. Each keeps the constants that were chosen
+sharpens. `selection` chooses among the candidates. Each keeps the constants that were chosen
 by trial in a parameters dataclass. docs/blind.md describes the whole.
 """
 
@@ -14,8 +14,8 @@ from math import hypot, sqrt
 from torch import Tensor
 
 from napari_delad.settings.methods import HsSettings
-from napari_delad.solvers.blind import verdict
-from napari_delad.solvers.blind.free_form import Draft, Method, drafts
+from napari_delad.solvers.blind import selection
+from napari_delad.solvers.blind.free_form import LevelKernel, Method, coarse_to_fine
 from napari_delad.solvers.blind.kernels import centred, framed, gaussian_kernel, odd, trimmed
 from napari_delad.solvers.blind.optical import OPTICAL, Fit, Rings, optical_fits
 from napari_delad.solvers.blind.regions import Regions, Spectrum, informative_regions
@@ -23,7 +23,7 @@ from napari_delad.solvers.blind.regions import Regions, Spectrum, informative_re
 LEAST_SIDE = 24
 EDGE_SIDE, EDGE_REGIONS = 320, 2  # the crops for a free kernel
 SPECTRUM_SIDE, SPECTRUM_REGIONS = 512, 8  # the crops for the spectrum
-LONGEST_PATH, WIDEST_HALO = 81, 181  # the bounds on a free and an optical kernel, if none is given
+FREE_BOUND, OPTICAL_BOUND = 81, 181  # on a kernel's side, if the settings give none
 ROUNDS_PER_PICTURE = 4
 USABLE_ZOOM = 1.5  # restoring with a kernel from a coarser level rings badly
 SCHEDULES: dict[str, dict[Method, float]] = {
@@ -35,9 +35,9 @@ SCHEDULES: dict[str, dict[Method, float]] = {
 
 @dataclass(frozen=True)
 class SearchParameters:
-    later_bound: int = 33  # on the kernel in later searches, since more room lets a pattern in
+    later_bound: int = 33  # on the kernel in later searches, or it copies the scene's patterns
     growth: float = 1.25  # how much wider than the first search's kernel the second's may be
-    rival_sigma: float = 1.5  # of a Gaussian that a free kernel must also beat
+    baseline_sigma: float = 1.5  # of a Gaussian that a free kernel must also beat
     free_error: float = 0.004  # deviation that a free kernel's errors add to the noise
     optical_error: float = 0.002  # likewise for an optical kernel
 
@@ -89,14 +89,14 @@ class Search:
     ) -> None:
         self.step, self.formula = KernelStep(observed.new_ones(1, 1)), settings.formula
         side, size = min(observed.shape), settings.psf_size
-        self.path_bound = odd(min(size - 1, side / 2) if size else min(LONGEST_PATH, side / 5.5))
-        self.later_bound = self.path_bound if size else min(self.path_bound, SEARCH.later_bound)
-        self.halo_bound = odd(min(size - 1 if size else WIDEST_HALO, side / 2))
+        self.free_bound = odd(min(size - 1, side / 2) if size else min(FREE_BOUND, side / 5.5))
+        self.later_bound = self.free_bound if size else min(self.free_bound, SEARCH.later_bound)
+        self.optical_bound = odd(min(size - 1 if size else OPTICAL_BOUND, side / 2))
         if start is not None:
-            start = framed(start.to(observed), min(odd(max(start.shape)), self.halo_bound))
+            start = framed(start.to(observed), min(odd(max(start.shape)), self.optical_bound))
         # A hollow PSF may have no light inside the bound.
         self.start = None if start is None or start.isnan().any() else start
-        edge_side = max(EDGE_SIDE, 3 * self.path_bound)
+        edge_side = max(EDGE_SIDE, 3 * self.free_bound)
         self.regions = informative_regions(observed, valid, edge_side, EDGE_REGIONS)
         wide = informative_regions(observed, valid, SPECTRUM_SIDE, SPECTRUM_REGIONS)
         self.spectrum, self.large = Spectrum(wide), observed.numel() > SPECTRUM_SIDE**2
@@ -108,41 +108,43 @@ class Search:
 
     def run(self) -> Generator[KernelStep, None, KernelStep]:
         best, spectrum, noise = self.step, self.spectrum, self.noise
-        if verdict.rings_above_noise(spectrum, noise) < 2:
+        if selection.rings_above_noise(spectrum, noise) < 2:
             return best
-        if not verdict.has_structure(spectrum, noise):
-            return self._mildest() if verdict.ends_in_noise(spectrum, noise) else best
+        if not selection.has_structure(spectrum, noise):
+            return self._mildest() if selection.ends_in_noise(spectrum, noise) else best
         if self.formula == "default":
             fits = yield from self.optical_candidates()
-            kernel = verdict.evident_blur(fits, self.rings, self.regions, self.start is not None)
+            kernel = selection.evident_blur(fits, self.rings, self.regions, self.start is not None)
             if kernel is None:
                 best = self._mildest()
             else:
-                kernel = trimmed(kernel, self.halo_bound).to(self.regions.pixels)
+                kernel = trimmed(kernel, self.optical_bound).to(self.regions.pixels)
                 best = self._accepted(kernel, SEARCH.optical_error)
         return (yield from self._best_free_kernel(best))
 
     def _best_free_kernel(self, best: KernelStep) -> Generator[KernelStep, None, KernelStep]:
-        """Return the free kernel of most merit, or `best` if none has any."""
-        spectrum, regions, bound, most = self.spectrum, self.regions, self.path_bound, 0.0
-        # The likelihood's scene cannot fall as steeply as soft objects do, so a Gaussian competes.
-        soft = yield from self.score(gaussian_kernel(SEARCH.rival_sigma, self.halo_bound))
-        rival = least = min(soft, (yield from self.score(best.kernel)))
+        """Return the free kernel that gains most on the baseline, or `best` if none gains."""
+        spectrum, regions, bound, best_gain = self.spectrum, self.regions, self.free_bound, 0.0
+        # Soft objects would pass for blur, so a free kernel must beat a Gaussian as well as `best`.
+        soft = yield from self.score(gaussian_kernel(SEARCH.baseline_sigma, self.optical_bound))
+        baseline = lowest = min(soft, (yield from self.score(best.kernel)))
         for index, (method, share) in enumerate(SCHEDULES[self.formula].items()):
-            if not verdict.may_hide_shake(spectrum, least, searched=index > 0):
+            if not selection.may_hide_shake(spectrum, lowest, searched=index > 0):
                 break
             kernel = yield from self.free_candidate(regions, method, share, bound)
             score = yield from self.score(kernel)
-            merit = verdict.free_form_merit(spectrum, kernel, score, rival)
-            if merit > most and (
-                verdict.is_conclusive(score, rival)
-                or verdict.restores_cleanly(regions, kernel, self.noise)
+            gain = selection.free_form_gain(spectrum, kernel, score, baseline)
+            if gain > best_gain and (
+                selection.is_conclusive(score, baseline)
+                or selection.restores_cleanly(regions, kernel, self.noise)
             ):
-                best, least, most = self._accepted(kernel, SEARCH.free_error), score, merit
-            if verdict.is_conclusive(least, rival) or (index == 0 and verdict.is_point(kernel)):
+                best, lowest, best_gain = self._accepted(kernel, SEARCH.free_error), score, gain
+            if selection.is_conclusive(lowest, baseline) or (
+                index == 0 and selection.is_point(kernel)
+            ):
                 break
             bound = self.later_bound
-            if index == 0:  # even a poor kernel shows the extent, and spare room fills with echoes
+            if index == 0:  # even a poor kernel shows the extent; false copies fill spare room
                 bound = min(bound, odd(SEARCH.growth * len(kernel)))
             if self.large:  # one more search, on one crop, keeps the time in bounds
                 if index > 0:
@@ -152,7 +154,7 @@ class Search:
 
     def optical_candidates(self) -> Generator[KernelStep, None, list[Fit]]:
         fits = []
-        for fit in optical_fits(self.rings, self.halo_bound, self.start):
+        for fit in optical_fits(self.rings, self.optical_bound, self.start):
             if fit is not None:
                 fits.append(fit)
             yield self.step
@@ -161,18 +163,20 @@ class Search:
     def free_candidate(
         self, regions: Regions, method: Method, share: float, bound: int
     ) -> Generator[KernelStep, None, Tensor]:
-        def full_size(draft: Draft) -> Tensor:
-            return trimmed(centred(draft.kernel, draft.zoom), self.path_bound)
+        def full_size(latest: LevelKernel) -> Tensor:
+            return trimmed(centred(latest.kernel, latest.zoom), self.free_bound)
 
         before = self.step.progress
-        for index, draft in enumerate(drafts(regions, self.noise, bound, self.start, method)):
-            if index % ROUNDS_PER_PICTURE == 0 or draft.level_done:
-                progress, loss = before + share * draft.progress, float(draft.loss)
+        for index, latest in enumerate(
+            coarse_to_fine(regions, self.noise, bound, self.start, method)
+        ):
+            if index % ROUNDS_PER_PICTURE == 0 or latest.level_done:
+                progress, loss = before + share * latest.progress, float(latest.loss)
                 self.step = replace(
-                    self.step, kernel=full_size(draft), progress=progress, loss=loss
+                    self.step, kernel=full_size(latest), progress=progress, loss=loss
                 )
-            yield replace(self.step, usable=draft.level_done and draft.zoom < USABLE_ZOOM)
-        self.step = replace(self.step, kernel=full_size(draft))
+            yield replace(self.step, usable=latest.level_done and latest.zoom < USABLE_ZOOM)
+        self.step = replace(self.step, kernel=full_size(latest))
         return self.step.kernel
 
     def score(self, kernel: Tensor) -> Generator[KernelStep, None, float]:
@@ -185,8 +189,8 @@ class Search:
 
     def _mildest(self) -> KernelStep:
         """A mild Gaussian if the image is soft or noisy, and else no blur at all."""
-        sigma = sqrt(max(verdict.mildest_sigma(self.rings) ** 2 - OPTICAL.scene_softness**2, 0))
-        if verdict.is_sharp(sigma) and not verdict.ends_in_noise(self.spectrum, self.noise):
+        sigma = sqrt(max(selection.mildest_sigma(self.rings) ** 2 - OPTICAL.scene_softness**2, 0))
+        if selection.is_sharp(sigma) and not selection.ends_in_noise(self.spectrum, self.noise):
             return self.step
-        kernel = gaussian_kernel(sigma, self.halo_bound).to(self.step.kernel)
+        kernel = gaussian_kernel(sigma, self.optical_bound).to(self.step.kernel)
         return replace(self.step, kernel=kernel, mild_sigma=sigma)

@@ -1,7 +1,7 @@
 """Estimate a kernel of any shape, coarse to fine.
 
-`drafts` climbs a pyramid of shrunken regions. On each level it runs the variational method or the
-cartoon method, which are both here, or the rounds of `refine`.
+`coarse_to_fine` works through a pyramid of shrunken regions. On each level it runs the variational
+method, the cartoon method (an L0 prior on the edges), or the rounds of `refine`.
 """
 
 from collections.abc import Iterator
@@ -40,7 +40,7 @@ class PyramidParameters:
     final_refinements: tuple[int, ...] = (16, 16)  # the kernel is centred again before each pass
     robust_rounds: tuple[tuple[float, int], ...] = ((2.0, 40), (RATIO, 20), (1.0, 20))  # by zoom
     robust_sigma: float = 3.0  # of the robust search's first kernel, in pixels of the image
-    haze_price: float = 0.001
+    sparsity_weight: float = 0.001
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ PYRAMID, VARIATIONAL, CARTOON = PyramidParameters(), VariationalParameters(), Ca
 
 
 @dataclass(frozen=True)
-class Draft:
+class LevelKernel:
     """The kernel so far, on a level whose pixels are `zoom` times those of the image."""
 
     kernel: Tensor
@@ -80,12 +80,12 @@ class Draft:
     level_done: bool
 
 
-def drafts(
+def coarse_to_fine(
     regions: Regions, noise: float, bound: int, start: Tensor | None, method: Method
-) -> Iterator[Draft]:
+) -> Iterator[LevelKernel]:
     """Yield the kernel after each round. Its side follows its extent, up to `bound`."""
     if method == "robust":
-        yield from _robust_drafts(regions, noise, bound)
+        yield from _robust_search(regions, noise, bound)
         return
     if start is None:
         first_side = PYRAMID.cartoon_first_side if method == "cartoon" else PYRAMID.first_side
@@ -95,7 +95,7 @@ def drafts(
         kernel[size // 2 : size // 2 + 2, size // 2 : size // 2 + 2] = 0.25
     else:
         depth = 1
-        kernel = _reframed(start, 1 / RATIO, bound / RATIO)
+        kernel = _zoomed(start, 1 / RATIO, bound / RATIO)
     zooms = [RATIO**level for level in range(depth, -1, -1)]
     passes = () if method == "paper" else PYRAMID.final_refinements
     done, total = 0.0, sum(LEVEL_COST + 1 / zoom for zoom in zooms) + len(passes) / 2
@@ -103,21 +103,21 @@ def drafts(
     on_background = method == "cartoon" and _has_background(regions)
     for zoom in zooms:
         if done:
-            kernel = _reframed(kernel, RATIO, bound / zoom)
+            kernel = _zoomed(kernel, RATIO, bound / zoom)
         rounds = _rounds(regions.shrunk(1 / zoom), kernel, noise, zoom, method, on_background)
         for kernel, loss in rounds:
-            yield Draft(kernel, zoom, done / total, loss, False)
+            yield LevelKernel(kernel, zoom, done / total, loss, False)
         kernel, done = kernels.pruned(kernel), done + LEVEL_COST + 1 / zoom
-        yield Draft(kernel, zoom, done / total, loss, True)
+        yield LevelKernel(kernel, zoom, done / total, loss, True)
 
     for count in passes:
-        for refined in refined_rounds(regions, _on_grid(kernel, bound), noise, 1, count):
+        for refined in refined_rounds(regions, _centred_on_pixel(kernel, bound), noise, 1, count):
             done += 1 / (2 * count)
-            yield Draft(refined, 1, min(done / total, 1), loss, False)
+            yield LevelKernel(refined, 1, min(done / total, 1), loss, False)
         kernel = refined
 
 
-def _robust_drafts(regions: Regions, noise: float, bound: int) -> Iterator[Draft]:
+def _robust_search(regions: Regions, noise: float, bound: int) -> Iterator[LevelKernel]:
     """Refine a blob on the finest levels. On coarser ones a pattern's lines merge into waves."""
     before, loss = PYRAMID.robust_rounds[0][0], regions.pixels.new_zeros(())
     kernel = kernels.gaussian_kernel(PYRAMID.robust_sigma / before, bound).to(regions.pixels)
@@ -126,7 +126,7 @@ def _robust_drafts(regions: Regions, noise: float, bound: int) -> Iterator[Draft
         first = resampled(kernel, odd(bound / zoom), before / zoom, kernels.middle(kernel))
         for kernel in refined_rounds(regions.shrunk(1 / zoom), first, noise, zoom, count, True):
             done += 1 / zoom**2
-            yield Draft(kernel, zoom, min(done / total, 1), loss, False)
+            yield LevelKernel(kernel, zoom, min(done / total, 1), loss, False)
         before = zoom
 
 
@@ -145,31 +145,31 @@ def _rounds(
                 yield refined, loss
 
 
-def _frame(kernel: Tensor, zoom: float, bound: float) -> int:
+def _side(kernel: Tensor, zoom: float, bound: float) -> int:
     return odd(min(ceil(bound) + PYRAMID.slack, kernels.extent(kernel) * zoom + PYRAMID.room))
 
 
-def _reframed(kernel: Tensor, zoom: float, bound: float) -> Tensor:
-    return resampled(kernel, _frame(kernel, zoom, bound), zoom, kernels.middle(kernel))
+def _zoomed(kernel: Tensor, zoom: float, bound: float) -> Tensor:
+    return resampled(kernel, _side(kernel, zoom, bound), zoom, kernels.middle(kernel))
 
 
-def _on_grid(kernel: Tensor, bound: int) -> Tensor:
+def _centred_on_pixel(kernel: Tensor, bound: int) -> Tensor:
     """Put the centroid on a pixel now, while the blur that this adds can still be refined away."""
     origin = kernels.centroid(kernel)
     origin = origin + (kernels.middle(kernel) - origin).round()
-    return resampled(kernel, _frame(kernel, 1, bound), 1, origin)
+    return resampled(kernel, _side(kernel, 1, bound), 1, origin)
 
 
-def _haze_price(kernel: Tensor, curvature: Tensor) -> Tensor:
+def _sparsity_penalty(kernel: Tensor, curvature: Tensor) -> Tensor:
     """A reweighted L1 penalty on the kernel, which is highest where the kernel is faint."""
-    scale = PYRAMID.haze_price * curvature.mean() * kernel.square().sum()
+    scale = PYRAMID.sparsity_weight * curvature.mean() * kernel.square().sum()
     return scale / (kernel / kernel.max() + 0.05)
 
 
 class Posterior:
     """Mean-field inference with the hyperbolic-secant prior (Castro-Macías et al., ICIP 2024).
 
-    The image's differences are ``y = h * x + noise`` of sigma sigma = beta^-1/2, and the
+    The image's differences are ``y = h * x + noise``, of deviation sigma = beta^-1/2. The
     prior on each sharp difference is ``sech(alpha x)``. With q(x) = N(m, v), each round updates
 
         w = sigma^2 alpha tanh(alpha xi) / xi        xi = sqrt(m^2 + v)
@@ -226,8 +226,8 @@ class Posterior:
         share = 1 if paper else VARIATIONAL.variance_share
         curvature = squared(spectrum).sum((0, 1)) + share * variance
         slope = curvature * blur.otf - (spectrum.conj() * self.y_spectrum).sum((0, 1))
-        price = 0 if paper else _haze_price(kernel, curvature)
-        solved = improved_kernel(kernel, blur, curvature, slope, price)
+        penalty = 0 if paper else _sparsity_penalty(kernel, curvature)
+        solved = improved_kernel(kernel, blur, curvature, slope, penalty)
         self.kernel = extrapolated(kernel, solved, momentum)
         blur.otf = blur.transfer(self.kernel)
         return _dot(residual, residual) / self.known.sum().clamp_min(1)
@@ -299,7 +299,9 @@ def cartoon_rounds(regions: Regions, kernel: Tensor, on_background: bool) -> Rou
         ridge = CARTOON.ridge * regions.pixels.numel()
         curvature = squared(spectrum).sum((0, 1)) + ridge
         slope = ridge * blur.otf - (spectrum.conj() * unexplained).sum((0, 1))
-        solved = improved_kernel(kernel, blur, curvature, slope, _haze_price(kernel, curvature))
+        solved = improved_kernel(
+            kernel, blur, curvature, slope, _sparsity_penalty(kernel, curvature)
+        )
         kernel = extrapolated(kernel, solved, CARTOON.momentum)
         blur.otf = blur.transfer(kernel)
         yield kernel, residual.square().mean()

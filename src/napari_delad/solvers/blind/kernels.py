@@ -143,9 +143,9 @@ def improved_kernel(
     blur: Convolution,
     curvature: Tensor,
     slope: Tensor,
-    price: Tensor | float = 0,
+    penalty: Tensor | float = 0,
 ) -> Tensor:
-    """Minimise ``h'Ch - 2 h'(b - price)`` over h >= 0 by ADMM, starting from `kernel`.
+    """Minimise ``h'Ch - 2 h'(b - penalty)`` over h >= 0 by ADMM, starting from `kernel`.
 
     `curvature` and `slope` are the spectra of C and of ``Ch - b`` on the grid of `blur`. C is
     Toeplitz, so its inverse is a small FFT. The result is scaled to sum to 1 afterwards: as a
@@ -156,12 +156,12 @@ def improved_kernel(
     lags = torch.arange(1 - size, size, device=kernel.device)
     pixels = lags[size // 2 : size // 2 + size]
     correlation = blur.ifft(curvature.to(slope))
-    penalty = correlation[0, 0].clamp_min(1e-20)
+    rho = correlation[0, 0].clamp_min(1e-20)
     toeplitz = kernel.new_zeros(n, n)
     toeplitz[lags[:, None], lags] = correlation[lags[:, None], lags]
-    damping = penalty / (torch.fft.rfft2(toeplitz).real.clamp_min(0) + penalty)
+    damping = rho / (torch.fft.rfft2(toeplitz).real.clamp_min(0) + rho)
     margin = (0, n - size, 0, n - size)
-    gradient = F.pad((blur.ifft(slope)[pixels[:, None], pixels] + price) / penalty, margin)
+    gradient = F.pad((blur.ifft(slope)[pixels[:, None], pixels] + penalty) / rho, margin)
 
     change, dual, solution = torch.zeros_like(gradient), torch.zeros_like(gradient), kernel
     for _ in range(ADMM_STEPS):

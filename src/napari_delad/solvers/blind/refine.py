@@ -9,7 +9,7 @@ with precision gamma. The scene then integrates out exactly, and at each frequen
 where X0 is the scene whose differences are nearest to r, and k2 is the symbol of the Laplacian.
 Each round updates the message (r, gamma), then takes a Fisher-scoring step on
 
-    min over h >= 0 of  sum(log S + |Y - H X0|^2 / S) + roughness and haze penalties
+    min over h >= 0 of  sum(log S + |Y - H X0|^2 / S) + roughness and sparsity penalties
 
 `stretch`, a factor for each direction, and the white `grain` of the scene are learned alongside.
 """
@@ -35,8 +35,8 @@ class RefinementParameters:
     scales: tuple[float, ...] = (0.002, 0.005, 0.014, 0.036, 0.095, 0.25)  # of the prior's mixture
     pooling: float = 0.2  # weight of each neighbour in a pixel's scale, since edges are lines
     model_error: float = 0.0045  # deviation added to the noise; no blur is exactly a convolution
-    haze_price: float = 6.5
-    roughness_price: float = 400.0
+    sparsity_weight: float = 6.5
+    roughness_weight: float = 400.0
     warm_up: int = 3  # rounds in which only the message is updated
     message_step: float = 0.8
     kernel_damping: float = 1.5  # the message moves with the kernel, so whole steps overshoot
@@ -163,13 +163,15 @@ class Refinement:
         curvature += 1.5 * count * pixels * gain * share**2
         slope[0, 0] = curvature[0, 0] = 0
         curvature *= REFINE.kernel_damping
-        roughness = REFINE.roughness_price * self.k2 / kernel.square().sum()
+        roughness = REFINE.roughness_weight * self.k2 / kernel.square().sum()
         slope += roughness * blur.otf
         curvature += roughness
         self._learn_scene(gain * share, gain / s, excess / self.known.mean())
         nearby = F.avg_pool2d(kernel[None], 3, 1, 1)[0]
-        price = curvature.mean().sqrt() / (1 + (nearby / (0.03 * kernel.max())).square())
-        self.move_to(improved_kernel(kernel, blur, curvature, slope, REFINE.haze_price * price))
+        penalty = curvature.mean().sqrt() / (1 + (nearby / (0.03 * kernel.max())).square())
+        self.move_to(
+            improved_kernel(kernel, blur, curvature, slope, REFINE.sparsity_weight * penalty)
+        )
 
     def move_to(self, kernel: Tensor) -> None:
         self.kernel, self.blur.otf = kernel, self.blur.transfer(kernel)

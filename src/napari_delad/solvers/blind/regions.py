@@ -24,7 +24,7 @@ from napari_delad.model.spectrum import (
 from napari_delad.solvers.blind.kernels import cubic
 
 CELL = 4  # averaging over cells keeps noise and hot pixels from passing for structure
-FEWEST_COMPARED = 6  # crops that it takes to know which are unusually crisp
+FEWEST_COMPARED = 6  # crops that it takes to know which are unusually sharp
 LOWEST_RING = 3  # the taper mixes the rings below it
 HIGHEST_FREQUENCY = 0.66  # cycles a pixel; the rings beyond hold only the spectrum's corners
 BLOCK = 16  # pixels, for `Spectrum.occupancy`
@@ -32,7 +32,7 @@ BLOCK = 16  # pixels, for `Spectrum.occupancy`
 
 @dataclass(frozen=True)
 class SpectrumParameters:
-    most_crispness: float = 1.6  # of a crop, over the median; a caption has more
+    most_sharpness: float = 1.6  # of a crop, over the median; a caption has more
     streak: float = 8  # power is capped at this many times the geometric mean of its ring
     knots: int = 7  # of the scene's radial profile
     dof: float = 2  # of Student's likelihood, so that the peaks of a pattern cannot rule it
@@ -88,24 +88,24 @@ def informative_regions(image: Tensor, valid: Tensor | None, side: int, count: i
     down, across = rows // 8, columns // 8
     edges = edges[:, down : edges.shape[1] - down, across : edges.shape[2] - across]
     edges = F.avg_pool2d(edges, (rows - 2 * down, 1), 1)
-    merit = F.avg_pool2d(edges, (1, columns - 2 * across), 1).sqrt().prod(0).cpu()
-    least = 0.03 * merit.max()
+    strength = F.avg_pool2d(edges, (1, columns - 2 * across), 1).sqrt().prod(0).cpu()
+    least = 0.03 * strength.max()
     crops: list[tuple[slice, slice]] = []
-    while len(crops) < max(count, FEWEST_COMPARED) and merit.max() >= least:
-        row, column = divmod(int(merit.argmax()), merit.shape[1])
+    while len(crops) < max(count, FEWEST_COMPARED) and strength.max() >= least:
+        row, column = divmod(int(strength.argmax()), strength.shape[1])
         crops.append(
             (slice(row * CELL, row * CELL + height), slice(column * CELL, column * CELL + width))
         )
         apart, aside = 3 * rows // 4, 3 * columns // 4
-        merit[max(row - apart, 0) : row + apart, max(column - aside, 0) : column + aside] = -1
+        strength[max(row - apart, 0) : row + apart, max(column - aside, 0) : column + aside] = -1
     # A caption or a scale bar is sharp however blurred the scene is.
-    crispness = torch.stack([_crispness(image[crop]) for crop in crops]).cpu()
-    usual = (crispness <= SPECTRUM.most_crispness * crispness.quantile(0.5)).tolist()
+    sharpness = torch.stack([_sharpness(image[crop]) for crop in crops]).cpu()
+    usual = (sharpness <= SPECTRUM.most_sharpness * sharpness.quantile(0.5)).tolist()
     crops = list(compress(crops, usual))[:count]
     return Regions(*(torch.stack([x[crop] for crop in crops]) for x in (image, weights)))
 
 
-def _crispness(crop: Tensor) -> Tensor:
+def _sharpness(crop: Tensor) -> Tensor:
     """The strength of the strongest edges at a scale of 2 pixels, over that at 8 pixels."""
     fine, coarse = (
         torch.linalg.vector_norm(gradient(F.avg_pool2d(crop[None], n))[..., :-1, :-1], 4)

@@ -1,7 +1,7 @@
-"""Decide which kernel to believe, if any.
+"""Choose among the candidate kernels, or reject them all.
 
-A `score` here is a kernel's `Spectrum.neg_log_likelihood`, and `rival` is the lowest score without
-a free kernel. A width is a kernel's `blur_width`: the sigma of a like Gaussian, in pixels.
+A `score` here is a kernel's `Spectrum.neg_log_likelihood`, and `baseline` is the lowest score
+without a free kernel. A width is a kernel's `blur_width`: an equivalent Gaussian's sigma in pixels.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ RULED_OUT = 4.0  # a deviance of z^2 / 2 is z standard errors, so this is 2.8 of
 
 
 @dataclass(frozen=True)
-class VerdictParameters:
+class SelectionParameters:
     """These were chosen by trial. `training.thresholds` prints the range that serves as well."""
 
     least_rings: int = 6  # above the noise
@@ -35,17 +35,17 @@ class VerdictParameters:
     sharp_sigma: float = 0.77  # and so do blurs up to this width, whatever the kernel's
     temperature: float = 6.0  # divides deviances, as real scenes stray from their models
     narrowness: float = 2.5  # the prior on a width under 2 px falls by this power of it
-    optical_moats: float = 0.12  # see `overshoot`
+    optical_ringing: float = 0.12  # see `overshoot`
     optical_peaks: float = 0.45  # edges stay under it, and spots drawn into points do not
-    free_moats: float = 0.25  # a free kernel's errors ring a little
+    free_ringing: float = 0.25  # a free kernel's errors ring a little
     least_free_width: float = 1.4  # a free kernel takes in the scene's softness too
     least_score: float = 0.0013  # about the score of a sharp scene without blur
     chance_gain: float = 65  # the log likelihood that a free kernel's many values gain by chance
-    conclusive: float = 0.4  # a score under this share of the rival's needs no further check
-    price_per_pixel: float = 0.015  # share of the rival's score to gain for each pixel of radius
+    conclusive: float = 0.4  # a score under this share of the baseline needs no further check
+    gain_per_pixel: float = 0.015  # the least share of the baseline for each pixel of radius
 
 
-VERDICT = VerdictParameters()
+SELECTION = SelectionParameters()
 
 
 def rings_above_noise(spectrum: Spectrum, noise: float) -> int:
@@ -56,22 +56,22 @@ def rings_above_noise(spectrum: Spectrum, noise: float) -> int:
 
 def has_structure(spectrum: Spectrum, noise: float) -> bool:
     """Whether there is enough above the noise, in more than one direction, to show a blur."""
-    enough = rings_above_noise(spectrum, noise) >= VERDICT.least_rings
-    return enough and spectrum.roundness() > VERDICT.least_roundness
+    enough = rings_above_noise(spectrum, noise) >= SELECTION.least_rings
+    return enough and spectrum.roundness() > SELECTION.least_roundness
 
 
 def ends_in_noise(spectrum: Spectrum, noise: float) -> bool:
     """Whether the signal has sunk below the noise well before the Nyquist frequency."""
     upper = float(spectrum.power[(spectrum.frequency > 0.3) & (spectrum.frequency < 0.4)].mean())
-    return noise > VERDICT.faintest_noise and upper < 2 * noise**2
+    return noise > SELECTION.faintest_noise and upper < 2 * noise**2
 
 
 def overshoot(regions: Regions, kernel: Tensor, noise: float) -> tuple[float, float]:
     """Undo the kernel by a linear filter, and measure how far the result leaves the local range.
 
     Removing a real blur returns the surroundings of objects to the background, and removing a
-    false one digs moats past it. Returns the shares of the change that are moats and peaks.
-    Objects may be bright or dark, so the side with less overshoot is taken for the moats.
+    false one rings past it. Returns the shares of the change that are ringing and sharpened peaks.
+    Objects may be bright or dark, so the side with less overshoot is taken for the ringing.
     """
     blur, width = Convolution(kernel, regions.shape), blur_width(kernel)
     spectrum = blur.fft(regions.on_grid(blur)[0])
@@ -101,8 +101,8 @@ def evident_blur(
     """
 
     def evident(fit: Fit) -> bool:
-        milder = max(VERDICT.milder * blur_width(fit.kernel), VERDICT.sharp_sigma) >= SIGMAS
-        needed = fit.deviance + VERDICT.least_evidence * rings.dispersion(fit.deviance)
+        milder = max(SELECTION.milder * blur_width(fit.kernel), SELECTION.sharp_sigma) >= SIGMAS
+        needed = fit.deviance + SELECTION.least_evidence * rings.dispersion(fit.deviance)
         sharp, domes, spots = rings.gaussian_deviances[:, milder].min(1) < needed
         if expected:
             domes = spots = False
@@ -111,8 +111,10 @@ def evident_blur(
         if not (fit.halo or spots):
             return True
         # Spots have the spectrum of a Gaussian blur, so only the pixels can tell the two apart.
-        moats, peaks = overshoot(regions, fit.kernel.to(regions.pixels), rings.noise)
-        return moats < VERDICT.optical_moats and not (spots and peaks > VERDICT.optical_peaks)
+        ringing, peaks = overshoot(regions, fit.kernel.to(regions.pixels), rings.noise)
+        return ringing < SELECTION.optical_ringing and not (
+            spots and peaks > SELECTION.optical_peaks
+        )
 
     likely = list(filter(evident, fits))
     if not likely:
@@ -120,7 +122,7 @@ def evident_blur(
     widths = torch.tensor([blur_width(fit.kernel) for fit in likely]).clamp_min(0.1).log()
     deviances = torch.tensor([fit.deviance for fit in likely])
     # A small blur is easily confused with a soft scene, and too wide a kernel rings.
-    odds = -deviances / VERDICT.temperature - VERDICT.narrowness * widths.clamp_max(log(2))
+    odds = -deviances / SELECTION.temperature - SELECTION.narrowness * widths.clamp_max(log(2))
     # The mean of unlike kernels would be neither of them.
     alike = (widths - widths[deviances.argmin()]).abs() < log(1.7)
     weights = odds.masked_fill(~alike, -torch.inf).softmax(0)
@@ -133,7 +135,7 @@ def evident_blur(
 
 def is_sharp(width: float) -> bool:
     """Whether an optical blur of this width is no more than a sharp scene's own softness."""
-    return width <= VERDICT.least_optical_width
+    return width <= SELECTION.least_optical_width
 
 
 def mildest_sigma(rings: Rings) -> float:
@@ -149,36 +151,36 @@ def mildest_sigma(rings: Rings) -> float:
 
 def is_point(kernel: Tensor) -> bool:
     """Whether a free kernel is no more than a sharp scene's own softness."""
-    return blur_width(kernel) <= VERDICT.least_free_width
+    return blur_width(kernel) <= SELECTION.least_free_width
 
 
-def free_form_merit(spectrum: Spectrum, kernel: Tensor, score: float, rival: float) -> float:
+def free_form_gain(spectrum: Spectrum, kernel: Tensor, score: float, baseline: float) -> float:
     """How much more a free kernel explains than it could by copying the scene.
 
     The longer the kernel and the more irregular the spectrum, the more there is to copy.
     """
     if is_point(kernel):
         return 0
-    copied = VERDICT.price_per_pixel * rms_radius(kernel) * rival
-    return rival - score - max(_chance(spectrum), copied)
+    copied = SELECTION.gain_per_pixel * rms_radius(kernel) * baseline
+    return baseline - score - max(_chance(spectrum), copied)
 
 
 def restores_cleanly(regions: Regions, kernel: Tensor, noise: float) -> bool:
-    """Whether undoing a free kernel leaves no moats around the objects."""
-    return overshoot(regions, kernel, noise)[0] < VERDICT.free_moats
+    """Whether undoing a free kernel leaves no ringing around the objects."""
+    return overshoot(regions, kernel, noise)[0] < SELECTION.free_ringing
 
 
-def is_conclusive(score: float, rival: float) -> bool:
+def is_conclusive(score: float, baseline: float) -> bool:
     """Whether a free kernel explains so much that it needs neither a check nor a competitor."""
-    return score < VERDICT.conclusive * rival
+    return score < SELECTION.conclusive * baseline
 
 
 def may_hide_shake(spectrum: Spectrum, score: float, searched: bool) -> bool:
     """Whether enough is unexplained to be worth a first search for a free kernel, or another."""
-    return score > max(_chance(spectrum), VERDICT.least_score * (4 if searched else 2))
+    return score > max(_chance(spectrum), SELECTION.least_score * (4 if searched else 2))
 
 
 def _chance(spectrum: Spectrum) -> float:
     """The score that a free kernel can remove from any image, which is most for few objects."""
     samples = spectrum.power.size * spectrum.occupancy
-    return max(VERDICT.least_score, VERDICT.chance_gain / samples)
+    return max(SELECTION.least_score, SELECTION.chance_gain / samples)

@@ -6,7 +6,7 @@ from typing import Any
 
 from qtpy.QtWidgets import QFileDialog
 
-from napari_delad.gui.dock import Dock
+from napari_delad.gui.docks import Dock
 from napari_delad.gui.forms import Form
 from napari_delad.gui.widgets import Dropdown, button
 from napari_delad.settings.effects import models_in_use

@@ -9,9 +9,9 @@ from napari.layers import Shapes
 
 from napari_delad.errors import InputError
 from napari_delad.gui import layers
-from napari_delad.gui.dock import Dock
+from napari_delad.gui.docks import Dock
+from napari_delad.gui.docks.run_panel import METHOD_NAMES
 from napari_delad.gui.layers import Crop, ManagedLayer, Region, context_sizes, visible_crop
-from napari_delad.gui.panels.run import METHOD_NAMES
 from napari_delad.gui.state import RunInput
 from napari_delad.image import Array
 

@@ -17,7 +17,7 @@ from qtpy.QtWidgets import QFileDialog
 from napari_delad.errors import is_warning
 from napari_delad.events import Result
 from napari_delad.gui import layers
-from napari_delad.gui.dock import Dock
+from napari_delad.gui.docks import Dock
 from napari_delad.gui.results import ResultLayers, ResultStore
 from napari_delad.gui.state import ViewerState
 from napari_delad.gui.widgets import (
