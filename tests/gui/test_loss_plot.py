@@ -1,7 +1,7 @@
 import pytest
 from qtpy.QtGui import QColor
 
-from napari_delad.gui.widgets import BEFORE, LossPlot
+from napari_delad.gui.widgets import ORANGE, LossPlot
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def test_any_losses_leave_a_mark_below_the_legend(plot, losses):
     picture = plot.grab().toImage()
     rows = range(picture.height() // 3, picture.height())
     colours = (picture.pixelColor(x, y) for x in range(picture.width()) for y in rows)
-    assert QColor(BEFORE) in colours
+    assert QColor(ORANGE) in colours
 
 
 def test_the_caption_gives_the_marked_step_and_its_loss_if_known(plot):

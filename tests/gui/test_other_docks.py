@@ -29,6 +29,19 @@ def test_no_dock_imports_torch():
     assert subprocess.call([sys.executable, "-c", code]) == 0
 
 
+def test_a_background_is_shown_without_torch():
+    code = """
+import sys, numpy
+from napari_delad.pipeline.background import frame_background
+from napari_delad.settings.recipe import Recipe
+image = numpy.random.default_rng(0).poisson(100, (64, 64))
+for psf in ({}, {"psf_model": "gaussian", "sigma_px": 2}):
+    frame_background(image, Recipe().changed(background="wavelet", **psf), (0, 0)).corrected()
+sys.exit("torch" in sys.modules)
+"""
+    assert subprocess.call([sys.executable, "-c", code]) == 0
+
+
 def test_the_psf_dock_redraws_and_shares_its_settings(user):
     dock, main = user.open("PSF"), user.open()
     user.choose(dock.psf.menu, "Widefield, from the optics")

@@ -16,9 +16,9 @@ from napari_delad.errors import warning
 from napari_delad.events import Step
 from napari_delad.image import Array, StoredArray, binned
 from napari_delad.model.noise import Camera, SpectrumStatistics, photon_limited
-from napari_delad.pipeline.dataset import Channel, Dataset
+from napari_delad.pipeline.dataset import Channel, Dataset, psf_without_search
 from napari_delad.pipeline.measurements import Measurements
-from napari_delad.pipeline.psf_search import FoundPsf, find_psf, psf_without_search
+from napari_delad.pipeline.psf_search import FoundPsf, find_psf
 from napari_delad.pipeline.solve import SCANNING
 from napari_delad.psf.measure import SHAKEN, lopsidedness
 from napari_delad.settings.base import Stored

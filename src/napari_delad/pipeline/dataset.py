@@ -31,7 +31,7 @@ from napari_delad.pipeline.measurements import SIMILAR_SIGNAL, NoiseEstimator
 from napari_delad.pipeline.psfs import identity_psf, read_given, simulated_by_channel, stack_psfs
 from napari_delad.psf.build import build_psf
 from napari_delad.psf.measure import is_halo
-from napari_delad.settings.psf import MODEL_SETTINGS
+from napari_delad.settings.psf import FITTED_SETTING, MODEL_SETTINGS
 from napari_delad.settings.recipe import Recipe
 
 ImageSource = ArrayLike | str | os.PathLike[str]
@@ -385,3 +385,14 @@ def _arranging_values(recipe: Recipe) -> tuple[object, ...]:
     voxel = (psf.psf_spacing_um or psf.psf_file) and (psf.pixel_um, psf.z_step_um)
     switches = (recipe.sparsity > 0, psf.z_step_um is None, recipe.method == "hs")
     return (*(settings[name] for name in ARRANGING_SETTINGS), recipe.ground, voxel, switches)
+
+
+def psf_without_search(dataset: Dataset, recipe: Recipe) -> Array | None:
+    """Return the run's PSF, unless it has to be fitted or estimated first."""
+    return None if recipe.method == "hs" or unset_width(recipe) else dataset.known_psf(recipe)
+
+
+def unset_width(recipe: Recipe) -> str | None:
+    """Return the name of the PSF model's width, if the recipe leaves it to be fitted."""
+    name = FITTED_SETTING.get(recipe.psf.psf_model)
+    return name if name is not None and getattr(recipe.psf, name) is None else None

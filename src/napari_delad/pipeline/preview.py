@@ -1,13 +1,12 @@
-"""Look at one frame without a whole run: preview a region, show its background, judge a result.
+"""Look at one frame without a whole run: preview a region, or judge a result.
 
 Frames are read and measured as a run does it. A `Dataset` keeps that work between calls.
 """
 
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,8 +14,6 @@ from napari_delad.errors import InputError
 from napari_delad.image import (
     MOST_FRAME_PIXELS,
     Array,
-    Box,
-    Shape,
     box_shape,
     check_size,
     filled,
@@ -24,9 +21,8 @@ from napari_delad.image import (
 )
 from napari_delad.measure.diagnostics import InputSpectrum, Judgement, judge, psnr_and_ssim
 from napari_delad.model.operators import ALIGNMENT
-from napari_delad.pipeline.dataset import Dataset, arrange
-from napari_delad.pipeline.frames import Frame, Index
-from napari_delad.pipeline.psf_search import fitted_width, psf_without_search, unset_width
+from napari_delad.pipeline.dataset import Dataset, arrange, unset_width
+from napari_delad.pipeline.frames import Index
 from napari_delad.pipeline.solve import TileSolver
 from napari_delad.pipeline.tiling import widened
 from napari_delad.settings.recipe import Recipe
@@ -112,63 +108,6 @@ def rough_preview(plane: Array, recipe: Recipe, region: Region) -> Array | None:
     dataset, (rows, columns) = arrange(plane[tile.outer], recipe), tile.inner
     images = preview(dataset, recipe, dataset.channels[0].raw.indices[0], (rows, columns))
     return next(image for image in images if image).pixels
-
-
-@dataclass(frozen=True)
-class FrameBackground:
-    """A frame's background correction. A `box` is on the frame's last axes; () is all of it."""
-
-    frame: Frame
-
-    @property
-    def dark(self) -> bool:
-        return self.frame.dark
-
-    @property
-    def shape(self) -> Shape:
-        return self.frame.shape
-
-    def estimate(self, box: Box = ()) -> Array:
-        """Return the background, in grey levels. A blank frame is its own background."""
-        box, correction = self._complete(box), self.frame.correction
-        if correction is None:
-            return self.frame.uncorrected(box)
-        return np.broadcast_to(correction.background(box), box_shape(box))
-
-    def corrected(self, box: Box = ()) -> Array:
-        """Return the grey levels that a solver would be given."""
-        return self.frame.read(self._complete(box)).grey
-
-    def _complete(self, box: Box) -> Box:
-        parts = (slice(None),) * (len(self.shape) - len(box)) + box
-        return tuple(slice(*p.indices(n)[:2]) for p, n in zip(parts, self.shape, strict=True))
-
-
-def frame_background(image: Any, recipe: Recipe, position: tuple[int, ...]) -> FrameBackground:
-    """Return the correction that a run applies to the frame at a position on the image's axes.
-
-    It works before a PSF has been chosen too.
-    """
-    if recipe.ground.background == "none":
-        raise InputError("Choose a background correction.")
-    psf = None
-    try:
-        dataset = arrange(image, recipe)
-    except InputError:  # if the cause is not the PSF, it is raised again
-        volume = "Z" in (recipe.axes or "") and recipe.stacks == "volume"
-        kept = {name: recipe.flat()[name] for name in ("axes", "objects", "sparsity")}
-        # Of this PSF, only the number of dimensions counts.
-        plain = Recipe().changed(
-            **kept, **dict(recipe.ground), psf_pixels=np.ones([3] * (2 + volume))
-        )
-        dataset = arrange(image, plain)
-    else:
-        with suppress(InputError):  # the optics are incomplete, or the image shows no blur
-            psf = psf_without_search(dataset, recipe.changed(**fitted_width(dataset, recipe)))
-    index = dataset.stack.index_of(position)
-    frame = dataset.with_psf(psf).channel_of(index).frame(index)
-    frame.prepare()
-    return FrameBackground(frame)
 
 
 def judge_frame(

@@ -19,12 +19,11 @@ from napari_delad.image import Array, StoredArray, binned, central_box
 from napari_delad.model.noise import Camera, measure_noise, noise_bands
 from napari_delad.model.operators import Convolution
 from napari_delad.model.spectrum import best_width, width_score
-from napari_delad.pipeline.dataset import Channel, Dataset
+from napari_delad.pipeline.dataset import Channel, Dataset, unset_width
 from napari_delad.pipeline.psfs import identity_psf
 from napari_delad.pipeline.solve import TileSolver
 from napari_delad.psf.build import build_psf
 from napari_delad.psf.sweep import halo_misfits
-from napari_delad.settings.psf import FITTED_SETTING
 from napari_delad.settings.recipe import FIELDS, Recipe
 from napari_delad.solvers.blind import KernelStep, estimate_kernel
 from napari_delad.solvers.delad import absorption_stages
@@ -80,17 +79,6 @@ def find_psf(dataset: Dataset, recipe: Recipe) -> Generator[Step, None, FoundPsf
     if psf is not None and recipe.method != "hs":
         return FoundPsf(psf, settings=fit.settings, notes=fit.notes)
     return (yield from _estimate_blind(dataset, recipe, psf, fit))
-
-
-def psf_without_search(dataset: Dataset, recipe: Recipe) -> Array | None:
-    """Return the run's PSF, unless it has to be fitted or estimated first."""
-    return None if recipe.method == "hs" or unset_width(recipe) else dataset.known_psf(recipe)
-
-
-def unset_width(recipe: Recipe) -> str | None:
-    """Return the name of the PSF model's width, if the recipe leaves it to be fitted."""
-    name = FITTED_SETTING.get(recipe.psf.psf_model)
-    return name if name is not None and getattr(recipe.psf, name) is None else None
 
 
 def fitted_width(dataset: Dataset, recipe: Recipe) -> dict[str, float]:

@@ -18,7 +18,7 @@ from napari_delad.image import Array
 from napari_delad.settings.psf import PsfSettings
 
 if TYPE_CHECKING:
-    from napari_delad.pipeline.preview import FrameBackground
+    from napari_delad.pipeline.background import FrameBackground
 
 SETTINGS = ("background", "objects", "wavelet_levels", "wavelet_rounds", "rolling_frames")
 # The PSF matters too: it decides what a hot pixel is, and how far an EDOF halo reaches.
@@ -168,8 +168,8 @@ def _estimate(
     elif too_large and kind != "flat-field":  # a flat field fits only the whole frame
         data, at = crop.read(data), crop.inside(at)
         box = tuple(slice(0, side.stop - side.start) for side in box)
-    # Imported in the worker, so that opening a dock does not wait for torch.
-    from napari_delad.pipeline.preview import frame_background
+    # Imported in the worker, so that opening a dock does not wait for SciPy.
+    from napari_delad.pipeline.background import frame_background
 
     for mode in modes:
         frame = known or frame_background(data, recipe.changed(stacks=mode), at)
