@@ -8,7 +8,8 @@ import numpy as np
 
 from napari_delad.errors import InputError
 from napari_delad.image import Array, check_psf_size
-from napari_delad.psf.optics import Objective, optical_psf
+from napari_delad.psf.optics import optical_psf
+from napari_delad.psf.pupil import Pupil
 from napari_delad.psf.shapes import disc, gaussian, swept_disc, with_sharp_share
 from napari_delad.settings.psf import FITTED_SETTING, PsfSettings
 
@@ -27,12 +28,14 @@ def gibson_lanni(shape: Sequence[int], spacing_um: float | Sequence[float], **op
     spacing_um : float or sequence of float
         The voxel's size on each axis.
     **optics
-        `na`, `wavelength_nm`, `n_immersion` and the other PSF settings in docs/settings.md.
+        `na`, `wavelength_nm`, `n_immersion` and the other PSF settings in docs/settings.md. The
+        model is scalar unless `vectorial` is true.
 
     Returns
     -------
     ndarray
-        The PSF as float32, with its focus at index ``n // 2`` and a sum of 1.
+        The PSF as float32, with its focus at index ``n // 2`` and a sum of 1. A later plane is
+        focused deeper in the sample.
 
     References
     ----------
@@ -55,7 +58,7 @@ def gibson_lanni(shape: Sequence[int], spacing_um: float | Sequence[float], **op
         )
     if not np.all(np.isfinite(spacing) & (spacing > 0)):
         raise InputError(f"The spacing must be positive, not {spacing_um}.")
-    settings = PsfSettings.checked({"psf_model": "gibson-lanni", **optics})
+    settings = PsfSettings.checked({"psf_model": "gibson-lanni", "vectorial": False, **optics})
     return _on_grid(settings, tuple(sides.tolist()), np.full(len(sides), spacing, float))
 
 
@@ -103,16 +106,20 @@ def build_psf(settings: PsfSettings, planes: int | None = None) -> Array:
 
     if settings.pixel_um is None:
         raise InputError("Simulating this PSF needs the size of a pixel in µm (pixel_um).")
-    objective = Objective(settings, settings.wavelength_nm)
+    pupil = Pupil(settings, settings.laser_nm if model == "two-photon" else settings.wavelength_nm)
     sweep = (settings.sweep_um or 0) / 2 if model == "focus-sweep" else 0
     if planes is None:
-        side = 2 * ceil(objective.reach(sweep) / settings.pixel_um) + 1
+        side = 2 * ceil(pupil.reach(sweep) / settings.pixel_um) + 1
         return _on_grid(settings, (side, side), np.full(2, settings.pixel_um))
     if settings.z_step_um is None:
         raise InputError("A PSF for a volume needs the distance between planes in µm (z_step_um).")
     depth = min(2 * planes - 1, DEEPEST_VOLUME_PSF)
-    cone = 0 if model == "confocal" else depth // 2 * settings.z_step_um
-    side = min(2 * ceil(objective.reach(sweep + cone) / settings.pixel_um) + 1, WIDEST_VOLUME_PSF)
+    cone = depth // 2 * settings.z_step_um
+    if model in ("confocal", "two-photon"):  # they reject the light from out of focus
+        cone = 0
+    elif model == "light-sheet":
+        cone = min(cone, settings.sheet_um)
+    side = min(2 * ceil(pupil.reach(sweep + cone) / settings.pixel_um) + 1, WIDEST_VOLUME_PSF)
     spacing = np.array([settings.z_step_um, settings.pixel_um, settings.pixel_um])
     return _on_grid(settings, (depth, side, side), spacing)
 

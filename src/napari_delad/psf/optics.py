@@ -1,107 +1,159 @@
-"""The Gibson-Lanni model, and the confocal and focus-sweep PSFs made from it.
+"""The PSF of each kind of microscope, computed from its pupil.
 
-    h(r, z) = | integral_0^1 J0(k NA r rho) exp(i k OPD(rho, z)) rho d rho |^2
+With h the focal intensity at the emission wavelength, and e that of the laser:
 
-OPD is the optical path through sample, coverslip and immersion, less its design value.
+    widefield       h
+    confocal        e (h * pinhole)
+    spinning disk   e (h * (pinhole + the other pinholes, spread evenly))
+    two-photon      e^2
+    light sheet     h times a Gaussian along z
+    focus sweep     h averaged over the sweep
 
-Turn radial intensity profiles into pixels.
+A round pupil needs only radial profiles. Astigmatism and coma need a square grid, which is slower
+and so covers only the middle of a wide PSF; further out, they change little.
 """
 
 from collections.abc import Callable
 from math import ceil
 
 import numpy as np
-from scipy import sparse
-from scipy.special import j0
+from scipy import fft, sparse, special
 
 from napari_delad.errors import InputError
 from napari_delad.image import Array
-from napari_delad.settings.psf import EXCITATION_RATIO, PsfSettings
+from napari_delad.psf.pupil import MOST_TABLE_ENTRIES, Pupil
+from napari_delad.settings.psf import LASER_MODELS, PsfSettings
 
-PANEL_NODES, PANEL_WEIGHTS = np.polynomial.legendre.leggauss(16)
-RADIANS_PER_PANEL = 12
-MOST_TABLE_ENTRIES = 2**26
+MOST_SUBPIXELS = 2**22
 PINHOLE_BLOCK = 64
+MOST_SQUARE_SAMPLES = 200  # along a side of the square grid
+PUPIL_PERIOD = 1.5  # a sampled pupil repeats the PSF at this many times the grid's width
+FEWEST_PUPIL_SAMPLES = 64
 
 
-class Objective:
-    """An objective with its coverslip and sample, at one wavelength. Lengths are in µm."""
+def optical_psf(
+    optics: PsfSettings, z: Array, shape: tuple[int, int], pixel: Array, smooth: bool = False
+) -> Array:
+    """Return the planes of a PSF at `z`, in µm along the stack, on pixels of (height, width).
 
-    def __init__(self, optics: PsfSettings, wavelength_nm: float) -> None:
-        if optics.na is None:
-            raise InputError("Simulating this PSF needs the objective's numerical aperture (na).")
-        self.optics, self.na = optics, optics.na
-        self.wavenumber = 2000 * np.pi / wavelength_nm
-        self.airy_radius = 0.61 * wavelength_nm / 1000 / self.na
-        self.focus = self._best_focus() + optics.defocus_um
+    With `smooth`, the PSF is a smooth function of the Zernike terms, as a fit needs: they do not
+    move its focus, and the square grid is used even where they are 0.
+    """
+    z = z if optics.z_direction == "deeper" else -z
+    if not (smooth or any(optics.zernike[1:])):
+        return RadialGrid(optics, shape, pixel).pixels(optics, z, refocus=True)
+    grid = SquareGrid(optics, shape, pixel)
+    middle = grid.pixels(optics, z, refocus=not smooth)
+    if grid.shape == shape:
+        return middle
+    psf = RadialGrid(optics, shape, pixel).pixels(optics, z, refocus=not smooth)
+    top, left = (n // 2 - m // 2 for n, m in zip(shape, grid.shape, strict=True))
+    psf[:, top : top + grid.shape[0], left : left + grid.shape[1]] = middle
+    return psf
 
-    def _path(self, index: float, rho: Array) -> Array:
-        """The optical path per µm of a medium; imaginary past the critical angle."""
-        return np.asarray(np.sqrt(index**2 - (self.na * rho) ** 2 + 0j))
 
-    def _aberration(self, rho: Array) -> Array:
-        o = self.optics
-        layers = [
-            (o.depth_um, o.n_sample or o.n_immersion),
-            (o.coverslip_um, o.n_coverslip),
-            (o.working_distance_um, o.n_immersion),
-            (-o.design_coverslip_um, o.design_n_coverslip),
-            (-o.working_distance_um, o.design_n_immersion or o.n_immersion),
-        ]
-        path = np.sum([thickness * self._path(index, rho) for thickness, index in layers], axis=0)
-        return np.asarray(path.real + 1j * np.abs(path.imag))
+def _microscope(
+    optics: PsfSettings, grid: "RadialGrid | SquareGrid", z: Array, refocus: bool
+) -> Array:
+    """Return the PSF on the grid's own samples, with the planes along the last axis."""
+    model, emission = optics.psf_model, Pupil(optics, optics.wavelength_nm, refocus)
+    if model == "focus-sweep":
+        sweep = _sweep_planes(optics, emission)
+        return np.stack([grid.intensity(emission, sweep + at).mean(-1) for at in z], -1)
+    if model == "light-sheet":
+        return np.asarray(grid.intensity(emission, z) * 0.5 ** ((2 * z / optics.sheet_um) ** 2))
+    if model not in LASER_MODELS:
+        return grid.intensity(emission, z)
+    excitation = grid.intensity(Pupil(optics, optics.laser_nm, refocus), z)
+    if model == "two-photon":
+        return np.square(excitation)
+    light, pinhole = grid.intensity(emission, z), optics.pinhole_airy * emission.airy_radius
+    detected = grid.through_disc(light, pinhole)
+    if model == "spinning-disk":
+        # On a hexagonal lattice each pinhole has a cell of sqrt(3) / 2 times the spacing squared.
+        cell = 2 * optics.pinhole_spacing * pinhole * (3**0.5 / 2 / np.pi) ** 0.5
+        detected += (pinhole / cell) ** 2 * np.maximum(1 - grid.through_disc(light, cell), 0)
+    return np.asarray(excitation * detected)
 
-    def _phase(self, rho: Array, z: Array) -> Array:
-        defocus = np.outer(self._path(self.optics.n_immersion, rho), z)
-        return np.asarray(self.wavenumber * (self._aberration(rho)[:, None] + defocus))
 
-    def _best_focus(self) -> float:
-        """Find the brightest point on the axis, which depth and mismatch move away from z = 0."""
-        rho = np.linspace(0, 0.95, 40) * min(1, (self.optics.n_sample or 2) / self.na)
-        # Each ring of the pupil focuses where its phase is stationary.
-        foci = -np.diff(self._aberration(rho).real) / np.diff(
-            self._path(self.optics.n_immersion, rho).real
+def _sweep_planes(optics: PsfSettings, pupil: Pupil) -> Array:
+    """Return the foci at evenly spaced moments of the exposure, four to a depth of field."""
+    if optics.sweep_um is None:
+        raise InputError("A focus sweep needs its range in µm (sweep_um).")
+    count = min(max(ceil(4 * optics.sweep_um / pupil.depth_of_field), 65), 4001) | 1
+    moments = (np.arange(count) + 0.5) / count * 2 - 1
+    if optics.sweep == "sinusoidal":
+        moments = np.sin(np.pi / 2 * moments)
+    return np.asarray(moments * optics.sweep_um / 2)
+
+
+class RadialGrid:
+    """Samples along a radius, for a round pupil. The Fourier transform is then a Hankel one."""
+
+    def __init__(self, optics: PsfSettings, shape: tuple[int, int], pixel: Array) -> None:
+        self.shape = shape
+        rows, columns = (n // 2 + 1 for n in shape)
+        count = max(3, ceil(12 * pixel.max() * (optics.na or 0) / (0.61e-3 * optics.wavelength_nm)))
+        count = max(1, min(count, 64, int(np.sqrt(MOST_SUBPIXELS / (rows * columns)))))
+        inside, step = (np.arange(count) + 0.5) / count - 0.5, pixel[1] / 4 / count
+        y, x = (
+            size * np.add.outer(np.arange(n), inside)
+            for size, n in zip(pixel, (rows, columns), strict=True)
         )
-        if np.ptp(foci) < 1e-3 * self.airy_radius:
-            return float(foci.mean())
-        z = np.linspace(foci.min(), foci.max(), 401)
-        return float(z[self._intensity(np.zeros(1), z)[0].argmax()])
+        position = (np.sqrt(y[:, None, :, None] ** 2 + x[None, :, None, :] ** 2) / step).ravel()
+        below = position.astype(np.int32)
+        fraction = position - below
+        self._r = np.arange(below.max() + 2) * step
+        # It interpolates a profile at each pixel's subpixels, and takes their mean.
+        self._to_quadrant = sparse.csr_array(
+            (
+                np.column_stack([1 - fraction, fraction]).ravel() / count**2,
+                np.column_stack([below, below + 1]).ravel(),
+                np.arange(rows * columns + 1) * 2 * count**2,
+            ),
+            shape=(rows * columns, len(self._r)),
+        )
 
-    def _intensity(self, r: Array, z: Array) -> Array:
-        ends = self._phase(np.linspace(0, 1, 65), np.array([z.min(), z.max()])).real
-        radians = 2 * np.abs(np.diff(ends, axis=0)).sum(0).max()
-        radians += self.wavenumber * self.na * r.max()
-        panels = ceil(radians / RADIANS_PER_PANEL) + 1
-        if panels * len(PANEL_NODES) * max(len(r), len(z)) > MOST_TABLE_ENTRIES:
-            raise InputError(
-                "This PSF spans too many wavelengths to compute. Check that the pixel size, z step "
-                "and sweep are in µm, and that the NA is right."
-            )
-        rho = (np.add.outer(np.arange(panels), (PANEL_NODES + 1) / 2) / panels).ravel()
-        pupil = np.exp(1j * self._phase(rho, z)) * (np.tile(PANEL_WEIGHTS, panels) * rho)[:, None]
-        bessel = j0(np.outer(self.wavenumber * self.na * r, rho)) / panels
-        return np.asarray((bessel @ pupil.real) ** 2 + (bessel @ pupil.imag) ** 2)
+    def pixels(self, optics: PsfSettings, z: Array, refocus: bool) -> Array:
+        """Return the PSF's mean over each pixel, as (plane, row, column)."""
+        quadrant = (self._to_quadrant @ _microscope(optics, self, z, refocus)).T.astype(np.float32)
+        row, column = (np.abs(np.arange(n) - n // 2) for n in self.shape)
+        return np.asarray(quadrant.reshape(len(z), row[0] + 1, -1)[:, row][:, :, column])
 
-    def intensity(self, r: Array, z: Array, sweep: Array | None = None) -> Array:
-        """Return h as (radius, plane), with z counted from the best focus.
+    def intensity(self, pupil: Pupil, z: Array) -> Array:
+        """Return the share of a plane's light per µm², as (radius, plane)."""
+        rho, weights = pupil.quadrature(self._r[-1], z)
+        waves, scale = np.exp(1j * pupil.round_phase(rho, z)), pupil.wavenumber * pupil.na
+        # The orders m and -m give the same intensity.
+        orders = [(m, a * (2**0.5 if m else 1)) for m, a in pupil.amplitudes(rho) if m >= 0]
+        light = (
+            sum(weights @ np.abs(a * waves[:, 0]) ** 2 for _, a in orders) * 2 * np.pi / scale**2
+        )
 
-        With a `sweep`, each plane is the mean over those offsets from it.
-        """
+        def exact(r: Array) -> Array:
+            x = np.outer(scale * r, rho) + 1e-6
+            bessels, total = [special.j0(x)], np.zeros((len(r), len(z)))
+            if len(orders) > 1:
+                bessels.append(special.j1(x))
+                bessels.append(2 * bessels[1] / x - bessels[0])
+            for m, a in orders:
+                parts = (waves * (a * weights)[:, None]).view(float)
+                total += np.square(bessels[m] @ parts).reshape(len(r), -1, 2).sum(2)
+            return np.asarray(total / light)
 
-        def exact(radii: Array) -> Array:
-            if sweep is None:
-                return self._intensity(radii, z + self.focus)
-            return np.column_stack(
-                [self._intensity(radii, sweep + at).mean(1) for at in z + self.focus]
-            )
+        return _interpolated(exact, self._r, scale * self._r[-1])
 
-        return _interpolated(exact, r, self.wavenumber * self.na * r.max())
-
-    def reach(self, z: float) -> float:
-        """The radius that holds nearly all the light `z` away from focus."""
-        sine = min(self.na / self.optics.n_immersion, 0.9)
-        cone = (z + abs(self.optics.defocus_um)) * sine / np.sqrt(1 - sine**2)
-        return float(cone + 8 * self.airy_radius)
+    def through_disc(self, intensity: Array, radius: float) -> Array:
+        """Convolve with a disc: each ring adds the arc of it that the disc covers."""
+        r, radius = self._r, max(radius, self._r[1])
+        rings, light = r[:-1] + r[1] / 2, (intensity[:-1] + intensity[1:]) * r[1]
+        blocks = []
+        for here in np.array_split(np.maximum(r, 1e-9)[:, None], ceil(len(r) / PINHOLE_BLOCK)):
+            near = slice(*np.searchsorted(rings, (here.min() - radius, here.max() + radius)))
+            ring = rings[near]
+            arc = np.arccos(np.clip((here**2 + ring**2 - radius**2) / (2 * here * ring), -1, 1))
+            blocks.append(arc * ring @ light[near])
+        return np.concatenate(blocks)
 
 
 def _interpolated(profiles: Callable[[Array], Array], r: Array, radians: float) -> Array:
@@ -121,81 +173,66 @@ def _interpolated(profiles: Callable[[Array], Array], r: Array, radians: float) 
     return np.asarray(np.maximum(weights @ profiles(nodes) / weights.sum(1, keepdims=True), 0))
 
 
-def _through_pinhole(emission: Array, r: Array, pinhole: float) -> Array:
-    """Convolve radial profiles with a disc: each ring adds the arc of it that the disc covers."""
-    rings, light = r[:-1] + r[1] / 2, emission[:-1] + emission[1:]
-    blocks = []
-    for here in np.array_split(np.maximum(r, 1e-9)[:, None], ceil(len(r) / PINHOLE_BLOCK)):
-        near = slice(*np.searchsorted(rings, (here.min() - pinhole, here.max() + pinhole)))
-        ring = rings[near]
-        arc = np.arccos(np.clip((here**2 + ring**2 - pinhole**2) / (2 * here * ring), -1, 1))
-        blocks.append(arc * ring @ light[near])
-    return np.concatenate(blocks)
+class SquareGrid:
+    """Samples in y and x, as fine as Nyquist's, for any pupil. `shape` is the pixels it covers."""
 
+    def __init__(self, optics: PsfSettings, shape: tuple[int, int], pixel: Array) -> None:
+        self._step = step = optics.nyquist_um[1]
+        most = (2 * int(MOST_SQUARE_SAMPLES * step / size / 2) + 1 for size in pixel)
+        rows, columns = map(min, shape, most)
+        self.shape = rows, columns
+        half = ceil(max(np.multiply(self.shape, pixel)) / step / 2) + 2
+        self._x = np.arange(-half, half + 1) * step
+        # The mean over a pixel of each sample's sinc function.
+        self._to_pixels = []
+        for n, size in zip(self.shape, pixel, strict=True):
+            edges = (np.arange(n + 1) - n // 2 - 0.5) * size
+            integrals = special.sici(np.pi * np.subtract.outer(edges, self._x) / step)[0]
+            self._to_pixels.append((np.diff(integrals, axis=0) * step / np.pi / size).astype("f4"))
 
-def _sweep_planes(optics: PsfSettings, objective: Objective) -> Array:
-    """The foci at evenly spaced moments of the exposure, close enough to miss no detail."""
-    if optics.sweep_um is None:
-        raise InputError("A focus sweep needs its range in µm (sweep_um).")
-    depth_of_field = optics.n_immersion * optics.wavelength_nm / 1000 / objective.na**2
-    count = min(max(ceil(4 * optics.sweep_um / depth_of_field), 65), 4001) | 1
-    moments = (np.arange(count) + 0.5) / count * 2 - 1
-    if optics.sweep == "sinusoidal":
-        moments = np.sin(np.pi / 2 * moments)
-    return np.asarray(moments * optics.sweep_um / 2)
+    def pixels(self, optics: PsfSettings, z: Array, refocus: bool) -> Array:
+        """Return the PSF's mean over each pixel, as (plane, row, column)."""
+        samples = np.moveaxis(_microscope(optics, self, z, refocus), -1, 0).astype("f4", order="C")
+        return np.asarray(np.maximum(self._to_pixels[0] @ samples @ self._to_pixels[1].T, 0))
 
+    def intensity(self, pupil: Pupil, z: Array) -> Array:
+        """Return the share of a plane's light per µm², as (y, x, plane)."""
+        scale, width = pupil.wavenumber * pupil.na, 2 * self._x[-1]
+        count = max(ceil(PUPIL_PERIOD * width * scale / np.pi), FEWEST_PUPIL_SAMPLES) // 2
+        u = np.arange(-count, count + 1) / count
+        # Most of the pupil depends on rho alone, and many samples share one.
+        squares, ring = np.unique(np.add.outer(u**2, u**2).round(9), return_inverse=True)
+        rim = np.clip((1 - np.sqrt(squares)) * count + 0.5, 0, 1)
+        rho, phi = np.minimum(np.sqrt(squares), 1 - 0.25 / count), np.arctan2(u[:, None], u)
+        phase = pupil.round_phase(rho, z)
+        waves = (np.exp(1j * phase) * rim[:, None]).astype(np.complex64)[ring]
+        weights = (rim * np.exp(-2 * phase[:, 0].imag))[ring]
 
-def optical_psf(optics: PsfSettings, z: Array, shape: tuple[int, int], pixel: Array) -> Array:
-    """Return the planes at `z` of the PSF that `optics` describes, on (height, width) pixels."""
-    objective = Objective(optics, optics.wavelength_nm)
+        # Rays that land outside the grid are faded out, or they would come back in as aliases.
+        slopes = np.abs(phase.real - pupil.round_phase(rho - 1e-4, z).real).astype("f4") * 1e4
+        outward = np.maximum(np.abs(np.cos(phi)), np.abs(np.sin(phi))).astype("f4")[..., None]
+        landing, period = slopes[ring] * outward / scale, 2 * np.pi * count / scale
+        spare = period - width
+        waves *= np.clip((width / 2 + spare - landing) / (0.7 * spare), 0, 1)
 
-    def profiles(radii_px: Array) -> Array:
-        r = radii_px * pixel[1]
-        if optics.psf_model == "focus-sweep":
-            return objective.intensity(r, z, _sweep_planes(optics, objective))
-        emission = objective.intensity(r, z)
-        if optics.psf_model != "confocal":
-            return emission
-        laser = Objective(optics, optics.excitation_nm or EXCITATION_RATIO * optics.wavelength_nm)
-        pinhole = max(optics.pinhole_airy * objective.airy_radius, r[1])
-        return np.asarray(laser.intensity(r, z) * _through_pinhole(emission, r, pinhole))
+        transform = np.exp(1j * scale * np.outer(self._x, u)).astype(np.complex64)
+        angular = pupil.angular_phase(rho[ring], phi)
+        total, light = np.zeros((len(self._x), len(self._x), 2 * len(z)), np.float32), 0.0
+        for m, a in pupil.amplitudes(rho):
+            factor = (a[ring] * np.exp(1j * (m * phi + angular))).astype(np.complex64)
+            rows = transform @ (waves * factor[..., None]).reshape(len(u), -1)
+            parts = (transform @ rows.reshape(-1, len(u), len(z))).view(np.float32)
+            total += np.square(parts, out=parts)
+            light += float(np.sum(np.abs(factor) ** 2 * weights))
+        return np.asarray((total[..., ::2] + total[..., 1::2]) / np.float32(light * period**2))
 
-    subdivisions = max(3, ceil(12 * pixel.max() / objective.airy_radius))
-    return pixel_average(profiles, shape, min(subdivisions, 64), pixel[0] / pixel[1])
-
-
-MOST_SUBPIXELS = 2**22
-
-
-def pixel_average(
-    profiles: Callable[[Array], Array],
-    shape: tuple[int, int],
-    subdivisions: int,
-    aspect: float,
-) -> Array:
-    """Average radial profiles over each pixel, as a camera does.
-
-    `profiles` maps radii, in pixel widths, to an array of (radius, plane). `aspect` is a pixel's
-    height over its width. The result is (plane, row, column).
-    """
-    rows, columns = (n // 2 + 1 for n in shape)
-    subdivisions = max(1, min(subdivisions, int(np.sqrt(MOST_SUBPIXELS / (rows * columns)))))
-    inside = (np.arange(subdivisions) + 0.5) / subdivisions - 0.5
-    y = aspect * np.add.outer(np.arange(rows), inside)
-    x = np.add.outer(np.arange(columns), inside)
-    step = 0.25 / subdivisions
-    position = (np.sqrt(y[:, None, :, None] ** 2 + x[None, :, None, :] ** 2) / step).ravel()
-    below = position.astype(np.int32)
-    fraction = position - below
-    table = profiles(np.arange(below.max() + 2) * step)
-    interpolation = sparse.csr_array(
-        (
-            np.column_stack([1 - fraction, fraction]).ravel(),
-            np.column_stack([below, below + 1]).ravel(),
-            np.arange(rows * columns + 1) * 2 * subdivisions**2,
-        ),
-        shape=(rows * columns, len(table)),
-    )
-    quadrant = (interpolation @ table).T.reshape(-1, rows, columns).astype(np.float32)
-    row, column = (np.abs(np.arange(n) - n // 2) for n in shape)
-    return np.asarray(quadrant[:, row][:, :, column])
+    def through_disc(self, intensity: Array, radius: float) -> Array:
+        """Convolve with a disc, whose transfer function is J1(v) / v."""
+        n = len(self._x)
+        side = fft.next_fast_len(n + min(ceil(radius / self._step), n), real=True)
+        frequency = np.hypot(fft.fftfreq(side, self._step)[:, None], fft.rfftfreq(side, self._step))
+        radius = min(radius, n * self._step)
+        v = 2 * np.pi * radius * frequency + 1e-6
+        disc = (2 * np.pi * radius**2 * special.j1(v) / v).astype(np.float32)[..., None]
+        spectrum = fft.rfft2(intensity, (side, side), (0, 1)) * disc
+        return np.asarray(fft.irfft2(spectrum, (side, side), (0, 1))[:n, :n])

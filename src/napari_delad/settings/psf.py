@@ -1,13 +1,23 @@
 """Settings that describe a point spread function."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from napari_delad.settings.base import Settings, Stored
 
 PsfModel = Literal[
-    "given", "edof", "gaussian", "defocus", "gibson-lanni", "confocal", "focus-sweep"
+    "given",
+    "edof",
+    "gaussian",
+    "defocus",
+    "gibson-lanni",
+    "confocal",
+    "spinning-disk",
+    "two-photon",
+    "light-sheet",
+    "focus-sweep",
 ]
 Mode = Literal[
     "widefield",
@@ -27,14 +37,20 @@ MODEL_TITLES = {
     "defocus": "defocus",
     "gibson-lanni": "widefield",
     "confocal": "confocal",
+    "spinning-disk": "spinning-disk",
+    "two-photon": "two-photon",
+    "light-sheet": "light-sheet",
     "focus-sweep": "focus-sweep",
 }
-# The modes that can be simulated. A disk's crosstalk between pinholes is left out.
+# The modes that can be simulated.
 MODE_MODELS: dict[Mode, PsfModel] = {
     "widefield": "gibson-lanni",
     "confocal": "confocal",
-    "spinning-disk": "confocal",
+    "spinning-disk": "spinning-disk",
+    "two-photon": "two-photon",
+    "light-sheet": "light-sheet",
 }
+LASER_MODELS = ("confocal", "spinning-disk", "two-photon")
 # The optics that belong to a channel, each with the setting that lists it for all channels.
 BY_CHANNEL = {
     "wavelength_nm": "channel_wavelengths_nm",
@@ -42,7 +58,10 @@ BY_CHANNEL = {
     "pinhole_airy": "channel_pinholes_airy",
 }
 SCALAR_OF = {listed: name for name, listed in BY_CHANNEL.items()}
-EXCITATION_RATIO = 0.94
+# A laser's usual wavelength over the emission's: 488 and 920 nm for a dye that emits at 520 nm.
+EXCITATION_RATIO, TWO_PHOTON_RATIO = 0.94, 1.77
+ZERNIKE_TERMS = ("spherical", "astigmatism", "astigmatism_oblique", "coma", "coma_y")
+Radians = Annotated[float, Field(ge=-10, le=10)]
 
 _OPTICS = (
     "pixel_um",
@@ -53,6 +72,8 @@ _OPTICS = (
     "channel_wavelengths_nm",
     "n_sample",
     "depth_um",
+    "z_direction",
+    "vectorial",
     "defocus_um",
     "coverslip_um",
     "n_coverslip",
@@ -61,15 +82,27 @@ _OPTICS = (
     "design_n_immersion",
     "working_distance_um",
 )
-_PINHOLE = ("pinhole_airy", "excitation_nm", "channel_pinholes_airy", "channel_excitations_nm")
+_MICROSCOPE = (
+    *_OPTICS,
+    "channel_modes",
+    "depth_variant",
+    "aberrations",
+    *ZERNIKE_TERMS,
+    "channel_aberrations",
+)
+_LASER = ("excitation_nm", "channel_excitations_nm")
+_PINHOLE = ("pinhole_airy", "channel_pinholes_airy", *_LASER)
 # The settings that each model reads, most important first.
 MODEL_SETTINGS: dict[PsfModel, tuple[str, ...]] = {
     "given": (),
     "edof": ("radius_px", "sweep", "sharp_share"),
     "gaussian": ("sigma_px",),
     "defocus": ("radius_px",),
-    "gibson-lanni": (*_OPTICS, "channel_modes"),
-    "confocal": (*_PINHOLE, *_OPTICS, "channel_modes"),
+    "gibson-lanni": _MICROSCOPE,
+    "confocal": (*_PINHOLE, *_MICROSCOPE),
+    "spinning-disk": (*_PINHOLE, "pinhole_spacing", *_MICROSCOPE),
+    "two-photon": (*_LASER, *_MICROSCOPE),
+    "light-sheet": ("sheet_um", *_MICROSCOPE),
     "focus-sweep": ("sweep_um", "sweep", *_OPTICS),
 }
 # The one width of each simple model, which is fitted to the image when it is left out.
@@ -177,8 +210,8 @@ class PsfSettings(Settings):
         None,
         title="Mode by channel",
         description="How each channel was imaged, which decides its PSF model: widefield, "
-        "confocal or spinning-disk. A transmitted channel beside others is left as it is. "
-        "two-photon, light-sheet, sted and other have no model, and need a measured PSF.",
+        "confocal, spinning-disk, two-photon or light-sheet. A transmitted channel beside others "
+        "is left as it is. sted and other have no model, and need a measured PSF.",
     )
     n_immersion: float = Field(
         1.515,
@@ -200,14 +233,64 @@ class PsfSettings(Settings):
         ge=0,
         le=1e5,
         title="Depth (µm)",
-        description="How far the object lies beyond the coverslip.",
+        description="How far the object, or the middle of a stack, lies beyond the coverslip. A "
+        "stack that would begin before the coverslip is taken to begin at it.",
+    )
+    z_direction: Literal["deeper", "shallower"] = Field(
+        "deeper",
+        title="Later planes lie",
+        description="Whether the stack was scanned away from the objective, or towards it. Left "
+        "out, the file or the fit of the aberrations can reverse it.",
+    )
+    depth_variant: bool = Field(
+        True,
+        title="PSF by depth",
+        description="Let the PSF change from plane to plane where the sample's index differs from "
+        "the immersion's and the stack is thick enough for that to matter.",
+    )
+    vectorial: bool = Field(
+        True,
+        title="Vectorial model",
+        description="Allow for the polarisation of light. The scalar model is about 9% too narrow "
+        "at an NA of 1.2 to 1.4.",
+    )
+    aberrations: Literal["auto", "none"] = Field(
+        "auto",
+        title="Aberrations",
+        description="'auto' fits spherical aberration, astigmatism and coma to a stack, unless any "
+        "of them is given. 'none' fits nothing.",
+    )
+    spherical: Radians | None = Field(
+        None,
+        title="Spherical (rad)",
+        description="Spherical aberration in radians rms. It is negative where a sample's index is "
+        "lower than the immersion's.",
+    )
+    astigmatism: Radians | None = Field(
+        None, title="Astigmatism (rad)", description="Astigmatism along x and y, in radians rms."
+    )
+    astigmatism_oblique: Radians | None = Field(
+        None,
+        title="Astigmatism, 45° (rad)",
+        description="Astigmatism along the diagonals, in radians rms.",
+    )
+    coma: Radians | None = Field(
+        None, title="Coma, x (rad)", description="Coma along x, in radians rms."
+    )
+    coma_y: Radians | None = Field(
+        None, title="Coma, y (rad)", description="Coma along y, in radians rms."
+    )
+    channel_aberrations: tuple[Radians, ...] | None = Field(
+        None,
+        title="Aberrations by channel",
+        description="The five terms above for the first channel, then for the second, and so on.",
     )
     defocus_um: float = Field(
         0,
         ge=-1e5,
         le=1e5,
         title="Defocus (µm)",
-        description="The distance of the PSF's middle plane from the best focus.",
+        description="How much nearer to the objective the PSF's middle plane is than the best focus.",
     )
     coverslip_um: float = Field(
         170,
@@ -263,7 +346,22 @@ class PsfSettings(Settings):
         ge=100,
         le=3000,
         title="Excitation (nm)",
-        description="The laser's wavelength. Left out, it is 6% shorter than the emission.",
+        description="The laser's wavelength. Left out, it is 6% shorter than the emission, or for "
+        "two-photon imaging 1.77 times as long.",
+    )
+    pinhole_spacing: float = Field(
+        5,
+        ge=1.5,
+        le=100,
+        title="Pinhole spacing",
+        description="The distance between a spinning disk's pinholes, over their diameter.",
+    )
+    sheet_um: float = Field(
+        3,
+        ge=0.1,
+        le=1000,
+        title="Sheet thickness (µm)",
+        description="The light sheet's full width at half maximum.",
     )
     channel_pinholes_airy: tuple[Annotated[float, Field(gt=0, le=20)], ...] | None = Field(
         None,
@@ -282,6 +380,32 @@ class PsfSettings(Settings):
         return "na" in MODEL_SETTINGS[self.psf_model]
 
     @property
+    def laser_nm(self) -> float:
+        """The excitation wavelength, as given or as usual for the emission."""
+        ratio = TWO_PHOTON_RATIO if self.psf_model == "two-photon" else EXCITATION_RATIO
+        return self.excitation_nm or ratio * self.wavelength_nm
+
+    @property
+    def nyquist_um(self) -> tuple[float, float]:
+        """The z step and the pixel size that just sample all the detail that the optics pass."""
+        assert self.na is not None
+        frequency = 1000 / self.wavelength_nm
+        if self.psf_model in LASER_MODELS:
+            laser = 1000 / self.laser_nm
+            frequency = laser + (laser if self.psf_model == "two-photon" else frequency)
+        cap = self.n_immersion - (self.n_immersion**2 - self.na**2) ** 0.5
+        return 1 / (2 * cap * frequency), 1 / (4 * self.na * frequency)
+
+    @property
+    def zernike(self) -> tuple[float, ...]:
+        """The `ZERNIKE_TERMS` in radians rms, with 0 for those left out."""
+        return tuple(getattr(self, name) or 0.0 for name in ZERNIKE_TERMS)
+
+    def with_zernike(self, terms: Iterable[float]) -> Self:
+        """Return a copy with these values of the `ZERNIKE_TERMS`."""
+        return self.model_copy(update=dict(zip(ZERNIKE_TERMS, map(float, terms), strict=True)))
+
+    @property
     def channel_count(self) -> int:
         """The number of channels that every list has an entry for; 1 if there is no list."""
         return min(map(len, self.channel_lists().values()), default=1)
@@ -297,12 +421,19 @@ class PsfSettings(Settings):
                 own[name] = values[number]
         if self.channel_modes and self.psf_model in MODE_MODELS.values():
             own["psf_model"] = MODE_MODELS.get(self.channel_modes[number], self.psf_model)
-        return self.model_copy(update=own)
+        settings = self.model_copy(update=own | {"channel_aberrations": None})
+        terms = self.channel_lists().get("channel_aberrations")
+        return settings.with_zernike(terms[number]) if terms else settings
 
-    def channel_lists(self) -> dict[str, tuple[object, ...]]:
-        """Return the settings that are given channel by channel."""
+    def channel_lists(self) -> dict[str, tuple[Any, ...]]:
+        """Return the settings that are given channel by channel, with an entry for each."""
         names = ("channel_modes", *BY_CHANNEL.values())
-        return {name: values for name in names if (values := getattr(self, name))}
+        lists = {name: values for name in names if (values := getattr(self, name))}
+        if terms := self.channel_aberrations:
+            lists["channel_aberrations"] = tuple(
+                zip(*[iter(terms)] * len(ZERNIKE_TERMS), strict=True)
+            )
+        return lists
 
     def passes_through(self, number: int) -> bool:
         """Whether a channel is transmitted light beside fluorescence, whose PSF is not its own."""
@@ -324,6 +455,16 @@ class PsfSettings(Settings):
                     f"A wavelength of {number:g} nm looks like micrometres. Give {number * 1000:g}."
                 )
         return value
+
+    @field_validator("channel_aberrations")
+    @classmethod
+    def _check_term_count(cls, terms: tuple[float, ...] | None) -> tuple[float, ...] | None:
+        if terms and len(terms) % len(ZERNIKE_TERMS):
+            raise ValueError(
+                f"channel_aberrations has {len(terms)} values, and needs these five for each "
+                f"channel: {', '.join(ZERNIKE_TERMS)}."
+            )
+        return terms
 
     @model_validator(mode="after")
     def _check_aperture(self) -> Self:
