@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from napari_delad.errors import is_warning
 from napari_delad.image import Array
+from napari_delad.settings.psf import ZERNIKE_TERMS
 from napari_delad.settings.recipe import Recipe
 
 A = TypeVar("A")
@@ -51,6 +52,13 @@ class Result:
     recipe: Recipe
     notes: tuple[str, ...] = ()
     finished: bool = True
+
+    @property
+    def aberrations(self) -> dict[str, float]:
+        """The first channel's fitted Zernike terms in radians rms; empty if none was fitted."""
+        terms, origins = self.recipe.psf.of_channel(0).zernike, self.recipe.origins
+        fitted = "fitted" in (origins.get("spherical"), origins.get("channel_aberrations"))
+        return dict(zip(ZERNIKE_TERMS, terms, strict=True)) if fitted and any(terms) else {}
 
     @property
     def warnings(self) -> tuple[str, ...]:

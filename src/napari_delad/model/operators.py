@@ -5,12 +5,13 @@ in the middle of the grid is observed.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property, partial
 from itertools import count, zip_longest
 from math import prod
-from typing import Self
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -265,6 +266,61 @@ class Convolution(Operator):
 
     def across_planes(self, spectra: Tensor, wanted: slice, adjoint: bool) -> None:
         filter_columns(spectra, wanted, self.otf, torch.conj if adjoint else lambda otf: otf)
+
+
+class DepthVaryingBlur(Operator):
+    """``H x = sum_k h_k * (w_k x)``: a point is blurred by the PSFs of the planes around it.
+
+    `by_plane` gives each h_k under its plane of the frame, which may lie outside it. The weight w_k
+    falls linearly from 1 on that plane to 0 on the next ones that have a PSF.
+    """
+
+    def __init__(
+        self, psf: Tensor, by_plane: Mapping[int, Tensor], *layout: Any, **named: Any
+    ) -> None:
+        super().__init__(psf, *layout, **named)
+        planes, self._terms = np.arange(self.grid[0]) - self.window[0].start, []
+        for hat, own in zip(np.eye(len(by_plane)), by_plane.values(), strict=True):
+            if (weights := np.interp(planes, list(by_plane), hat)).any():
+                # An FFT across planes leaves that axis innermost, so the transfer is stored likewise.
+                otf = self.transfer(own).flatten(1).T.contiguous().T
+                self._terms.append((psf.new_tensor(weights)[:, None], otf))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._applied(x, adjoint=False)
+
+    def adjoint(self, y: Tensor) -> Tensor:
+        return self._applied(y, adjoint=True)
+
+    def across_planes(self, spectra: Tensor, wanted: slice, adjoint: bool) -> None:
+        flat = spectra.view(len(spectra), -1)
+        for part in _parts(slice(0, flat.shape[1]), -(-flat.shape[1] // _slab_count(spectra))):
+            columns = flat[:, part].T.contiguous().T
+            total = torch.zeros_like(columns)
+            if adjoint:
+                spectrum = torch.fft.fft(columns, dim=0)
+                for w, otf in self._terms:
+                    total.addcmul_(torch.fft.ifft(spectrum * otf[:, part].conj(), dim=0), w)
+            else:
+                for w, otf in self._terms:
+                    total.addcmul_(torch.fft.fft(columns * w, dim=0), otf[:, part])
+                total = torch.fft.ifft(total, dim=0)
+            flat[wanted, part] = total[wanted]
+
+    def _applied(self, x: Tensor, adjoint: bool) -> Tensor:
+        spectra = torch.fft.rfft2(x).contiguous()
+        self.across_planes(spectra, slice(None), adjoint)
+        blurred: Tensor = torch.fft.irfft2(spectra, self.grid[1:])
+        return blurred
+
+
+def blur_operator(
+    psf: Tensor, by_plane: Mapping[int, Tensor], *layout: Any, **named: Any
+) -> Operator:
+    """Return a `DepthVaryingBlur` if there are PSFs `by_plane`, and else a `Convolution`."""
+    if by_plane:
+        return DepthVaryingBlur(psf, by_plane, *layout, **named)
+    return Convolution(psf, *layout, **named)
 
 
 class Slabs:

@@ -20,6 +20,7 @@ from napari_delad.pipeline.dataset import Channel, Dataset, psf_without_search
 from napari_delad.pipeline.measurements import Measurements
 from napari_delad.pipeline.psf_search import FoundPsf, find_psf
 from napari_delad.pipeline.solve import SCANNING
+from napari_delad.psf.depth import depth_nodes
 from napari_delad.psf.measure import SHAKEN, lopsidedness
 from napari_delad.settings.base import Stored
 from napari_delad.settings.methods import DeladSettings, FastSettings
@@ -99,7 +100,7 @@ class Calibration:
 
 
 class _Saved(BaseModel):
-    filled_in: dict[str, str | float]
+    filled_in: dict[str, str | float | tuple[float, ...]]
     psf: Stored
     channels: list[tuple[Stored, str, Measurements]]
     notes: tuple[str, ...]
@@ -185,6 +186,8 @@ def choose_method(channel: Channel, psf: Array, recipe: Recipe) -> Choice:
         return Choice("fast", "the objects are dark or sparse")
     camera = channel.noise.camera(psf, recipe.rl.camera_offset)
     if psf.ndim == 3:
+        if depth_nodes(recipe.psf.of_channel(channel.number), channel.raw.stack.frame_shape[0]):
+            return Choice("rl", "the blur varies with depth")
         if photon_limited(camera):
             return Choice("rl", "the volume shows photon noise")
         return Choice("fast", "the volume shows no photon noise")

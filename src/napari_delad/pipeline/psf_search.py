@@ -4,7 +4,7 @@ from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from math import log, sqrt
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from napari_delad.model.operators import Convolution
 from napari_delad.model.spectrum import best_width, width_score
 from napari_delad.pipeline.dataset import Channel, Dataset, unset_width
 from napari_delad.pipeline.psfs import identity_psf
+from napari_delad.pipeline.self_calibration import self_calibrate
 from napari_delad.pipeline.solve import TileSolver
 from napari_delad.psf.build import build_psf
 from napari_delad.psf.sweep import halo_misfits
@@ -63,18 +64,19 @@ class FoundPsf:
     blurred: bool = True
     noise_inflation: float = 1
     """See `Measurements`."""
-    settings: Mapping[str, float] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict)
     """What was fitted, such as `radius_px`."""
     notes: tuple[str, ...] = ()
 
 
 def find_psf(dataset: Dataset, recipe: Recipe) -> Generator[Step, None, FoundPsf]:
     """Yield the steps of any search, and return the PSF."""
-    fit = Fit({}, ())
     if name := unset_width(recipe):
         if (fitted := (yield from _fit_width(dataset, recipe, name))) is None:
             return _no_blur(dataset, f"To restore it all the same, give {name}.")
         fit = fitted
+    else:
+        fit = Fit(*(yield from self_calibrate(dataset, recipe)))
     psf = dataset.known_psf(recipe.changed(**fit.settings) if fit.settings else recipe)
     if psf is not None and recipe.method != "hs":
         return FoundPsf(psf, settings=fit.settings, notes=fit.notes)
@@ -96,7 +98,7 @@ def _no_blur(dataset: Dataset, advice: str = NAME_THE_KIND) -> FoundPsf:
 
 
 class Fit(NamedTuple):
-    settings: dict[str, float]
+    settings: dict[str, Any]
     notes: tuple[str, ...]
 
 

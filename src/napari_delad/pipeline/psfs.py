@@ -11,6 +11,7 @@ from napari_delad.io.header import Header
 from napari_delad.io.images import open_image
 from napari_delad.psf.build import build_psf
 from napari_delad.psf.clean import as_psf, clean_psf, resample_psf
+from napari_delad.psf.depth import at_planes
 from napari_delad.settings.psf import PsfSettings
 
 
@@ -73,7 +74,7 @@ def simulated_by_channel(settings: PsfSettings, planes: int | None) -> Array:
         raise InputError(f"The lists {', '.join(settings.channel_lists())} differ in length.")
     owns = [settings.of_channel(number) for number in range(counts.pop())]
     restored = {own for number, own in enumerate(owns) if not settings.passes_through(number)}
-    built = {own: build_psf(own, planes) for own in restored}
+    built = {own: build_psf(at_planes(own, planes), planes) for own in restored}
     point = identity_psf(2 if planes is None else 3)
     psfs = [point if settings.passes_through(n) else built[own] for n, own in enumerate(owns)]
     alike = len(built) == 1 and "transmitted" not in (settings.channel_modes or ())

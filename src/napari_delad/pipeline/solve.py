@@ -1,6 +1,6 @@
 """Step 4 of a run: cut the frames into tiles and solve each, here or on a pool of workers."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from dataclasses import dataclass
 from functools import partial
@@ -21,11 +21,12 @@ from napari_delad.errors import InputError
 from napari_delad.image import Array, Box, StoredArray, box_shape, whole_box
 from napari_delad.model.data_terms import Observation
 from napari_delad.model.noise import Camera
-from napari_delad.model.operators import Convolution
+from napari_delad.model.operators import Operator, blur_operator
 from napari_delad.pipeline.dataset import Channel, Dataset
 from napari_delad.pipeline.frames import Frame, FrameSummary, Index
 from napari_delad.pipeline.measurements import Measurements, adapted_to_frame
 from napari_delad.pipeline.tiling import Tile, Tiler
+from napari_delad.psf.depth import psfs_by_plane
 from napari_delad.settings.recipe import Recipe
 from napari_delad.solvers.delad import STAGE_PHASE
 from napari_delad.solvers.methods import METHODS
@@ -74,11 +75,18 @@ class TileSolver:
     """Poses each tile of one channel's frames as a `Problem`, and runs the method on it."""
 
     def __init__(
-        self, recipe: Recipe, psf: Array, measurements: Measurements, cache: Cache
+        self,
+        recipe: Recipe,
+        psf: Array,
+        measurements: Measurements,
+        cache: Cache,
+        by_plane: Mapping[int, Array] | None = None,
     ) -> None:
+        """`by_plane` holds the PSFs of some planes, if the blur varies with depth."""
+        self._by_plane = by_plane or {}
         self._recipe, self._psf, self._measurements, self._cache = recipe, psf, measurements, cache
         self.method = METHODS[recipe.method]
-        self.tiler = Tiler(self.method, psf, measurements.statistics, cache)
+        self.tiler = Tiler(self.method, psf, measurements.statistics, cache, len(self._by_plane))
         self._reduced_budget = inf
         """The bytes that a tile may take after the memory has run out."""
         self._levels: tuple[Index, FrameLevels] | None = None
@@ -199,13 +207,19 @@ class TileSolver:
         levels, patch = self._levels_of(frame), frame.read(box)
         measurements, tight, spare = levels.measurements, self.method.tight, self.tiler.spare(shape)
         layout = (shape, tight, spare, self.method.aligned)
-        key = (StoredArray(self._psf), layout, device)
+        by_plane = {plane - box[0].start: psf for plane, psf in self._by_plane.items()}
+        key = (StoredArray(self._psf), layout, device, tuple(by_plane))
+
+        def blur() -> Operator:
+            psfs = {plane: on_device(psf) for plane, psf in by_plane.items()}
+            return blur_operator(on_device(self._psf), psfs, *layout)
+
         recipe, masks = self._recipe, (patch.missing, patch.saturated)
         missing, saturated = (None if mask is None else on_device(mask) for mask in masks)
         y = on_device(measurements.scale.scaled(patch.grey))
         step, pixel = recipe.psf.z_step_um, recipe.psf.pixel_um
         return Problem(
-            blur=self._cache.get("blur", key, lambda: Convolution(on_device(self._psf), *layout)),
+            blur=self._cache.get("blur", key, blur),
             observation=Observation(y, missing, saturated, clipped_below=measurements.scale.dark),
             statistics=measurements.statistics,
             camera=cast(Camera, measurements.camera),
@@ -291,7 +305,14 @@ def plan_tiles(
     stack, tasks, resumed, notes = dataset.stack, [], 0, []
     for channel, own in zip(dataset.channels, calibration.channels, strict=True):
         recipe = calibration.recipe.model_copy(update={"method": own.method})
-        solver = TileSolver(recipe, own.psf, own.measurements, dataset.cache)
+        by_plane = {}
+        if stack.volumes and not own.measurements.sharp:
+            key = (recipe.psf.of_channel(channel.number), stack.frame_shape[0])
+            name = f"PSFs by plane of channel {channel.number}"
+            by_plane = dataset.cache.get(name, key, partial(psfs_by_plane, *key))
+        if by_plane:
+            notes.append(f"The PSF changes with depth, so {len(by_plane)} PSFs were blended.")
+        solver = TileSolver(recipe, own.psf, own.measurements, dataset.cache, by_plane)
         tiles = solver.tiler.tiles(stack.frame_shape, recipe, budget)
         if len(tiles) > 1 and not own.measurements.sharp:
             notes.append(f"To fit the memory, the work was done in {len(tiles)} tiles.")

@@ -138,8 +138,15 @@ class Tiler:
     """Chooses tiles for one method and PSF, from the memory that the method needs."""
 
     def __init__(
-        self, method: Method, psf: Array, statistics: SpectrumStatistics, cache: Cache
+        self,
+        method: Method,
+        psf: Array,
+        statistics: SpectrumStatistics,
+        cache: Cache,
+        more_psfs: int = 0,
     ) -> None:
+        """Each of the `more_psfs` of a blur that varies with depth takes one copy of the grid."""
+        self._copies = method.copies[psf.ndim - 2] + more_psfs
         self._method, self._psf, self._statistics, self._cache = method, psf, statistics, cache
         self._padding = padding(torch.from_numpy(psf), method.tight, method.aligned)
         self._least = least_margins(psf)
@@ -191,7 +198,7 @@ class Tiler:
     def cost(self, shape: Shape) -> float:
         """Return the bytes that the method needs for a tile of this shape."""
         sides = map(sum, zip(shape, self._padding, self.spare(shape), strict=True))
-        return 4 * self._method.copies[len(shape) - 2] * prod(sides)
+        return 4 * self._copies * prod(sides)
 
     def spare(self, shape: Shape) -> list[int]:
         """Return extra FFT padding, in which ringing fades before it wraps to the other edge."""

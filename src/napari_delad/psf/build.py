@@ -59,7 +59,7 @@ def gibson_lanni(shape: Sequence[int], spacing_um: float | Sequence[float], **op
     if not np.all(np.isfinite(spacing) & (spacing > 0)):
         raise InputError(f"The spacing must be positive, not {spacing_um}.")
     settings = PsfSettings.checked({"psf_model": "gibson-lanni", "vectorial": False, **optics})
-    return _on_grid(settings, tuple(sides.tolist()), np.full(len(sides), spacing, float))
+    return psf_on_grid(settings, tuple(sides.tolist()), np.full(len(sides), spacing, float))
 
 
 def simulate_psf(model: str, planes: int | None = None, **settings: Any) -> Array:
@@ -110,7 +110,7 @@ def build_psf(settings: PsfSettings, planes: int | None = None) -> Array:
     sweep = (settings.sweep_um or 0) / 2 if model == "focus-sweep" else 0
     if planes is None:
         side = 2 * ceil(pupil.reach(sweep) / settings.pixel_um) + 1
-        return _on_grid(settings, (side, side), np.full(2, settings.pixel_um))
+        return psf_on_grid(settings, (side, side), np.full(2, settings.pixel_um))
     if settings.z_step_um is None:
         raise InputError("A PSF for a volume needs the distance between planes in µm (z_step_um).")
     depth = min(2 * planes - 1, DEEPEST_VOLUME_PSF)
@@ -121,7 +121,7 @@ def build_psf(settings: PsfSettings, planes: int | None = None) -> Array:
         cone = min(cone, settings.sheet_um)
     side = min(2 * ceil(pupil.reach(sweep + cone) / settings.pixel_um) + 1, WIDEST_VOLUME_PSF)
     spacing = np.array([settings.z_step_um, settings.pixel_um, settings.pixel_um])
-    return _on_grid(settings, (depth, side, side), spacing)
+    return psf_on_grid(settings, (depth, side, side), spacing)
 
 
 def side_view(settings: PsfSettings, width: int) -> tuple[Array, float]:
@@ -130,13 +130,16 @@ def side_view(settings: PsfSettings, width: int) -> tuple[Array, float]:
     step = settings.n_immersion * settings.wavelength_nm / 1000 / settings.na**2 / 6
     planes = SWEEP_VIEW_PLANES if settings.psf_model == "focus-sweep" else DEEPEST_VOLUME_PSF
     spacing = np.array([step, settings.pixel_um, settings.pixel_um])
-    return _on_grid(settings, (planes, 1, width), spacing)[:, 0], step
+    return psf_on_grid(settings, (planes, 1, width), spacing)[:, 0], step
 
 
-def _on_grid(settings: PsfSettings, shape: tuple[int, ...], spacing: Array) -> Array:
+def psf_on_grid(
+    settings: PsfSettings, shape: tuple[int, ...], spacing: Array, smooth: bool = False
+) -> Array:
+    """Simulate an optical PSF on a given grid. For `smooth`, see `optical_psf`."""
     check_psf_size(shape)
     z = (np.arange(shape[0]) - shape[0] // 2) * spacing[0] if len(shape) == 3 else np.zeros(1)
-    psf = optical_psf(settings, z, (shape[-2], shape[-1]), spacing[-2:])
+    psf = optical_psf(settings, z, (shape[-2], shape[-1]), spacing[-2:], smooth)
     return _normalised(psf.reshape(shape))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from napari_delad.image import Array
 from napari_delad.settings.psf import MODEL_SETTINGS, PsfSettings
 
+NOTICEABLE_RAD = 0.2  # it takes 4% from the peak
 MAD_TO_SIGMA = 1.4826
 
 
@@ -38,18 +39,34 @@ def describe(psf: Array, settings: PsfSettings) -> str:
         enough = "sample it well" if lateral >= 2 else "are wider than half its core"
         return f"{text}. The pixels {enough}."
 
-    wavelength, index = settings.wavelength_nm / 1000, settings.n_immersion
     text += f" ({lateral * settings.pixel_um:.3g} µm)"
-    limits = {"Pixels": (settings.pixel_um, wavelength / (4 * settings.na))}
+    limits = {"Pixels": (settings.pixel_um, settings.nyquist_um[1])}
     if psf.ndim == 3 and settings.z_step_um:
         text += f" across, {widths[0] * settings.z_step_um:.3g} µm along z"
-        axial = wavelength / (2 * (index - np.sqrt(index**2 - settings.na**2)))
-        limits["Z steps"] = (settings.z_step_um, axial)
+        limits["Z steps"] = (settings.z_step_um, settings.nyquist_um[0])
     for name, (size, nyquist) in limits.items():
-        nyquist /= 2 if settings.psf_model == "confocal" else 1
         verdict = "sample it well" if size <= nyquist else "are too coarse for its finest detail"
         text += f". {name} {verdict} (Nyquist: {nyquist:.3g} µm)"
     return text + "."
+
+
+def describe_aberrations(terms: Sequence[float] | Array) -> str:
+    """Name the sizes of the `ZERNIKE_TERMS`, and say what to adjust at the microscope."""
+    spherical, astigmatism, coma = terms[0], np.hypot(*terms[1:3]), np.hypot(*terms[3:])
+    sizes = {"spherical aberration": spherical, "astigmatism": astigmatism, "coma": coma}
+    text = ", ".join(f"{name} {size:.2f}" for name, size in sizes.items() if size) + " rad rms."
+    if abs(spherical) > NOTICEABLE_RAD:
+        oil, collar = ("higher", "thinner") if spherical < 0 else ("lower", "thicker")
+        text += (
+            f" Against spherical aberration, turn the correction collar towards a {collar} "
+            f"coverslip or take an oil of {oil} index (the reverse if the scan ran towards the "
+            "objective), and match the mounting medium to the immersion."
+        )
+    if astigmatism > NOTICEABLE_RAD:
+        text += " Astigmatism often comes from a bent dichroic mirror, or a DIC prism left in."
+    if coma > NOTICEABLE_RAD:
+        text += " Coma often comes from a tilted coverslip, or a bubble in the immersion."
+    return text
 
 
 SHAKEN = 0.4  # the `lopsidedness` above which a PSF is a path; a 2:1 ellipse has about this

@@ -138,4 +138,6 @@ class Pupil:
 
         near = brightest(z) + np.linspace(-1, 1, 81) * max(z[1] - z[0], FOCUS_STEP_UM)
         depth = self.optics.depth_um
-        return brightest(np.unique(np.round((near - depth) / FOCUS_STEP_UM)) * FOCUS_STEP_UM + depth)
+        return brightest(
+            np.unique(np.round((near - depth) / FOCUS_STEP_UM)) * FOCUS_STEP_UM + depth
+        )

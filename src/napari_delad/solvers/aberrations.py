@@ -34,6 +34,7 @@ from napari_delad.solvers.richardson_lucy import RichardsonLucy
 DIFFERENCE_RAD = 0.02  # the step from which J is taken
 LONGEST_STEP_RAD = 0.05
 RENEW_EVERY = 10  # iterations for which H follows J, before it is simulated anew
+HELD_OUT = 0.2  # the share of the voxels that a comparison of PSFs holds out
 PASSED = 2e-4  # the |H| under which a frequency takes no part
 
 
@@ -117,17 +118,27 @@ def fit_round(
         yield terms
 
 
-def deviance(
+def misfit(
     blur: Operator, data: Poisson, core: Core, parameters: Parameters = PARAMETERS
-) -> float:
-    """Return the mean of ``(y - H x)^2 / (H x + p)`` for the scene x that Richardson-Lucy finds."""
-    solver = _solver(blur, data, core)
+) -> Tensor:
+    """Return each voxel's part in what a blur leaves unexplained, beside the noise.
+
+    That is ``(y - H x)^2 / (H x + p)`` for the x that Richardson-Lucy finds while some voxels are
+    held out. A sharper PSF follows more of the noise, which lowers the error on the other voxels by
+    as much as it raises it on those. So the two kinds count half each.
+    """
+    seen = data.observation
+    held_out = seen.y.new_tensor(np.random.default_rng(0).random(seen.y.shape)) < HELD_OUT
+    missing = held_out if seen.missing is None else held_out | seen.missing
+    rest = Poisson(replace(seen, missing=missing), data.dark_level, data.pedestal)
+    solver = _solver(blur, rest, core)
     for _ in range(parameters.iterations):
         solver.step()
     scene = solver.u.new_zeros(blur.grid)
     scene[solver.blur.planes] = solver.u.square()
     b = blur.forward(scene)[blur.window].clamp_(min=0)
-    return float(data.observation.excess(b + data.dark_level).square_().div_(b + data.pedestal).mean())
+    errors = seen.excess(b + data.dark_level).square_().div_(b + data.pedestal)
+    return errors.mul_(torch.where(held_out, 0.5 / HELD_OUT, 0.5 / (1 - HELD_OUT)))
 
 
 def _solver(blur: Operator, data: Poisson, core: Core) -> RichardsonLucy:
