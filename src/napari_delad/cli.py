@@ -120,7 +120,8 @@ def _add_settings(parser: argparse.ArgumentParser, *models: type[Settings]) -> N
 
 def _as_flag(field: FieldInfo) -> dict[str, Any]:
     if field.annotation is bool:
-        return {"action": "store_true", "help": field.description}
+        action = argparse.BooleanOptionalAction if field.default else "store_true"
+        return {"action": action, "help": f"{field.description}".replace("%", "%%")}
     default = "" if field.default is None else f" Default: {field.default}."
     described: dict[str, Any] = {"help": f"{field.description}{default}".replace("%", "%%")}
     if get_origin(field.annotation) is Literal:

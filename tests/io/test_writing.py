@@ -107,7 +107,7 @@ def test_other_readers_see_ome_zarr_in_the_standard_order(tmp_path):
 def test_a_recipe_from_a_later_release_does_not_hide_the_pixels(tmp_path, caplog):
     path = tmp_path / "a.tif"
     write_image(image("CZYX"), path, HEADER)
-    tifffile.tiffcomment(path, tifffile.tiffcomment(path).replace("version = 2", "version = 99"))
+    tifffile.tiffcomment(path, tifffile.tiffcomment(path).replace("version = 3", "version = 99"))
     assert read_image(path).header == replace(HEADER, recipe=None)
     assert "version 99" in caplog.text
 

@@ -43,7 +43,7 @@ def test_an_aberrated_psf_matches_adaptive_quadrature():
 
     focus = max(np.arange(-11, -8, 0.01), key=lambda z: intensity(0, z))
     for plane, column in ((10, 30), (30, 30), (20, 55), (28, 5)):
-        expected = intensity(0.005 * (column - 30), focus + 0.1 * (plane - 20)) / intensity(
+        expected = intensity(0.005 * (column - 30), focus - 0.1 * (plane - 20)) / intensity(
             0, focus
         )
         assert psf[plane, column] / psf[20, 30] == pytest.approx(expected, abs=0.02)

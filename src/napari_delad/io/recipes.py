@@ -20,7 +20,7 @@ from napari_delad.settings.psf import BY_CHANNEL
 from napari_delad.settings.recipe import FIELDS, Origin, Recipe, with_preset
 
 RecipeSource = Recipe | str | os.PathLike[str]
-VERSION = 2
+VERSION = 3
 FILE_SETTINGS = ("psf_file", "flat_file")
 LARGEST_FILE = 2**30
 BACKSLASHES = "A backslash between double quotes is an escape: write a path with / instead."
@@ -69,10 +69,37 @@ def recipe_from_toml(text: str) -> Recipe:
     table = values.pop("origins", None) if version > 1 else None
     recipe, written = Recipe.checked(values), _flattened(values)
     if version == 1:
-        return Recipe.of(recipe.flat(), _origins_of_version_1(recipe, written))
-    if table is None:
-        return Recipe.of(recipe.flat(), dict.fromkeys(written, "typed"))
-    return _with_origins(recipe, written, table)
+        recipe = Recipe.of(recipe.flat(), _origins_of_version_1(recipe, written))
+    elif table is None:
+        recipe = Recipe.of(recipe.flat(), dict.fromkeys(written, "typed"))
+    else:
+        recipe = _with_origins(recipe, written, table)
+    return recipe if version >= 3 else _with_psf_of_version_2(recipe)
+
+
+def _with_psf_of_version_2(recipe: Recipe) -> Recipe:
+    """Keep the PSF of a recipe that describes an aberration or a defocus.
+
+    Up to version 2 the model was scalar, had one depth, and its later planes lay shallower.
+    """
+    psf = recipe.psf
+    lopsided = (
+        (psf.depth_um and psf.n_sample is not None)
+        or psf.defocus_um
+        or (psf.coverslip_um, psf.n_coverslip) != (psf.design_coverslip_um, psf.design_n_coverslip)
+        or psf.design_n_immersion not in (None, psf.n_immersion)
+    )
+    if not lopsided:
+        return recipe
+    kept = {
+        "z_direction": "shallower",
+        "vectorial": False,
+        "depth_variant": False,
+        "aberrations": "none",
+    }
+    # As with version 1's values, none of these is reported where it has no effect.
+    origins: dict[str, Origin] = recipe.origins | dict.fromkeys(kept, "unknown")
+    return Recipe.of(recipe.flat() | kept, origins, recipe.image)
 
 
 def _flattened(table: dict[str, Any]) -> dict[str, Any]:
@@ -222,6 +249,8 @@ def as_command(recipe: Recipe, source: str, output: str, recipe_file: str | None
         for name, value in _explicit_settings(recipe).items():
             if isinstance(value, tuple):
                 words += [flag(name), *map(str, value)]
+            elif isinstance(value, bool):
+                words.append(flag(name if value else f"no_{name}"))
             else:
                 words.append(f"{flag(name)}={value}")
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)

@@ -282,7 +282,7 @@ class DepthVaryingBlur(Operator):
         planes, self._terms = np.arange(self.grid[0]) - self.window[0].start, []
         for hat, own in zip(np.eye(len(by_plane)), by_plane.values(), strict=True):
             if (weights := np.interp(planes, list(by_plane), hat)).any():
-                # An FFT across planes leaves that axis innermost, so the transfer is stored likewise.
+                # It is stored with z innermost, as an FFT across planes leaves its result.
                 otf = self.transfer(own).flatten(1).T.contiguous().T
                 self._terms.append((psf.new_tensor(weights)[:, None], otf))
 

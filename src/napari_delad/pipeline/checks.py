@@ -17,6 +17,7 @@ from napari_delad.settings.psf import (
     MODEL_TITLES,
     SCALAR_OF,
     PsfSettings,
+    laser_ratio,
 )
 from napari_delad.settings.recipe import Recipe
 
@@ -26,7 +27,14 @@ PLAUSIBLE_Z_STEPS = (1 / 30, 3)
 FLUORESCENCE_MODELS = set(MODE_MODELS.values())
 EXCERPT_SIDE, FEWEST_EDGES = 256, 32
 # Their defaults are guesses at the microscope, unlike those of the other settings.
-GUESSED_OPTICS = ("wavelength_nm", "n_immersion", "pinhole_airy", "excitation_nm")
+GUESSED_OPTICS = (
+    "wavelength_nm",
+    "n_immersion",
+    "pinhole_airy",
+    "excitation_nm",
+    "pinhole_spacing",
+    "sheet_um",
+)
 Gaps = Mapping[str, Sequence[int]]
 """For each list by channel, the channels for which the file states no value."""
 
@@ -121,9 +129,7 @@ def optics_warnings(psf: PsfSettings, volume: bool) -> Iterator[str]:
     optics = channels[0]
     if optics.psf_model not in FLUORESCENCE_MODELS or not (optics.na and optics.pixel_um):
         return
-    wavelength, index = optics.wavelength_nm / 1000, optics.n_immersion
-    lateral = wavelength / (4 * optics.na)
-    axial = wavelength / (2 * (index - (index**2 - optics.na**2) ** 0.5))
+    axial, lateral = optics.model_copy(update={"psf_model": "gibson-lanni"}).nyquist_um
     yield from _sampling(
         f"A pixel of {optics.pixel_um:.4g} µm",
         optics.pixel_um,
@@ -139,12 +145,11 @@ def optics_warnings(psf: PsfSettings, volume: bool) -> Iterator[str]:
             (axial, *PLAUSIBLE_Z_STEPS),
             "Check it. If it is right, restore Z as planes (stacks = planes).",
         )
-    if any(
-        c.psf_model == "confocal" and (c.excitation_nm or 0) > c.wavelength_nm for c in channels
-    ):
+    pinholed = (c for c in channels if "pinhole_airy" in MODEL_SETTINGS[c.psf_model])
+    if any(c.laser_nm > c.wavelength_nm for c in pinholed):
         yield (
-            "The excitation wavelength is longer than the emission. Are they swapped? A two-photon "
-            "image needs a measured PSF."
+            "The excitation wavelength is longer than the emission. Are they swapped? For a "
+            "two-photon image, choose that PSF."
         )
 
 
@@ -178,7 +183,7 @@ def settings_notes(recipe: Recipe, gaps: Gaps) -> Iterator[str]:
         if read:
             yield f"Read from the file: {listed(read)}."
         unstated = (name for name in GUESSED_OPTICS if name in used and name not in origins)
-        assumed |= {name: used[name] or "6% below the emission" for name in unstated}
+        assumed |= {name: used[name] or _usual_laser(psf) for name in unstated}
         assumed |= dict(_assumed_entries(psf, gaps))
     if assumed:
         yield f"Assumed: {listed(assumed)}."
@@ -204,6 +209,10 @@ def shown(value: Any) -> str:
     return f"{value:.5g}" if isinstance(value, float) else str(value)
 
 
+def _usual_laser(psf: PsfSettings) -> str:
+    return f"{laser_ratio(psf.psf_model):g} times the emission"
+
+
 def _with_gaps(value: Any, gaps: Sequence[int]) -> Any:
     return tuple("-" if n in gaps else each for n, each in enumerate(value)) if gaps else value
 
@@ -219,8 +228,6 @@ def _models(psf: PsfSettings) -> str:
     channels: dict[str, list[str]] = {}
     for number in psf.restored_channels():
         title = f"the {MODEL_TITLES[psf.of_channel(number).psf_model]} model"
-        if psf.channel_modes and psf.channel_modes[number] == "spinning-disk":
-            title += " (of a spinning-disk pinhole, without crosstalk)"
         channels.setdefault(title, []).append(str(number))
     if psf.channel_count == 1:
         return next(iter(channels))

@@ -19,11 +19,11 @@ from napari_delad.settings.base import accepts
 from napari_delad.settings.effects import METHODS, has_given_psf, unused_warnings, why_unused
 from napari_delad.settings.psf import (
     BY_CHANNEL,
-    EXCITATION_RATIO,
     MODE_MODELS,
     MODEL_TITLES,
     SCALAR_OF,
     Mode,
+    laser_ratio,
 )
 from napari_delad.settings.recipe import CHOSEN, FIELDS, Origin, Recipe
 
@@ -99,8 +99,10 @@ class Resolver:
         self.values = Recipe().flat() | {n: v for n, v in asked.flat().items() if n in self.origins}
 
         self._count = self._channel_count()
-        confocal = self.values["psf_model"] == "confocal" or any(map(self._is_chosen, PINHOLES))
-        file = stated_settings(self._header, self._count, "confocal" if confocal else "widefield")
+        mode = _mode_of(self.values["psf_model"])
+        if mode == "widefield" and any(map(self._is_chosen, PINHOLES)):
+            mode = "confocal"
+        file = stated_settings(self._header, self._count, mode)
         self._gaps, stated = file.gaps, file.values | dict(extra or {})
         if wrong := {n: v for n, v in file.impossible.items() if not self._is_chosen(n)}:
             self._warnings.append(f"The file's {listed(wrong)} cannot be right, and is not used.")
@@ -220,18 +222,22 @@ class Resolver:
             self._set("assumed", psf_model=implied[0])
         elif self._is_chosen("na") or (optics and not only_transmitted):
             pinhole = any(name in self.origins for name in PINHOLES)
-            confocal = "confocal" in map(MODE_MODELS.get, modes) if modes else pinhole
+            models = [MODE_MODELS[mode] for mode in modes if mode in MODE_MODELS]
+            usual = "confocal" if pinhole and not modes else "gibson-lanni"
             read = modes and self.origins["channel_modes"] == "read"
-            model = "confocal" if confocal else "gibson-lanni"
+            # Each channel gets its own model, and the rarer microscope stands for them all.
+            model = max(models, key=[*MODE_MODELS.values()].index, default=usual)
             self._set("read" if read else "assumed", psf_model=model)
 
     def _match_modes(self) -> None:
-        """Warn or refuse where a widefield or confocal model conflicts with the channels' modes."""
+        """Warn or refuse where the PSF's model conflicts with the channels' modes."""
         model, all_modes = self.values["psf_model"], self.values["channel_modes"]
         if model not in MODE_MODELS.values() or not all_modes:
             return
         modes = self._fluorescence_modes()
         models, kinds = set(map(MODE_MODELS.get, modes)), " and ".join(modes or ["transmitted"])
+        if "spinning-disk" in models and model == "confocal":  # which is one kind of it
+            models = models - {"spinning-disk"} | {"confocal"}
         read = self.origins["channel_modes"] == "read"
         chosen = read and self._is_chosen("psf_model")
         if not modes or (chosen and model not in models):
@@ -239,7 +245,7 @@ class Resolver:
             self._warnings.append(
                 f"The run uses the {MODEL_TITLES[model]} PSF, but the image is {kinds}. {advice}"
             )
-            plain = "confocal" if model == "confocal" else "widefield"
+            plain = _mode_of(model)
             own = tuple(mode if mode == "transmitted" else plain for mode in all_modes)
             self.values["channel_modes"] = own if len(set(own)) > 1 else None
         elif None in models:
@@ -272,6 +278,10 @@ class Resolver:
                 f"The pixels are {oblong} µm, and a simulated PSF needs square ones. Resample the "
                 "image, or give a measured PSF."
             )
+
+
+def _mode_of(model: str) -> Mode:
+    return next((mode for mode, own in MODE_MODELS.items() if own == model), "widefield")
 
 
 def _is_several(value: object) -> bool:
@@ -314,7 +324,10 @@ def stated_settings(header: Header, count: int, usual_mode: Mode) -> StatedSetti
     no_emission = [any(emissions) and not nm for nm in emissions]
     fillers: dict[str, Sequence[Any]] = {
         "channel_wavelengths_nm": [usual_nm] * count,
-        "channel_excitations_nm": [round(EXCITATION_RATIO * (nm or usual_nm)) for nm in emissions],
+        "channel_excitations_nm": [
+            round(laser_ratio(mode or usual_mode) * (nm or usual_nm))
+            for nm, mode in zip(emissions, lists["channel_modes"], strict=True)
+        ],
         "channel_pinholes_airy": [FIELDS["pinhole_airy"].default] * count,
         "channel_modes": ["transmitted" if lacking else usual_mode for lacking in no_emission],
     }

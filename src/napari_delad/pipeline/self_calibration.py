@@ -21,7 +21,7 @@ from napari_delad.model.data_terms import Observation, Poisson
 from napari_delad.model.operators import blur_operator
 from napari_delad.pipeline.dataset import Channel, Dataset
 from napari_delad.psf.build import psf_on_grid
-from napari_delad.psf.depth import at_planes, depth_nodes
+from napari_delad.psf.depth import TOLERANCE, at_planes, depth_nodes
 from napari_delad.psf.measure import describe_aberrations, measure_core
 from napari_delad.settings.psf import MODEL_SETTINGS, ZERNIKE_TERMS, PsfSettings
 from napari_delad.settings.recipe import Recipe
@@ -75,11 +75,11 @@ def self_calibrate(dataset: Dataset, recipe: Recipe) -> Generator[Step, None, Se
             return Step(PHASE, (done + report[0]) / len(channels), kernel=report[1])
 
         own = optics.model_copy(update=settings).of_channel(number)
-        if not tried and "z_direction" not in recipe.origins and _is_lopsided(regions[0], own):
-            if (yield from relayed(_is_reversed(regions, own), step)):
-                settings["z_direction"] = "shallower"
-                own = own.model_copy(update=settings)
-                notes.append(REVERSED)
+        open_direction = not tried and "z_direction" not in recipe.origins
+        if open_direction and (yield from relayed(_is_reversed(regions, own), step)):
+            settings["z_direction"] = "shallower"
+            own = own.model_copy(update=settings)
+            notes.append(REVERSED)
         found[number], tried = (yield from relayed(_fit_and_check(*regions, own), step)), True
         which = f" in channel {number}" if count > 1 else ""
         if found[number].any():
@@ -155,16 +155,13 @@ def _fit_and_check(
     return candidates[best] if _is_clearly_lower(misfits[best], misfits[0], needed) else none
 
 
-def _is_lopsided(region: Region, optics: PsfSettings) -> bool:
-    """Whether the PSF differs enough from its mirror image along z for the direction to matter."""
-    psf = region.psf(region.middle(optics))
-    return bool(np.linalg.norm(psf - psf[::-1]) > 0.1 * np.linalg.norm(psf))
-
-
 def _is_reversed(
     regions: tuple[Region, Region], optics: PsfSettings
 ) -> Generator[tuple[float, Any], None, bool]:
     """Return whether both regions are explained clearly better by a scan in the other direction."""
+    psf = regions[0].psf(regions[0].middle(optics))
+    if np.linalg.norm(psf - psf[::-1]) < TOLERANCE * np.linalg.norm(psf):
+        return False
     other = optics.model_copy(update={"z_direction": "shallower"})
     for region in regions:
         yield 0, None
@@ -198,7 +195,7 @@ def _regions(channel: Channel, psf: Array, recipe: Recipe) -> tuple[Region, Regi
     )
 
     def region(box: Box) -> Region:
-        y, *masks = (
+        y, missing, saturated = (
             None if each is None else torch.tensor(each[box], device=device)
             for each in (grey, patch.missing, patch.saturated)
         )
@@ -207,7 +204,9 @@ def _regions(channel: Channel, psf: Array, recipe: Recipe) -> tuple[Region, Regi
         pedestal = (level.mean() - camera.offset).clamp_(min=0).add_(camera.pedestal)
         variance = camera.noise**2 / (camera.light + camera.pedestal)
         span = slice(sample[0].start + box[0].start, sample[0].start + box[0].stop)
-        return Region(Poisson(Observation(y, *masks), level, pedestal), variance, span, planes)
+        return Region(
+            Poisson(Observation(y, missing, saturated), level, pedestal), variance, span, planes
+        )
 
     return region(boxes[0]), region(boxes[1])
 

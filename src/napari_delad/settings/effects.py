@@ -3,7 +3,13 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from napari_delad.settings.psf import BY_CHANNEL, MODE_MODELS, MODEL_SETTINGS, MODEL_TITLES
+from napari_delad.settings.psf import (
+    BY_CHANNEL,
+    MODE_MODELS,
+    MODEL_SETTINGS,
+    MODEL_TITLES,
+    ZERNIKE_TERMS,
+)
 from napari_delad.settings.recipe import FIELDS, SECTIONS
 
 Values = Mapping[str, Any]
@@ -76,8 +82,14 @@ def _why_not_simulated(name: str, values: Values) -> str | None:
         return "with a given PSF" if has_given_psf(values) else "with an estimated PSF"
     if name in BY_CHANNEL and values[BY_CHANNEL[name]]:
         return f"beside {BY_CHANNEL[name]}"
-    if name == "n_sample" and not values["depth_um"]:
-        return "while depth_um is 0"
+    stack = "Z" in (values["axes"] or "Z") and values["stacks"] == "volume"
+    if name in ("z_direction", "depth_variant") and not stack:
+        return "unless a stack is restored as a volume"
+    deep = values["depth_um"] or (stack and values["depth_variant"])
+    if name == "n_sample" and not (deep or values["vectorial"]):
+        return "in the scalar model while depth_um is 0"
+    if name in ZERNIKE_TERMS and values["channel_aberrations"]:
+        return "beside channel_aberrations"
     if name == "working_distance_um" and values["design_n_immersion"] is None:
         return "without design_n_immersion"
     return None

@@ -58,8 +58,6 @@ BY_CHANNEL = {
     "pinhole_airy": "channel_pinholes_airy",
 }
 SCALAR_OF = {listed: name for name, listed in BY_CHANNEL.items()}
-# A laser's usual wavelength over the emission's: 488 and 920 nm for a dye that emits at 520 nm.
-EXCITATION_RATIO, TWO_PHOTON_RATIO = 0.94, 1.77
 ZERNIKE_TERMS = ("spherical", "astigmatism", "astigmatism_oblique", "coma", "coma_y")
 Radians = Annotated[float, Field(ge=-10, le=10)]
 
@@ -111,6 +109,11 @@ FITTED_SETTING: dict[PsfModel, str] = {
     "gaussian": "sigma_px",
     "defocus": "radius_px",
 }
+
+
+def laser_ratio(mode: str) -> float:
+    """Return a laser's usual wavelength over the emission's: 488 or 920 nm for 520 nm."""
+    return 1.77 if mode == "two-photon" else 0.94
 
 
 class PsfSettings(Settings):
@@ -290,7 +293,7 @@ class PsfSettings(Settings):
         ge=-1e5,
         le=1e5,
         title="Defocus (µm)",
-        description="How much nearer to the objective the PSF's middle plane is than the best focus.",
+        description="How far the PSF's middle plane lies from the best focus, towards the lens.",
     )
     coverslip_um: float = Field(
         170,
@@ -382,8 +385,7 @@ class PsfSettings(Settings):
     @property
     def laser_nm(self) -> float:
         """The excitation wavelength, as given or as usual for the emission."""
-        ratio = TWO_PHOTON_RATIO if self.psf_model == "two-photon" else EXCITATION_RATIO
-        return self.excitation_nm or ratio * self.wavelength_nm
+        return self.excitation_nm or laser_ratio(self.psf_model) * self.wavelength_nm
 
     @property
     def nyquist_um(self) -> tuple[float, float]:

@@ -18,7 +18,7 @@ from napari_delad.settings.methods import (
     HsSettings,
     RlSettings,
 )
-from napari_delad.settings.psf import PsfSettings
+from napari_delad.settings.psf import ZERNIKE_TERMS, PsfSettings
 
 Objects = Literal["auto", "bright", "dark"]
 Origin = Literal["typed", "read", "fitted", "assumed", "unknown"]
@@ -26,6 +26,7 @@ Origin = Literal["typed", "read", "fitted", "assumed", "unknown"]
 CHOSEN: tuple[Origin, ...] = ("typed", "unknown")
 """The origins of the values that hold for any image."""
 PSF_SOURCES = ("psf_model", "psf_file", "psf_pixels")
+SELF_CALIBRATED = (*ZERNIKE_TERMS, "channel_aberrations", "aberrations", "z_direction")
 SECTIONS: dict[str, type[Settings]] = {
     "psf": PsfSettings,
     "ground": BackgroundSettings,
@@ -59,14 +60,14 @@ class Recipe(Settings):
         ge=0,
         le=1000,
         title="Sparsity",
-        description="Set it to 1 for separate objects on an empty ground: it clears the haze "
+        description="Set it to 1 for separate objects on an empty background: it clears the haze "
         "between them. 0 turns it off.",
     )
     objects: Objects = Field(
         "auto",
         title="Objects",
-        description="Whether objects are brighter or darker than the ground. It matters for the "
-        "background and for sparsity.",
+        description="Whether objects are brighter or darker than the background. It matters for "
+        "the background's estimate and for sparsity.",
     )
     noise: float | None = Field(
         None,
@@ -175,13 +176,17 @@ class Recipe(Settings):
     def changed(self, **settings: Any) -> Self:
         """Return a copy with the named settings typed anew.
 
-        Another PSF voids what was fitted with the old one, and another NA the assumed immersion.
+        Another PSF voids what was fitted with the old one, other optics void the fitted
+        aberrations, and another NA voids the assumed immersion.
         """
         values, origins = self.flat(), self.origins
         new_psf = any(_differs(settings[n], values[n]) for n in PSF_SOURCES if n in settings)
+        optics = settings.keys() & PsfSettings.model_fields.keys()
+        new_optics = any(_differs(settings[name], values[name]) for name in optics)
         for name, origin in self.origins.items():
             immersion = (name, origin) == ("n_immersion", "assumed") and "na" in settings
-            if immersion or (origin == "fitted" and new_psf):
+            outdated = new_psf or (new_optics and name in SELF_CALIBRATED)
+            if immersion or (origin == "fitted" and outdated):
                 del values[name], origins[name]
         return self.of(values | settings, origins | dict.fromkeys(settings, "typed"), self._image)
 
