@@ -106,7 +106,7 @@ def test_a_closed_pinhole_squares_the_widefield_psf_and_an_open_one_does_not():
 
 def test_a_confocal_psf_is_the_excitation_times_the_emission_through_the_pinhole():
     psf = simulate_psf("confocal", pixel_um=0.01, excitation_nm=520, **OIL)
-    widefield = gibson_lanni(psf.shape, 0.01, **OIL)
+    widefield = gibson_lanni(psf.shape, 0.01, vectorial=True, **OIL)
     pinhole = simulate_psf("defocus", radius_px=0.61 * 0.52 / 1.4 / 0.01)
     expected = widefield * signal.fftconvolve(widefield, pinhole, "same")
     np.testing.assert_allclose(psf, expected / expected.sum(), atol=1e-3 * psf.max())

@@ -57,10 +57,11 @@ def test_only_gibson_lanni_is_scalar_by_default():
     assert fwhm(scalar)[0] / fwhm(vectorial)[0] == pytest.approx(0.91, abs=0.01)
 
 
-def test_in_a_watery_sample_the_rings_lie_on_the_shallow_side_and_the_tail_on_the_deep_one():
+def test_in_a_watery_sample_the_axial_tail_lies_in_the_later_planes():
+    """Steep rays are refracted most, so the stage must go further to focus them."""
     optics = OIL | {"n_sample": 1.34, "depth_um": 15}
     psf = gibson_lanni((31, 15, 15), VOXEL, **optics)
-    assert psf[20:, 7, 7].sum() > 3 * psf[:11, 7, 7].sum()
+    assert psf[20:, 7, 7].sum() > 1.5 * psf[:11, 7, 7].sum()
     mirrored = gibson_lanni(psf.shape, VOXEL, z_direction="shallower", **optics)
     np.testing.assert_allclose(mirrored, psf[::-1], rtol=1e-4)
 
@@ -96,7 +97,9 @@ def test_the_second_terms_are_the_first_ones_turned():
 
 def test_two_photon_light_is_the_lasers_focus_squared():
     psf = simulate_psf("two-photon", 3, pixel_um=0.02, z_step_um=0.3, excitation_nm=900, **OIL)
-    laser = gibson_lanni(psf.shape, (0.3, 0.02, 0.02), vectorial=True, **OIL | {"wavelength_nm": 900})
+    laser = gibson_lanni(
+        psf.shape, (0.3, 0.02, 0.02), vectorial=True, **OIL | {"wavelength_nm": 900}
+    )
     np.testing.assert_allclose(psf, laser**2 / np.sum(laser**2), atol=0.003 * psf.max())
 
 

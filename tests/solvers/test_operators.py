@@ -12,7 +12,7 @@ from napari_delad.model.differences import (
     neighbourhood_sum,
     power,
 )
-from napari_delad.model.operators import Convolution
+from napari_delad.model.operators import Convolution, DepthVaryingBlur
 
 seeds = st.integers(0, 2**16)
 shapes = st.lists(st.integers(1, 9), min_size=2, max_size=3)
@@ -84,3 +84,17 @@ def test_a_convolutions_shortcuts_equal_their_definitions(shape, seed):
     np.testing.assert_allclose(left, 0.3 * blur.adjoint(y) + b, atol=1e-9)
     expected = blur.least_squares(penalty)(y - blur.forward(x))[0]
     np.testing.assert_allclose(blur.landweber(y)(x, penalty), expected, atol=1e-9)
+
+
+@given(st.lists(st.integers(-3, 9), min_size=1, max_size=4, unique=True).map(sorted), seeds)
+def test_a_depth_varying_blur_spreads_each_plane_by_its_own_psf(planes, seed):
+    psfs = {plane: random((5, 3, 3), seed + 10 + plane) for plane in planes}
+    x = random((7, 6, 5), seed)
+    blur = DepthVaryingBlur(psfs[planes[0]], psfs, x.shape)
+    expected = np.zeros(x.shape)
+    for z in range(len(x)):
+        own = np.apply_along_axis(lambda v, z=z: np.interp(z, planes, v), 0, [*psfs.values()])
+        expected += signal.convolve(x.numpy() * (np.arange(7) == z)[:, None, None], own, "same")
+    np.testing.assert_allclose(blur.forward(blur.padded(x))[blur.window], expected, atol=1e-10)
+    x, y = random(blur.grid, seed + 1), random(blur.grid, seed + 2)
+    assert float((blur.forward(x) * y).sum()) == pytest.approx(float((x * blur.adjoint(y)).sum()))
