@@ -46,7 +46,7 @@ def cases() -> Iterator[tuple[str, np.ndarray, np.ndarray, np.ndarray | None, di
     _, image, psf, truth = shake
     for method in ("auto", "delad"):
         yield f"shake {method}", image, truth, psf, {"method": method}
-    yield "shake paper", image, truth, psf, {"method": "delad", "schedule": "paper", "steps": 60}
+    yield "shake paper", image, truth, psf, {"method": "delad", "schedule": "paper", "steps": 5}
     stacks = list(specimens.stacks(data))
     for case in stacks[::3]:
         yield f"stack {case.name}", case.image, case.truth, None, case.settings

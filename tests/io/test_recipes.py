@@ -49,7 +49,7 @@ def test_a_windows_path_works_or_is_named_as_one(tmp_path):
     ("content", "cause"),
     [
         (b"strength = 2", "version = 3"),
-        (b"version = 3", "Upgrade"),
+        (b"version = 4", "Upgrade"),
         (b"version = 1\nstrength = 1,5", "line 2"),
         (b"version = 1\nstrenght = 2", "strenght"),
         (b'version = 1\n[psf]\npsf_pixels = "AAAA"', "damaged"),

@@ -83,7 +83,10 @@ def test_a_corrected_na_is_used_reported_and_written(tmp_path, capsys):
         ({"method": "fast", "steps": 3}, "steps has no effect with the method fast"),
         ({"sigma_px": 2, "psf_size": 9}, "psf_size has no effect"),
         ({"na": 1, "pixel_um": 0.1, "z_step_um": 1}, "z_step_um has no effect"),
-        ({"na": 1, "pixel_um": 0.1, "n_sample": 1.4}, "n_sample has no effect while depth_um"),
+        (
+            {"na": 1, "pixel_um": 0.1, "n_sample": 1.4, "vectorial": False},
+            "n_sample has no effect in the scalar model",
+        ),
     ],
 )
 def test_a_setting_without_effect_is_reported(settings, words):
@@ -157,7 +160,7 @@ def test_a_preset_leaves_unlike_channels_their_own_models():
     assert "pinhole_airy = 1" in outcome.notes[1] and outcome.notes[1].startswith("Assumed")
 
 
-@pytest.mark.parametrize("mode", ["two-photon", "light-sheet", "sted"])
+@pytest.mark.parametrize("mode", ["sted", "other"])
 def test_a_mode_without_a_model_asks_for_a_psf(mode):
     header = TWO.with_modes(["confocal", mode])
     with pytest.raises(InputError, match=f"no PSF model for {mode}"):
@@ -166,6 +169,13 @@ def test_a_mode_without_a_model_asks_for_a_psf(mode):
     assert "Give a measured PSF" in said(
         resolved(PLANE, WATER.with_modes([mode]), preset="confocal")
     )
+
+
+@pytest.mark.parametrize("mode", ["spinning-disk", "two-photon", "light-sheet"])
+def test_each_channel_gets_the_model_of_its_mode(mode):
+    both = resolved(PAIR, TWO.with_modes(["widefield", mode]))
+    assert [both.recipe.psf.of_channel(n).psf_model for n in (0, 1)] == ["gibson-lanni", mode]
+    assert f"the {mode} model for channel 1" in " ".join(both.notes) and not both.warnings
 
 
 def test_what_was_read_gives_way_to_another_file(tmp_path):

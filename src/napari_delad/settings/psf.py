@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from napari_delad.settings.base import Settings, Stored
 
@@ -114,6 +114,15 @@ FITTED_SETTING: dict[PsfModel, str] = {
 def laser_ratio(mode: str) -> float:
     """Return a laser's usual wavelength over the emission's: 488 or 920 nm for 520 nm."""
     return 1.77 if mode == "two-photon" else 0.94
+
+
+def _five_each(terms: tuple[float, ...] | None) -> tuple[float, ...] | None:
+    if terms and len(terms) % len(ZERNIKE_TERMS):
+        raise ValueError(
+            f"channel_aberrations has {len(terms)} values, and needs these five for each channel: "
+            f"{', '.join(ZERNIKE_TERMS)}."
+        )
+    return terms
 
 
 class PsfSettings(Settings):
@@ -283,7 +292,7 @@ class PsfSettings(Settings):
     coma_y: Radians | None = Field(
         None, title="Coma, y (rad)", description="Coma along y, in radians rms."
     )
-    channel_aberrations: tuple[Radians, ...] | None = Field(
+    channel_aberrations: Annotated[tuple[Radians, ...] | None, AfterValidator(_five_each)] = Field(
         None,
         title="Aberrations by channel",
         description="The five terms above for the first channel, then for the second, and so on.",
@@ -457,16 +466,6 @@ class PsfSettings(Settings):
                     f"A wavelength of {number:g} nm looks like micrometres. Give {number * 1000:g}."
                 )
         return value
-
-    @field_validator("channel_aberrations")
-    @classmethod
-    def _check_term_count(cls, terms: tuple[float, ...] | None) -> tuple[float, ...] | None:
-        if terms and len(terms) % len(ZERNIKE_TERMS):
-            raise ValueError(
-                f"channel_aberrations has {len(terms)} values, and needs these five for each "
-                f"channel: {', '.join(ZERNIKE_TERMS)}."
-            )
-        return terms
 
     @model_validator(mode="after")
     def _check_aperture(self) -> Self:

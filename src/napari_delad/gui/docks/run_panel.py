@@ -186,7 +186,8 @@ class RunPanel:
             self.kernel = ImagePlot("The blur found so far, on a log scale.", self.plot.height())
             self.kernel.setFixedWidth(self.plot.height())
             self._plots.native.layout().addWidget(self.kernel)
-        self.kernel.draw_psf(kernel, decades=2)
+        plane = kernel[:, kernel.shape[1] // 2] if kernel.ndim == 3 else kernel
+        self.kernel.draw_psf(plane, decades=2)
         self.kernel.show()
 
     def _reset_plots(self, visible: bool) -> None:
@@ -254,7 +255,7 @@ class RunPanel:
                 self._state.found_psf = result.psf
                 self._state.changed.emit()
             if self._finished and self.kernel is not None:  # it may show a rejected kernel
-                self._draw_kernel(result.psf)
+                self._draw_kernel(result.psf[0] if result.psf.ndim == 4 else result.psf)
             self._blind = False
         state, name = self._state, FITTED_SETTING.get(result.recipe.psf.psf_model)
         if name and state.values[name] is None and state.image is self.results.source:
