@@ -6,6 +6,7 @@ from scipy import ndimage, signal
 from simulated import gain_db, rms
 
 from napari_delad import (
+    BatchSettings,
     Recipe,
     deconvolve,
     gibson_lanni,
