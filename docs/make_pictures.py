@@ -58,14 +58,14 @@ main.runs.run_button.native.click()
 settle(main.runs.runner)
 judge = dock("Judge")
 settle()
-judge.compare.curtain.value = True
+main.compare.curtain.value = True
 dock("Deconvolve")
 save("run")
 
-judge.compare.grid.value = True
+main.compare.grid.value = True
 dock("Judge")
 save("grid")
-judge.compare.grid.value = False
+main.compare.grid.value = False
 
 viewer.scene.camera.center = (0, 440 * 22.5, 665 * 22.5)
 viewer.scene.camera.zoom *= 3

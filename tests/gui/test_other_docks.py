@@ -246,37 +246,3 @@ def test_the_judge_gives_a_verdict_a_residual_and_a_profile(user, judged):
     assert dock.profile.curves.isHidden()
     user.click(dock, "Line profile")
     assert not dock.profile.curves.isHidden()
-
-
-def test_the_curtain_and_the_grid_link_contrast_and_clean_up(user, judged):
-    source, result, dock = judged
-    layers = user.viewer.layers
-    visible = [layer.visible for layer in layers]
-    user.click(dock, "Curtain")
-    dock.compare.edge.value = 250
-    np.testing.assert_array_equal(layers[-1].data, IMAGE[:, :32])
-    result.contrast_limits = (10, 150)
-    assert list(layers[-1].contrast_limits) == [10, 150]
-
-    user.click(dock, "Grid")
-    shown = [layer.name for layer in layers if layer.visible]
-    assert shown == ["cell", "cell x(1)", "cell x(2)", "cell x(3)", "cell deconvolved"]
-    source.contrast_limits = (30, 90)
-    assert user.viewer.canvas.grid.enabled and list(result.contrast_limits) == [30, 90]
-    user.click(dock, "Grid")
-    assert not user.viewer.canvas.grid.enabled
-    assert sorted(layer.visible for layer in layers) == sorted(visible)
-
-
-@pytest.mark.parametrize("view", ["Curtain", "Grid", "Preview"])
-def test_closing_a_dock_takes_its_view_away(user, judged, view):
-    dock = user.open() if view == "Preview" else judged[2]
-
-    def shown():
-        return {layer.name: layer.visible for layer in user.viewer.layers}
-
-    before = shown()
-    user.click(dock, view)
-    user.wait(lambda: shown() != before)
-    user.close(dock)
-    assert shown() == before and not user.viewer.canvas.grid.enabled

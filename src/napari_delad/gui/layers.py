@@ -35,6 +35,16 @@ def images(viewer: Viewer, *roles: str | None) -> list[Image]:
     return [layer for layer in layers if layer.metadata.get(ROLE) in roles]
 
 
+def input_and_result(viewer: Viewer, result: Image | None) -> tuple[Image, Image]:
+    """Return the layer that a result was made from, and the result, or raise an `InputError`."""
+    if result is None or SOURCE not in result.metadata:
+        raise InputError("There is no finished result yet. Run the Deconvolve dock first.")
+    for layer in viewer.layers:
+        if str(layer.unique_id) == result.metadata[SOURCE]:
+            return layer, result
+    raise InputError("The image that this result came from is no longer open.")
+
+
 def levels(layer: Image) -> list[Any]:
     """Return the layer's arrays, finest first. They may be lazy."""
     return list(layer.data) if layer.multiscale else [layer.data]

@@ -9,6 +9,7 @@ from qtpy.QtWidgets import QApplication, QFileDialog
 from napari_delad.errors import InputError
 from napari_delad.gui import layers
 from napari_delad.gui.docks import Dock
+from napari_delad.gui.docks.compare_panel import ComparePanel
 from napari_delad.gui.docks.preview_panel import PreviewPanel
 from napari_delad.gui.docks.psf_panel import MORE_PSF_SETTINGS, PsfPanel
 from napari_delad.gui.docks.run_panel import RunPanel
@@ -45,6 +46,9 @@ class DeconvolveDock(Dock):
         )
         self.psf = PsfPanel(self)
         self.runs = RunPanel(self)
+        self.compare = ComparePanel(
+            self, lambda: layers.input_and_result(self.viewer, self.runs.results.estimate.layer)
+        )
         self.preview = PreviewPanel(self)
         self.recipes = RecipePanel(self)
         self.runs.run_button.changed.connect(self.preview.end)
@@ -59,6 +63,7 @@ class DeconvolveDock(Dock):
             main.widget,
             self.preview.switch,
             self.runs.widget,
+            self.compare.widget,
             collapsible("More settings", "The method, background, and all else.", more.widget),
             collapsible("Recipe", "Save, load or copy the settings.", self.recipes.widget),
         )

@@ -1,11 +1,9 @@
-"""The Judge dock: compare a result with its input, and measure how well it explains the data."""
+"""The Judge dock: measure how well a result explains the data."""
 
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any
 
-import dask.array
 import numpy as np
-from magicgui.widgets import CheckBox, Slider
 from napari import Viewer
 from napari.layers import Image, Shapes
 
@@ -21,9 +19,6 @@ from napari_delad.measure.profile import line_profile
 if TYPE_CHECKING:
     from napari_delad.measure.diagnostics import Judgement
 
-LINKED = ("contrast_limits", "gamma")
-CURTAIN_STEPS = 1000
-
 Pair = Callable[[], tuple[Image, Image]]
 """Returns the input and the result, or raises an `InputError`."""
 
@@ -38,7 +33,6 @@ class JudgeDock(Dock):
         self.judgement: Judgement | None = None
         self.residual = ManagedLayer(self.viewer)
         self.runner = self.new_runner(self._show)
-        self.compare = ComparePanel(self, self._input_and_result)
         results = Dropdown(
             "Result",
             "The result to look into.",
@@ -66,7 +60,6 @@ class JudgeDock(Dock):
         self.lay_out(
             results.with_label(),
             self.truths.with_label(),
-            self.compare.widget,
             row(self.judge_button, self.residual_button, self.profile.button),
             self.message,
             as_widget(self.profile.curves),
@@ -84,7 +77,6 @@ class JudgeDock(Dock):
         return self._result if self._result in results else next(reversed(results), None)
 
     def _choose_result(self, layer: Image) -> None:
-        self.compare.end()
         self._result = layer
         self.judge()
 
@@ -93,13 +85,7 @@ class JudgeDock(Dock):
         self.judge()
 
     def _input_and_result(self) -> tuple[Image, Image]:
-        result = self._chosen_result()
-        if result is None or layers.SOURCE not in result.metadata:
-            raise InputError("There is no finished result yet. Run the Deconvolve dock first.")
-        for layer in self.viewer.layers:
-            if str(layer.unique_id) == result.metadata[layers.SOURCE]:
-                return layer, result
-        raise InputError("The image that this result came from is no longer open.")
+        return layers.input_and_result(self.viewer, self._chosen_result())
 
     def judge(self) -> None:
         with self.showing_errors():
@@ -167,108 +153,6 @@ class JudgeDock(Dock):
             contrast_limits=(-limit, limit),
             restyle=True,
         )
-
-
-class ComparePanel:
-    """Shows a result beside its input, behind a curtain or in a grid."""
-
-    def __init__(self, dock: Dock, pair: Pair) -> None:
-        self._dock, self._viewer, self._input_and_result = dock, dock.viewer, pair
-        self.before = ManagedLayer(self._viewer)
-        self._linked: list[Image] = []
-        self._visibility: dict[Any, bool] = {}
-        self._gridded = False
-        self.curtain = CheckBox(text="Curtain", tooltip="Show the input left of a movable edge.")
-        self.edge = Slider(
-            value=CURTAIN_STEPS // 2, max=CURTAIN_STEPS, readout=False, tooltip="Move the curtain."
-        )
-        self.grid = CheckBox(text="Grid", tooltip="Show input, stages and result side by side.")
-        self.widget = row(self.grid, self.curtain, self.edge)
-        self.curtain.changed.connect(lambda on: self._switch(on, self.grid, self._draw_curtain))
-        self.grid.changed.connect(lambda on: self._switch(on, self.curtain, self._show_grid))
-        self.edge.changed.connect(self._moved)
-        self._ending = dock.new_timer(self.end)
-        dock.listen(self._viewer.layers.events.removed, self._layer_removed)
-        dock.on_undock(self.end)
-        dock.on_close(self._unlink)
-
-    def end(self) -> None:
-        self.curtain.value = self.grid.value = False
-
-    def _switch(self, on: bool, other: CheckBox, begin: Callable[[], None]) -> None:
-        """Begin one view in place of the `other`, or put the layers back as they were."""
-        if on:
-            other.value = False
-            with self._dock.showing_errors():
-                begin()
-            return
-        self._unlink()
-        self.before.remove()
-        for layer, visible in self._visibility.items():
-            layer.visible = visible
-        if self._gridded:
-            self._viewer.canvas.grid.enabled = False
-            self._viewer.fit_to_view()
-        self._visibility, self._gridded = {}, False
-
-    def _moved(self) -> None:
-        if self.curtain.value:
-            with self._dock.showing_errors():
-                self._draw_curtain()
-        else:
-            self.curtain.value = True
-
-    def _draw_curtain(self) -> None:
-        source, result = self._input_and_result()
-        left = [self._left_of_edge(level, source.ndim - 1) for level in layers.levels(source)]
-        arguments = layers.placement(source) | layers.appearance(result)
-        arguments["blending"] = "opaque"
-        before = self.before.show(left, f"{source.name} before", **arguments)
-        self.before.raise_to_top()
-        if not self._linked:
-            result.visible = True
-            self._link([result, before])
-
-    def _left_of_edge(self, level: Any, axis: int) -> Any:
-        width = max(1, level.shape[axis] * self.edge.value // CURTAIN_STEPS)
-        # Slicing a zarr array would read it.
-        if not isinstance(level, np.ndarray | dask.array.Array):
-            level = dask.array.from_array(level, name=False)
-        return level[(slice(None),) * axis + (slice(width),)]
-
-    def _layer_removed(self, event: Any) -> None:
-        if event.value in self._linked:
-            self._ending.start(0)  # napari is still in the middle of removing it
-        self._visibility.pop(event.value, None)
-
-    def _show_grid(self) -> None:
-        source, result = self._input_and_result()
-        stages = [
-            layer
-            for layer in layers.images(self._viewer, "stage")
-            if layer.metadata.get(layers.SOURCE) == str(source.unique_id)
-        ]
-        shown, order = [source, *stages, result], self._viewer.layers
-        self._visibility = {layer: layer.visible for layer in order}
-        for layer in order:
-            layer.visible = layer in shown
-        if stages and order.index(result) < order.index(stages[-1]):
-            order.move(order.index(result), order.index(stages[-1]) + 1)
-        self._link([result, source, *stages])
-        self._viewer.canvas.grid.enabled = self._gridded = True
-        self._viewer.fit_to_view()
-
-    def _link(self, group: list[Image]) -> None:
-        self._linked = group
-        for layer in group[1:]:
-            for name in LINKED:
-                setattr(layer, name, getattr(group[0], name))
-        self._viewer.layers.link_layers(group, LINKED)
-
-    def _unlink(self) -> None:
-        if self._linked:
-            self._viewer.layers.unlink_layers(self._linked, LINKED)
-        self._linked = []
 
 
 class ProfilePanel:
