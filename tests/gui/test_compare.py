@@ -34,7 +34,7 @@ def test_the_curtain_and_the_grid_link_contrast_and_clean_up(user, compared):
 
 
 @pytest.mark.parametrize("view", ["Curtain", "Grid", "Preview"])
-def test_closing_a_dock_takes_its_view_away(user, judged, view):
+def test_closing_a_dock_takes_its_view_away(user, compared, view):
     dock = compared[2]
 
     def shown():
