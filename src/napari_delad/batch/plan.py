@@ -130,7 +130,9 @@ class Plan:
     def _group(self, folder: Path, pixels: Any, header: Header, target: Path, count: int) -> Group:
         """Return the group of an image, one of `count` in its file. A new group is resolved."""
         present = None if header.recipe is None else Recipe()  # its values do not split a group
-        header = replace(header, recipe=present, stamp=None, origin=None, time_step_s=None)
+        header = replace(
+            header, recipe=present, stamp=None, origin=None, stage_um=None, time_step_s=None
+        )
         key = (folder, pixels.shape, pixels.dtype, header)
         if key not in self._groups:
             # The pixels of a single image are checked now, and those of several in their turn.

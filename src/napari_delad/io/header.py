@@ -1,16 +1,26 @@
 """An image's metadata, and the conversion of the units and words in which files state it."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from math import isclose, isfinite
-from typing import Self
+from itertools import pairwise
+from math import isclose, isfinite, nan
+from typing import Literal, Self
 
 from napari_delad.settings.psf import Mode
 from napari_delad.settings.recipe import Recipe
 
 SQUARE_WITHIN = 0.005
-CHANNEL_FIELDS = ("channel_names", "wavelengths_nm", "modes", "excitations_nm", "pinholes_airy")
+CHANNEL_FIELDS = (
+    "channel_names",
+    "wavelengths_nm",
+    "modes",
+    "excitations_nm",
+    "pinholes_airy",
+    "colours",
+)
+Direction = Literal["deeper", "shallower"]
+Position = tuple[float | None, float | None, float | None]
 
 
 @dataclass(frozen=True)
@@ -51,6 +61,12 @@ class Header:
     pinholes_airy: tuple[float | None, ...] | None = None
     deconvolved: str | None = None
     """The line of the file's history that mentions an earlier deconvolution."""
+    colours: tuple[str | None, ...] | None = None
+    """The colour in which each channel is shown, as "#RRGGBB"."""
+    stage_um: Position | None = None
+    """Where the microscope's stage and focus stood for the first plane, along Z, Y and X."""
+    z_direction: Direction | None = None
+    """Whether later planes lie deeper in the sample, or nearer to the objective."""
 
     def modes_of(self, count: int) -> tuple[Mode | None, ...]:
         """Return the mode of each of `count` channels."""
@@ -153,6 +169,45 @@ def micrometres(value: str | float | None, unit: str | None) -> float | None:
 
 def seconds(value: str | float | None, unit: str | None) -> float | None:
     return _converted(value, unit, SECONDS_PER_UNIT)
+
+
+def signed(value: str | float | None) -> float | None:
+    """Return a finite number of any sign, or None."""
+    try:
+        number = float(nan if value is None else value)
+    except ValueError:
+        return None
+    return number if isfinite(number) else None
+
+
+def stage_position(values: Iterable[str | float | None], unit: str | None) -> Position | None:
+    """Convert a position along Z, Y and X to µm. All zeros come from a stage that is not read."""
+    factor = _converted(1, unit, UM_PER_UNIT)
+    z, y, x = (None if n is None or not factor else n * factor for n in map(signed, values))
+    return (z, y, x) if z or y or x else None
+
+
+def direction_of(focus: Iterable[str | float | None]) -> Direction | None:
+    """Tell the direction of z from the focus position of each plane. A rising focus goes deeper.
+
+    Positions that rise from exactly 0 are the plane's number times the step, and tell nothing.
+    """
+    positions = [nan if z is None else z for z in map(signed, focus)]
+    steps = [after - before for before, after in pairwise(positions)]
+    if steps and all(step < 0 for step in steps):
+        return "shallower"
+    return "deeper" if steps and all(step > 0 for step in steps) and positions[0] else None
+
+
+def colour_of(red: int, green: int, blue: int) -> str | None:
+    """Return "#RRGGBB", or None for black, in which a channel could not be seen."""
+    return f"#{red:02X}{green:02X}{blue:02X}" if red or green or blue else None
+
+
+def hex_colour(text: str | None) -> str | None:
+    """Read a colour given as RRGGBB, with or without a "#" and an opacity before it."""
+    digits = re.fullmatch(r"#?(?:[0-9a-f]{2})?([0-9a-f]{6})", str(text).strip(), re.IGNORECASE)
+    return colour_of(*bytes.fromhex(digits[1])) if digits else None
 
 
 def _converted(

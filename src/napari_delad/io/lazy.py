@@ -126,7 +126,10 @@ class LazyPixels:
     """The axes of the layout that the view still has, in its order."""
 
     @classmethod
-    def of(cls, path: Path, stored: FileArray, layout: Layout, dtype: Any = None) -> Self:
+    def of(
+        cls, path: Path, stored: FileArray, layout: Layout | None = None, dtype: Any = None
+    ) -> Self:
+        layout = layout or Layout(stored.shape, range(len(stored.shape)), stored.shape)
         native = np.dtype(dtype or stored.dtype).newbyteorder("=")
         ranges, shown = tuple(map(range, layout.shape)), tuple(range(len(layout.shape)))
         return cls(path, file_state(path), stored, layout, native, ranges, shown)
@@ -153,6 +156,8 @@ class LazyPixels:
     @property
     def reads_in_part(self) -> bool:
         """False if every read decodes the whole image, which is then best read once."""
+        if isinstance(self.stored, LazyPixels):
+            return self.stored.reads_in_part
         return not isinstance(self.stored, DecodedArray)
 
     def __len__(self) -> int:

@@ -11,13 +11,19 @@ from napari_delad.io.header import (
     MODE_ATTRIBUTES,
     OME_MODES,
     Header,
+    Position,
+    colour_of,
     deconvolution_in,
+    direction_of,
     disk_pinhole_airy,
+    hex_colour,
     immersion_index,
     micrometres,
     mode_of,
     positive,
     seconds,
+    signed,
+    stage_position,
 )
 from napari_delad.io.recipes import recipe_to_toml
 from napari_delad.io.series import RECIPE, RECORD, Record, read_record, with_recipe
@@ -40,6 +46,7 @@ def read_ome(root: Element, image: Element) -> tuple[Header, Record | None]:
     }
     modes = [mode_of(*map(channel.get, MODE_ATTRIBUTES)) for channel in channels]
     remarks = (text for namespace, text in notes.items() if namespace not in (RECIPE, RECORD))
+    planes = _first_stack(pixels)
     header = Header(
         na=positive(lens.get("LensNA")),
         n_immersion=positive(lens.get("RefractiveIndex"))
@@ -54,10 +61,39 @@ def read_ome(root: Element, image: Element) -> tuple[Header, Record | None]:
         deconvolved=deconvolution_in(
             root.get("Creator"), image.get("Name"), image.findtext("{*}Description"), *remarks
         ),
+        colours=tuple(_colour(channel.get("Color")) for channel in channels),
+        stage_um=_stage(next(iter(planes), None), image.find("{*}StageLabel")),
+        z_direction=direction_of(plane.get("PositionZ") for plane in planes),
     )
     time = seconds(pixels.get("TimeIncrement"), pixels.get("TimeIncrementUnit", "s"))
     header = header.with_modes(modes).with_steps(_steps_um(pixels) | {"T": time})
     return with_recipe(header, notes.get(RECIPE)), read_record(notes.get(RECORD))
+
+
+def _first_stack(pixels: Element) -> list[Element]:
+    """Return the planes of the first channel and time, in the order of z."""
+    planes = {
+        signed(plane.get("TheZ")) or 0: plane
+        for plane in pixels.iterfind("{*}Plane")
+        if plane.get("TheC", "0") == plane.get("TheT", "0") == "0"
+    }
+    return [planes[z] for z in sorted(planes)]
+
+
+def _stage(plane: Element | None, label: Element | None) -> Position | None:
+    """Read the stage's position. Programs that give no unit mean µm."""
+    for element, prefix in ((plane, "Position"), (label, "")):
+        stated = {} if element is None else element.attrib
+        unit = stated.get(f"{prefix}XUnit") or stated.get(f"{prefix}ZUnit", "um")
+        if position := stage_position((stated.get(prefix + axis) for axis in "ZYX"), unit):
+            return position
+    return None
+
+
+def _colour(text: str | None) -> str | None:
+    """Read red, green, blue and opacity from a signed integer of 32 bits."""
+    number = signed(text)
+    return None if number is None else colour_of(*(int(number) % 2**32).to_bytes(4)[:3])
 
 
 def _steps_um(pixels: Element) -> dict[str, float | None]:
@@ -145,6 +181,11 @@ def _add_pixels(image: Element, header: Header, record: Record, pixel_type: str)
     names = dict(enumerate(header.channel_names or ()))
     wavelengths = dict(enumerate(header.wavelengths_nm or ()))
     excitations = dict(enumerate(header.excitations_nm or ()))
+    colours = {
+        number: int.from_bytes(bytes.fromhex(f"{colour[1:]}FF"), signed=True)
+        for number, colour in enumerate(map(hex_colour, header.colours or ()))
+        if colour
+    }
     for number, mode in enumerate(header.modes_of(sizes["C"])):
         _add(
             pixels,
@@ -155,8 +196,23 @@ def _add_pixels(image: Element, header: Header, record: Record, pixel_type: str)
             EmissionWavelength=wavelengths.get(number),
             ExcitationWavelength=excitations.get(number),
             AcquisitionMode=OME_MODES.get(mode),
+            Color=colours.get(number),
         )
     _add(pixels, "TiffData", IFD=0, PlaneCount=sizes["T"] * sizes["C"] * sizes["Z"])
+    _add_positions(pixels, header, sizes["Z"])
+
+
+def _add_positions(pixels: Element, header: Header, count: int) -> None:
+    """Place the first plane on the stage, and the rest of its stack if their direction is known."""
+    if header.stage_um is None:
+        return
+    z, y, x = header.stage_um
+    step = {"deeper": 1, "shallower": -1, None: 0}[header.z_direction] * (header.z_step_um or 0)
+    for number in range(count if step and z is not None else 1):
+        plane = _add(pixels, "Plane", TheZ=number, TheT=0, TheC=0)
+        for axis, at in {"X": x, "Y": y, "Z": None if z is None else z + number * step}.items():
+            if at is not None:
+                plane.attrib |= {f"Position{axis}": str(at), f"Position{axis}Unit": "\u00b5m"}
 
 
 def _add(parent: Element, tag: str, /, **attributes: object) -> Element:

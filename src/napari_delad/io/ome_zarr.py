@@ -20,7 +20,7 @@ from zarr.codecs import BloscCodec
 from napari_delad.errors import InputError, WriteError
 from napari_delad.image import Array, Box, Shape
 from napari_delad.io.atomic import atomic_write, writing
-from napari_delad.io.header import Header, micrometres, seconds
+from napari_delad.io.header import Header, hex_colour, micrometres, seconds
 from napari_delad.io.lazy import aligned_unit, blocks, cells, expand_index, reading
 from napari_delad.io.recipes import recipe_to_toml
 from napari_delad.io.series import (
@@ -84,21 +84,25 @@ def _series(group: zarr.Group) -> Series:
     for transform in _transforms(pyramid):
         factor = transform.get("scale", 1)
         scale, shift = scale * factor, shift * factor + transform.get("translation", 0)
-    steps, origin = {}, dict.fromkeys("ZYX", 0.0)
+    steps, origin, unitless = {}, dict.fromkeys("ZYX", 0.0), dict.fromkeys("ZYX", 1.0)
     for letter, axis, step, start in zip(letters, axes, scale, shift, strict=True):
         steps[letter] = (seconds if letter == "T" else micrometres)(float(step), axis.get("unit"))
         if letter in origin:
-            origin[letter] = float(start * (micrometres(1, axis.get("unit")) or 0))
+            um = micrometres(1, axis.get("unit"))
+            origin[letter], unitless[letter] = float(start * (um or 1)), 1.0 if um else float(step)
 
     channels = (ome.get("omero") or {}).get("channels", ())
     header = Header(
         axes=None if "?" in letters[-2:] else axis_roles(letters, shape),
         channel_names=tuple(channel.get("label") or "" for channel in channels),
+        colours=tuple(hex_colour(channel.get("color")) for channel in channels),
     ).with_steps(steps)
     ours: Any = group.attrs.get(NAMESPACE, {})
     record = _stored_record(group)
     if any(origin.values()) and record is None:
         header = replace(header, origin=(origin["Z"], origin["Y"], origin["X"]))
+    if set(unitless.values()) != {1} and all(unitless.values()) and record is None:
+        header = replace(header, unitless_scale=(unitless["Z"], unitless["Y"], unitless["X"]))
     return Series(group.path, with_recipe(header, ours.get("recipe")), levels, record)
 
 
@@ -146,9 +150,9 @@ def _attributes(
     sizes = record.stored_sizes()
     pyramid = _multiscales(header, "".join(sizes), levels)
     ome: dict[str, Any] = {"version": "0.5", "multiscales": [pyramid]}
-    if header.channel_names and len(header.channel_names) == sizes.get("C", 1):
-        named = enumerate(header.channel_names)
-        ome["omero"] = {"channels": [_channel(name, *ranges.get(n, (0, 1))) for n, name in named]}
+    count = sizes.get("C", 1)
+    if len(header.channel_names or header.colours or ()) == count:
+        ome["omero"] = {"channels": [_channel(header, n, ranges.get(n)) for n in range(count)]}
     ours = {"record": record.to_json()}
     if header.recipe is not None:
         ours["recipe"] = recipe_to_toml(header.recipe)
@@ -176,10 +180,13 @@ def _multiscales(header: Header, letters: str, levels: int) -> dict[str, Any]:
     return {"axes": axes, "datasets": datasets}
 
 
-def _channel(name: str, low: float, high: float) -> dict[str, Any]:
+def _channel(header: Header, number: int, limits: Sequence[float] | None) -> dict[str, Any]:
     """Describe a channel. The format stores its name only beside a colour and a range."""
+    low, high = limits or (0, 1)
+    name = dict(enumerate(header.channel_names or ())).get(number, "")
+    colour = hex_colour(dict(enumerate(header.colours or ())).get(number)) or "#FFFFFF"
     window = {"min": low, "max": high, "start": low, "end": high}
-    return {"label": name, "color": "FFFFFF", "window": window}
+    return {"label": name, "color": colour[1:], "window": window}
 
 
 class OmeZarrWriter:

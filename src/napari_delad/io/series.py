@@ -23,7 +23,7 @@ from napari_delad.image import (
     check_size,
     guess_axes,
 )
-from napari_delad.io.header import CHANNEL_FIELDS, Header
+from napari_delad.io.header import CHANNEL_FIELDS, Direction, Header, Position
 from napari_delad.io.lazy import FileArray, Layout, LazyPixels
 from napari_delad.io.recipes import recipe_from_toml
 from napari_delad.settings.psf import Mode
@@ -59,6 +59,9 @@ class Record(BaseModel, frozen=True):
     excitations_nm: tuple[float | None, ...] | None = None
     pinholes_airy: tuple[float | None, ...] | None = None
     deconvolved: str | None = None
+    colours: tuple[str | None, ...] | None = None
+    stage_um: Position | None = None
+    z_direction: Direction | None = None
 
     @model_validator(mode="after")
     def _check_layout(self) -> Self:
@@ -103,6 +106,7 @@ class Record(BaseModel, frozen=True):
         missing = {name for name in HEADER_FIELDS if getattr(header, name) is None}
         if self.modes is not None:  # OME has no word for some of them
             missing.add("modes")
+        missing |= {"colours", "stage_um", "z_direction"}  # the formats fill in or round these
         header = replace(header, **self.model_dump(include=missing))
         return replace(header, axes=None) if self.axes_guessed else header
 
@@ -194,10 +198,7 @@ class Series:
         if self.record is not None and self.record.fits(self.shape):
             levels, axes = recorded_levels(path, self.levels, self.record), self.record.axes
         else:
-            levels = [
-                LazyPixels.of(path, level, Layout(level.shape, range(len(self.shape)), level.shape))
-                for level in self.levels
-            ]
+            levels = [LazyPixels.of(path, level) for level in self.levels]
         shape = levels[0].shape
         kept = self._kept_axes(axes, shape)
         squeeze = tuple(slice(None) if index in kept else 0 for index in range(len(shape)))
@@ -222,6 +223,30 @@ def recorded_levels(path: Path, stored: Sequence[FileArray], record: Record) -> 
             break
         levels.append(LazyPixels.of(path, level, layout, record.dtype))
     return levels
+
+
+def by_position(
+    path: Path, series: Series, axis: int, stages: Sequence[Position | None] = ()
+) -> list[Series]:
+    """Make a series of each stage position along `axis`, so that none is taken for a time."""
+    whole, found = LazyPixels.of(path, series.levels[0]), []
+    for number in range(series.shape[axis]):
+        stage = stages[number] if number < len(stages) else None
+        pixels = whole[(*[slice(None)] * axis, slice(number, number + 1))]
+        name = f"{series.name} position {number}".lstrip()
+        found.append(Series(name, replace(series.header, stage_um=stage), [pixels]))
+    return found
+
+
+def with_rows(path: Path, series: Series) -> Series:
+    """Give a scan along a line, such as an xz section, its one row."""
+    header, axes = series.header, series.header.axes or ""
+    if "X" not in axes or "Y" in axes:
+        return series
+    at, stored = axes.index("X"), series.shape
+    shape = (*stored[:at], 1, *stored[at:])
+    pixels = LazyPixels.of(path, series.levels[0], Layout(shape, range(len(shape)), stored))
+    return Series(series.name, replace(header, axes=axes.replace("X", "YX")), [pixels])
 
 
 def check_stored_size(shape: tuple[int, ...], path: str | Path) -> None:
