@@ -4,7 +4,7 @@ The terms are fitted on the region with the most detail. They are kept only if t
 region clearly better than the PSF without them does.
 """
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from functools import partial
 from math import hypot
@@ -25,17 +25,18 @@ from napari_delad.psf.depth import TOLERANCE, at_planes, depth_nodes
 from napari_delad.psf.measure import describe_aberrations, measure_core
 from napari_delad.settings.psf import MODEL_SETTINGS, ZERNIKE_TERMS, PsfSettings
 from napari_delad.settings.recipe import Recipe
-from napari_delad.solvers.aberrations import PARAMETERS, fit_round, misfit
+from napari_delad.solvers.aberrations import PARAMETERS, Parameters, fit_round, misfit
 from napari_delad.solvers.richardson_lucy import dark_level_under
 
 PHASE = "Fitting aberrations"
 REGION = (32, 80, 80)
 LEAST_REGION = (10, 32, 32)
 PSF_PLANES, PSF_SIDE, PSF_SAMPLES = 33, 65, 100  # the last counts steps of Nyquist's along a side
-ROUNDS = 3
+MOST_ROUNDS, SETTLED = 4, 0.12  # the fit ends once no term moves this far in a round
+LARGEST_OTHERS = 0.8  # astigmatism and coma together; it would halve the peak
 # After one round the terms have about half their size. Under these they would not be kept.
 PROMISING_SPHERICAL, PROMISING_OTHERS = 0.1, 0.2
-# By how much of the noise's variance a PSF must lower the misfit. A specimen's own asymmetry can
+# By what share a PSF must lower the misfit. A specimen's own asymmetry can
 # pass for a small aberration, so terms under LARGE_RAD must do more. training/aberrations.py
 # prints the range in which these part simulated stacks with and without aberrations.
 CLEAR_GAIN, CLEAR_GAIN_IF_LARGE, LARGE_RAD = 0.02, 0.004, 0.4
@@ -44,6 +45,10 @@ REVERSED = (
     "The stack is explained clearly better as scanned towards the objective, so later planes were "
     "taken to lie shallower."
 )
+
+
+Report = tuple[float, Callable[[], Array] | None]
+"""The progress from 0 to 1, and a function that simulates the PSF so far."""
 
 
 class SelfCalibration(NamedTuple):
@@ -68,10 +73,10 @@ def self_calibrate(dataset: Dataset, recipe: Recipe) -> Generator[Step, None, Se
     for done, (number, channel) in enumerate(channels.items()):
         if channel.passes_through or channel.blank or channel.dark or channel.looks_transmitted:
             continue
-        if (regions := _regions(channel, dataset.psf_of(channel, nominal), recipe)) is None:
+        if (regions := regions_of(channel, dataset.psf_of(channel, nominal), recipe)) is None:
             continue
 
-        def step(report: tuple[float, Any], done: int = done) -> Step:
+        def step(report: Report, done: int = done) -> Step:
             return Step(PHASE, (done + report[0]) / len(channels), kernel=report[1])
 
         own = optics.model_copy(update=settings).of_channel(number)
@@ -100,7 +105,6 @@ class Region:
     """A small part of a stack of so many `planes`, which lies at a `span` of them."""
 
     data: Poisson
-    variance_per_light: float
     span: slice
     planes: int
 
@@ -117,47 +121,73 @@ class Region:
         return at_planes(optics, self.planes, self.span)
 
     def misfit(self, optics: PsfSettings) -> torch.Tensor:
-        """Return each voxel's misfit under these optics, as a share of the noise's variance."""
+        """Return each voxel's misfit under these optics."""
         y, psf = self.data.observation.y, self.psf(self.middle(optics))
         nodes = depth_nodes(optics, self.planes)
         by_depth = {at - self.span.start: y.new_tensor(self.psf(own)) for at, own in nodes.items()}
         blur = blur_operator(y.new_tensor(psf), by_depth, y.shape, tight=True)
-        return misfit(blur, self.data, measure_core(psf, y.shape)) / self.variance_per_light
+        return misfit(blur, self.data, measure_core(psf, y.shape))
+
+
+def fit_terms(
+    region: Region, optics: PsfSettings, parameters: Parameters = PARAMETERS
+) -> Generator[Report, None, Array]:
+    """Fit in rounds until the terms settle. Return zeros if they stay small, or do not settle."""
+    middle, none = region.middle(optics), np.zeros(len(ZERNIKE_TERMS))
+    core = measure_core(region.psf(middle), region.data.observation.y.shape)
+
+    def padded(terms: Array) -> Array:
+        return np.r_[terms, none[len(terms) :]]
+
+    def psf(terms: Array, smooth: bool = False) -> Array:
+        return region.psf(middle.with_zernike(padded(terms)), smooth)
+
+    terms, count = none, 0
+    for _ in range(MOST_ROUNDS):
+        before = terms
+        for terms in fit_round(region.data, partial(psf, smooth=True), before, core, parameters):
+            count += 1
+            yield 0.7 * count / (MOST_ROUNDS * parameters.iterations), partial(psf, terms)
+        if hypot(*terms[1:]) > LARGEST_OTHERS:
+            terms = terms[:1]  # the others follow the specimen's shape, and are given up
+        elif abs(terms[0]) < PROMISING_SPHERICAL and hypot(*terms[1:]) < PROMISING_OTHERS:
+            return none
+        elif np.abs(terms - before).max() < SETTLED:
+            break
+    steady = abs(terms[0] - before[0]) < 2 * SETTLED
+    return padded(terms).round(3) + 0 if steady else none
+
+
+def gains(
+    held_out: Region, optics: PsfSettings, terms: Array
+) -> Generator[Report, None, list[tuple[Array, float]]]:
+    """Return the `_sure_gain` of the terms, and that of their spherical aberration alone.
+
+    Dense specimens show astigmatism and coma poorly, so those may do more harm than good.
+    """
+    plain, found = held_out.misfit(optics), []
+    for candidate in np.unique([terms, np.r_[terms[0], 0 * terms[1:]] + 0], axis=0):
+        own = optics.with_zernike(candidate)
+        yield 0.8 + 0.1 * len(found), partial(held_out.psf, held_out.middle(own))
+        found.append((candidate, _sure_gain(plain, held_out.misfit(own))))
+    return found
 
 
 def _fit_and_check(
     fitted: Region, held_out: Region, optics: PsfSettings
-) -> Generator[tuple[float, Any], None, Array]:
-    """Yield the progress with the PSF so far. Return the terms to keep, which may all be 0."""
-    middle, none = fitted.middle(optics), np.zeros(len(ZERNIKE_TERMS))
-    core = measure_core(fitted.psf(middle), fitted.data.observation.y.shape)
-
-    def simulate(terms: Array) -> Array:
-        return fitted.psf(middle.with_zernike(terms), smooth=True)
-
-    terms = none
-    for number in range(ROUNDS):
-        for done, latest in enumerate(fit_round(fitted.data, simulate, terms, core)):
-            progress = 0.7 * (number + done / PARAMETERS.iterations) / ROUNDS
-            yield progress, partial(fitted.psf, middle.with_zernike(latest))
-        terms = latest
-        if abs(terms[0]) < PROMISING_SPHERICAL and hypot(*terms[1:]) < PROMISING_OTHERS:
-            return none
-
-    # Dense specimens show astigmatism and coma poorly, so spherical aberration is also tried alone.
-    terms = terms.round(3)
-    candidates, misfits = [none, terms, terms * np.eye(len(terms))[0] + 0], []
-    for candidate in candidates:
-        misfits.append(held_out.misfit(optics.with_zernike(candidate)))
-        yield 0.7 + 0.1 * len(misfits), partial(fitted.psf, middle.with_zernike(terms))
-    best = 1 if misfits[1].mean() < misfits[2].mean() else 2
-    needed = CLEAR_GAIN_IF_LARGE if hypot(*candidates[best]) > LARGE_RAD else CLEAR_GAIN
-    return candidates[best] if _is_clearly_lower(misfits[best], misfits[0], needed) else none
+) -> Generator[Report, None, Array]:
+    """Return the terms to keep, which may all be 0."""
+    terms = yield from fit_terms(fitted, optics)
+    if not terms.any():
+        return terms
+    terms, gain = max((yield from gains(held_out, optics, terms)), key=lambda pair: pair[1])
+    needed = CLEAR_GAIN_IF_LARGE if hypot(*terms) > LARGE_RAD else CLEAR_GAIN
+    return terms if gain > needed else np.zeros_like(terms)
 
 
 def _is_reversed(
     regions: tuple[Region, Region], optics: PsfSettings
-) -> Generator[tuple[float, Any], None, bool]:
+) -> Generator[Report, None, bool]:
     """Return whether both regions are explained clearly better by a scan in the other direction."""
     psf = regions[0].psf(regions[0].middle(optics))
     if np.linalg.norm(psf - psf[::-1]) < TOLERANCE * np.linalg.norm(psf):
@@ -165,19 +195,19 @@ def _is_reversed(
     other = optics.model_copy(update={"z_direction": "shallower"})
     for region in regions:
         yield 0, None
-        if not _is_clearly_lower(region.misfit(other), region.misfit(optics), CLEAR_GAIN_IF_LARGE):
+        if _sure_gain(region.misfit(optics), region.misfit(other)) <= CLEAR_GAIN_IF_LARGE:
             return False
     return True
 
 
-def _is_clearly_lower(new: torch.Tensor, old: torch.Tensor, needed: float) -> bool:
-    gain = old - new
-    return float(gain.mean()) > max(
-        needed, STANDARD_ERRORS * float(gain.std()) / gain.numel() ** 0.5
-    )
+def _sure_gain(old: torch.Tensor, new: torch.Tensor) -> float:
+    """Return the share by which the misfit falls, or 0 if chance could account for that."""
+    fall = old - new
+    sure = float(fall.mean()) > STANDARD_ERRORS * float(fall.std()) / fall.numel() ** 0.5
+    return float(fall.mean() / old.mean()) if sure else 0.0
 
 
-def _regions(channel: Channel, psf: Array, recipe: Recipe) -> tuple[Region, Region] | None:
+def regions_of(channel: Channel, psf: Array, recipe: Recipe) -> tuple[Region, Region] | None:
     """Return the two regions with the most detail, or None if the stack is too small."""
     patch, scale = channel.clearest_sample, channel.noise.scale
     grey, camera = scale.scaled(patch.grey), channel.noise.camera(psf, recipe.rl.camera_offset)
@@ -202,11 +232,8 @@ def _regions(channel: Channel, psf: Array, recipe: Recipe) -> tuple[Region, Regi
         assert y is not None
         level = dark.on(box, device)
         pedestal = (level.mean() - camera.offset).clamp_(min=0).add_(camera.pedestal)
-        variance = camera.noise**2 / (camera.light + camera.pedestal)
         span = slice(sample[0].start + box[0].start, sample[0].start + box[0].stop)
-        return Region(
-            Poisson(Observation(y, missing, saturated), level, pedestal), variance, span, planes
-        )
+        return Region(Poisson(Observation(y, missing, saturated), level, pedestal), span, planes)
 
     return region(boxes[0]), region(boxes[1])
 
