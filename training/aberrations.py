@@ -62,7 +62,9 @@ def case(number: int, rng: Generator) -> tuple[tuple, Recipe, np.ndarray]:
 
 def mean_error(cases: list, parameters: Parameters) -> float:
     errors = [
-        np.linalg.norm(outcome(self_calibration.fit_terms(regions[0], recipe.psf, parameters)) - true)
+        np.linalg.norm(
+            outcome(self_calibration.fit_terms(regions[0], recipe.psf, parameters)) - true
+        )
         for regions, recipe, true in cases
     ]
     return float(np.mean(errors))

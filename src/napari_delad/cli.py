@@ -99,6 +99,9 @@ def _parser() -> argparse.ArgumentParser:
 
     info = command("info", _info, "show what is read from image files")
     info.add_argument("files", nargs="+", type=Path, metavar="FILE")
+
+    check = command("check", _check, "compare each method on the GPU with the CPU, and time both")
+    check.add_argument("--device", default="auto", **_as_flag(FIELDS["device"]))
     return parser
 
 
@@ -136,6 +139,12 @@ def _demo() -> int:
 
     run_demo()
     return 0
+
+
+def _check(device: str) -> int:
+    from napari_delad.check import check
+
+    return int(not check(device, _print))
 
 
 def _print(line: str) -> None:

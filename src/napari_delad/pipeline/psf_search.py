@@ -12,7 +12,6 @@ import torch
 from napari_delad.background.correct import DIMMEST_LIGHT
 from napari_delad.background.water import clear_water
 from napari_delad.background.wavelet import objects_are_dark
-from napari_delad.device import choose_device
 from napari_delad.errors import InputError
 from napari_delad.events import Result, Step, outcome, relayed
 from napari_delad.image import Array, StoredArray, binned, central_box
@@ -20,6 +19,7 @@ from napari_delad.model.noise import Camera, measure_noise, noise_bands
 from napari_delad.model.operators import Convolution
 from napari_delad.model.spectrum import best_width, width_score
 from napari_delad.pipeline.dataset import Channel, Dataset, unset_width
+from napari_delad.pipeline.device_check import working_device
 from napari_delad.pipeline.psfs import identity_psf
 from napari_delad.pipeline.self_calibration import self_calibrate
 from napari_delad.pipeline.solve import TileSolver
@@ -209,7 +209,7 @@ def _misfits(plane: Array, radius: float, recipe: Recipe) -> Array:
     water = clear_water(binned(small, 2), psf, 2, levels=0, rounds=0).repeat(2, 0).repeat(2, 1)
     seen, device = (
         1 - small / np.maximum(water, DIMMEST_LIGHT * water.max()),
-        choose_device(recipe.device),
+        working_device(recipe.device),
     )
     seen[seen < -GLARE] = 0
     blur = Convolution(torch.from_numpy(psf).to(device), seen.shape)
@@ -233,7 +233,7 @@ def _estimate_blind(
     dataset: Dataset, recipe: Recipe, first_psf: Array | None, fit: Fit
 ) -> Generator[Step, None, FoundPsf]:
     """Estimate a kernel on the clearest frame, starting from `first_psf` if there is one."""
-    channel, device = dataset.clearest_channel(), choose_device(recipe.device)
+    channel, device = dataset.clearest_channel(), working_device(recipe.device)
     if channel.blank:
         return _no_blur(dataset)
     sample = channel.clearest_sample

@@ -15,6 +15,7 @@ from napari_delad.io.images import open_image
 from napari_delad.io.recipes import RecipeSource, combined
 from napari_delad.pipeline.calibrate import Calibration, calibrate
 from napari_delad.pipeline.dataset import Dataset, ImageSource, arrange, open_input
+from napari_delad.pipeline.device_check import device_warnings
 from napari_delad.pipeline.frames import IN_MEMORY_PIXELS
 from napari_delad.pipeline.outputs import DiskStore, MemoryStore, ResultWriter, Store
 from napari_delad.pipeline.psfs import stored_psf
@@ -46,7 +47,8 @@ def run(
     resolved = recipe if isinstance(recipe, Resolved) else resolve(recipe, pixels, header)
     dataset = image if isinstance(image, Dataset) else arrange(pixels, resolved.recipe)
     store = store or MemoryStore()
-    writer = ResultWriter(store, dataset.stack, (*resolved.notes, *dataset.notes))
+    notes = (*resolved.notes, *dataset.notes, *device_warnings(resolved.recipe.device))
+    writer = ResultWriter(store, dataset.stack, notes)
 
     # 3. Calibrate: find each channel's PSF, method and noise.
     if calibration is not None and calibration.fits(dataset):

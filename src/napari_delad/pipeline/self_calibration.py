@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from scipy import ndimage
 
-from napari_delad.device import choose_device
 from napari_delad.events import Step, relayed
 from napari_delad.image import Array, Box
 from napari_delad.model.data_terms import Observation, Poisson
 from napari_delad.model.operators import blur_operator
 from napari_delad.pipeline.dataset import Channel, Dataset
+from napari_delad.pipeline.device_check import working_device
 from napari_delad.psf.build import psf_on_grid
 from napari_delad.psf.depth import TOLERANCE, at_planes, depth_nodes
 from napari_delad.psf.measure import describe_aberrations, measure_core
@@ -32,6 +32,9 @@ PHASE = "Fitting aberrations"
 REGION = (32, 80, 80)
 LEAST_REGION = (10, 32, 32)
 PSF_PLANES, PSF_SIDE, PSF_SAMPLES = 33, 65, 100  # the last counts steps of Nyquist's along a side
+# The root sum of squares of a PSF that lies in about 16 voxels. With a sharper one, held-out voxels
+# cannot be predicted, and any wider PSF would seem better.
+SHARPEST_PSF = 0.25
 MOST_ROUNDS, SETTLED = 4, 0.12  # the fit ends once no term moves this far in a round
 LARGEST_OTHERS = 0.8  # astigmatism and coma together; it would halve the peak
 # After one round the terms have about half their size. Under these they would not be kept.
@@ -208,7 +211,9 @@ def _sure_gain(old: torch.Tensor, new: torch.Tensor) -> float:
 
 
 def regions_of(channel: Channel, psf: Array, recipe: Recipe) -> tuple[Region, Region] | None:
-    """Return the two regions with the most detail, or None if the stack is too small."""
+    """Return the two regions with the most detail, or None if the stack is too small or coarse."""
+    if np.linalg.norm(psf) > SHARPEST_PSF:
+        return None
     patch, scale = channel.clearest_sample, channel.noise.scale
     grey, camera = scale.scaled(patch.grey), channel.noise.camera(psf, recipe.rl.camera_offset)
     detail = np.square(grey - ndimage.uniform_filter(grey, (1, 7, 7)))
@@ -217,7 +222,7 @@ def regions_of(channel: Channel, psf: Array, recipe: Recipe) -> tuple[Region, Re
         detail[unobserved] = 0
     if (boxes := most_detailed_boxes(detail)) is None:
         return None
-    device, planes = choose_device(recipe.device), channel.raw.stack.frame_shape[0]
+    device, planes = working_device(recipe.device), channel.raw.stack.frame_shape[0]
     dark = dark_level_under([torch.from_numpy(grey)], grey.shape, camera)
     frames = [frame for frame in channel.references if any(p is patch for p in frame.samples)]
     sample = next(

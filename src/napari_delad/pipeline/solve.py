@@ -13,7 +13,6 @@ import torch
 
 from napari_delad.cache import Cache
 from napari_delad.device import (
-    choose_device,
     ran_out_of_memory,
     release_device_memory,
 )
@@ -23,6 +22,7 @@ from napari_delad.model.data_terms import Observation
 from napari_delad.model.noise import Camera
 from napari_delad.model.operators import Operator, blur_operator
 from napari_delad.pipeline.dataset import Channel, Dataset
+from napari_delad.pipeline.device_check import working_device
 from napari_delad.pipeline.frames import Frame, FrameSummary, Index
 from napari_delad.pipeline.measurements import Measurements, adapted_to_frame
 from napari_delad.pipeline.tiling import Tile, Tiler
@@ -199,7 +199,7 @@ class TileSolver:
         return FrameLevels(measurements, floor, ceiling, empty_level, dark)
 
     def _problem(self, frame: Frame, box: Box) -> Problem:
-        device, shape = choose_device(self._recipe.device), box_shape(box)
+        device, shape = working_device(self._recipe.device), box_shape(box)
 
         def on_device(array: Array) -> torch.Tensor:
             return torch.from_numpy(np.ascontiguousarray(array)).to(device)

@@ -11,11 +11,12 @@ import torch
 from scipy import fft
 
 from napari_delad.cache import Cache
-from napari_delad.device import MACHINE_SHARE, choose_device, default_budget, device_budget
+from napari_delad.device import MACHINE_SHARE, default_budget, device_budget
 from napari_delad.errors import InputError
 from napari_delad.image import Array, Box, Shape, StoredArray, box_shape, whole_box
 from napari_delad.model.noise import SpectrumStatistics
 from napari_delad.model.operators import ALIGNMENT, COMPACT, padding
+from napari_delad.pipeline.device_check import working_device
 from napari_delad.pipeline.frames import IN_MEMORY_PIXELS
 from napari_delad.settings.recipe import Recipe
 from napari_delad.solvers.methods import Method
@@ -170,7 +171,7 @@ class Tiler:
             )
         budget = budget if least < budget else most
         return self.split(
-            Tile(whole, whole), device_budget(choose_device(recipe.device), budget - reserved)
+            Tile(whole, whole), device_budget(working_device(recipe.device), budget - reserved)
         )
 
     def split(self, tile: Tile, budget: float) -> list[Tile]:
