@@ -3,6 +3,7 @@ from .batch.run import run_batch
 from .errors import InputError
 from .events import Result, Step
 from .io.recipes import load_recipe, save_recipe
+from .measure.objects import Objects, find_objects
 from .pipeline.run import deconvolve, iterate
 from .psf.build import gibson_lanni, simulate_psf
 from .settings.batch import BatchSettings
@@ -11,11 +12,13 @@ from .settings.recipe import Recipe
 __all__ = [
     "BatchSettings",
     "InputError",
+    "Objects",
     "Recipe",
     "Result",
     "Step",
     "deconvolve",
     "estimate_background",
+    "find_objects",
     "gibson_lanni",
     "iterate",
     "load_recipe",

@@ -172,7 +172,7 @@ def _run(
     **settings: Any,
 ) -> int:
     with _gc_paused():
-        from napari_delad.batch.report import TABLE_NAME
+        from napari_delad.batch.report import ARCHIVE_NAME, OBJECTS_NAME, TABLE_NAME
         from napari_delad.batch.run import run_batch
 
     names = BatchSettings.model_fields.keys() & settings.keys()
@@ -182,8 +182,10 @@ def _run(
     batch = run_batch(inputs, output, _recipe(recipe, preset, settings), options)
     tally = _show_progress(batch)
     if tally.total() > 1 or tally["kept"]:
-        table = Path(output, TABLE_NAME)
-        see = f" See {table}." if table.exists() else ""
+        written = {TABLE_NAME: True, OBJECTS_NAME: options.measures, ARCHIVE_NAME: options.ecotaxa}
+        files = [Path(output, name) for name in written if written[name]]
+        found = ", ".join(str(file) for file in files if file.exists())
+        see = found and f" See {found}."
         _print(f"{tally['done']} done, {tally['kept']} done before, {tally['failed']} failed.{see}")
     return int(tally["failed"] > 0)
 

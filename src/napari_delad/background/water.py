@@ -74,7 +74,7 @@ def _light_between_objects(sharp: Array, levels: int, rounds: int, seen: Array |
     light = max(float(np.quantile(sharp[::3, ::3], 0.9)), 1e-12)
     # The median difference of two Gaussian values is 1 / 1.05 of their deviation.
     noise = 1.05 * float(np.median(np.abs(np.diff(sharp[::4, ::2])))) / light
-    background = trend = light * _upper_surface(sharp / light, seen, noise)
+    background = trend = light * upper_surface(sharp / light, seen, noise)
     for _ in range(rounds):
         residual = sharp - background
         clear = _closeness(residual / light, max(WATER.local_tolerance, 1.5 * noise)) * seen
@@ -82,7 +82,7 @@ def _light_between_objects(sharp: Array, levels: int, rounds: int, seen: Array |
     return np.asarray(background, np.float32)
 
 
-def _upper_surface(plane: Array, seen: Array, noise: float) -> Array:
+def upper_surface(plane: Array, seen: Array, noise: float) -> Array:
     """Start from a plane through the brightest pixels, and bend it along those that lie near it."""
     picks = [np.unique(np.linspace(0, n - 1, SAMPLES_PER_SIDE).astype(int)) for n in plane.shape]
     down, across = (legvander(np.linspace(-1, 1, n), 4) for n in plane.shape)

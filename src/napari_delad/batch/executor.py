@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain, pairwise
 from time import perf_counter
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from napari_delad.batch.plan import Task
 from napari_delad.batch.report import Outcome
@@ -33,15 +33,19 @@ from napari_delad.pipeline.run import run
 from napari_delad.pipeline.solve import Pool
 from napari_delad.settings.recipe import Recipe
 
+if TYPE_CHECKING:  # a batch that measures nothing does not wait for pandas
+    from napari_delad.batch.objects import ObjectRecords
+
 T = TypeVar("T")
 
 
 def restore_files(
-    tasks: Iterable[Task], recipe: Recipe, pool: Pool | None = None
+    tasks: Iterable[Task], recipe: Recipe, pool: Pool | None, records: "ObjectRecords | None"
 ) -> Generator[tuple[Task, float] | Outcome, None, None]:
     """Yield the progress of the current task, from 0 to 1, and the outcome of each.
 
     With a `pool`, its workers solve the tiles. An output is locked until it has been written.
+    With `records`, its objects are then measured.
     """
     cache = ImageCache(recipe, lazy=pool is not None)
     with ExitStack() as lock, ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
@@ -71,22 +75,59 @@ def restore_files(
                 yield _failure(task, error)
                 continue
             yield from _wait_for(writing)
-            writing.append(
-                writer.submit(_write, task, store, result, header, began, lock.pop_all())
-            )
+            written = writer.submit(_write, task, store, result, header, began, lock.pop_all())
+            pixels = () if isinstance(store, DiskStore) else (dataset.image, result.image)
+            writing.append(writer.submit(_then_measured, written, task, records, *pixels))
             if isinstance(store, DiskStore):  # copying it must not share memory with the next run
                 yield from _wait_for(writing)
         yield from _wait_for(writing)
 
 
-def restore_on_worker(tasks: Sequence[Task]) -> list[Outcome]:
+def measure_files(
+    tasks: Iterable[Task], records: "ObjectRecords"
+) -> Generator[Outcome, None, None]:
+    """Measure the objects of outputs that an earlier run has made."""
+    for task in tasks:
+        yield _measured(Outcome(task.source.path, task.target, "kept"), task, records)
+
+
+def measure_on_worker(tasks: Sequence[Task], records: "ObjectRecords") -> list[Outcome]:
+    return list(measure_files(tasks, records))
+
+
+def restore_on_worker(tasks: Sequence[Task], records: "ObjectRecords | None") -> list[Outcome]:
     """Restore some files, skipping any that a worker finished before it was killed."""
     done = [task for task in tasks if task.is_done(header_of_output(task.target))]
-    reports = restore_files((task for task in tasks if task not in done), tasks[0].group.recipe)
+    rest = (task for task in tasks if task not in done)
+    reports = restore_files(rest, tasks[0].group.recipe, None, records)
     return [
-        *(Outcome(task.source.path, task.target, "done") for task in done),
+        *(
+            _measured(Outcome(task.source.path, task.target, "done"), task, records)
+            for task in done
+        ),
         *(report for report in reports if isinstance(report, Outcome)),
     ]
+
+
+def _measured(
+    outcome: Outcome, task: Task, records: "ObjectRecords | None", *pixels: Any
+) -> Outcome:
+    """Record the objects of a finished output, if that is asked for. It fails if they cannot be."""
+    if records is None or outcome.status == "failed":
+        return outcome
+    began = perf_counter()
+    try:
+        records.measure(task, *pixels)
+    except Exception as error:
+        failed = task.failure(error)
+        return failed._replace(message=f"It is restored, but not measured. {failed.message}")
+    return outcome._replace(seconds=outcome.seconds + perf_counter() - began)
+
+
+def _then_measured(
+    written: Future[Outcome], task: Task, records: "ObjectRecords | None", *pixels: Any
+) -> Outcome:
+    return _measured(written.result(), task, records, *pixels)
 
 
 def _failure(task: Task, error: Exception) -> Outcome:
@@ -99,7 +140,7 @@ def _failure(task: Task, error: Exception) -> Outcome:
 
 
 def _one_ahead(items: Iterator[T]) -> Iterator[T]:
-    """Yield each item only after asking for the next, so that work on that one has partial."""
+    """Yield each item only after asking for the next, so that work on that one has begun."""
     return (item for item, _ in pairwise(chain(items, [None])) if item is not None)
 
 

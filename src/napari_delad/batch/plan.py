@@ -70,8 +70,9 @@ class Task(NamedTuple):
 class Plan:
     """The work of a batch, as `scan` finds it.
 
-    `settled` has the outcomes that need no work, and `pending` the tasks. `sources` lists all the
-    images of each group, and `resumed` the groups of which an earlier run finished some.
+    `kept` has the tasks that an earlier run has done, `failed` the outcomes of those that cannot
+    be, and `pending` the rest. `sources` lists all the images of each group, and `resumed` the
+    groups of which an earlier run finished some.
     """
 
     def __init__(
@@ -88,20 +89,21 @@ class Plan:
         choose_device(recipe.device)
         self._files_hash = resume.files_hash(recipe)
         self._groups: dict[tuple[object, ...], Group] = {}
-        self.settled: list[Outcome] = []
+        self.kept: list[Task] = []
+        self.failed: list[Outcome] = []
         self.pending: list[Task] = []
         self.sources: dict[Group, list[Source]] = {}
         self.resumed: set[Group] = set()
 
     def scan(self) -> Generator[None, None, None]:
-        """Open each input and any earlier output, to sort them into `settled` and `pending`."""
+        """Open each input and any earlier output, and sort them by what is left to do."""
         since = self._done_since()
         for path, first in self._outputs.first.items():
             yield
             try:
                 images = open_images(path)
             except InputError as error:
-                self.settled.append(failure(path, first, error))
+                self.failed.append(failure(path, first, error))
                 continue
             for series, (pixels, header) in enumerate(images if self.folder else images[:1]):
                 source, target = Source(path, series), self._outputs.of(path, series)
@@ -109,7 +111,7 @@ class Plan:
                     group = self._group(path.parent, pixels, header, target, len(images))
                     stamp = f"{group.recipe_hash}-{resume.input_hash(*source)}"
                 except (InputError, OSError) as error:
-                    self.settled.append(failure(path, target, InputError(error)))
+                    self.failed.append(failure(path, target, InputError(error)))
                     continue
                 self.sources.setdefault(group, []).append(source)
                 self._classify(Task(source, target, stamp, group, self._options.overwrite, since))
@@ -155,13 +157,13 @@ class Plan:
         return self._groups[key]
 
     def _classify(self, task: Task) -> None:
-        """Add `task` to `settled` or `pending`, by what is already there under its output name."""
+        """Add `task` to one of the lists, by what is already there under its output name."""
         path, target = task.source.path, task.target
         earlier = resume.header_of_output(target)
         made_with, _, made_from = (earlier.stamp or "").partition("-")
         if task.is_done(earlier):
             self.resumed.add(task.group)
-            self.settled.append(Outcome(path, target, "kept"))
+            self.kept.append(task)
         elif self._options.overwrite:
             self.pending.append(task)
         elif made_from and made_with != task.group.recipe_hash:
@@ -170,7 +172,7 @@ class Plan:
             why = ", from another input or an earlier state of this one" if made_from else ""
             advice = f"Choose another name, or overwrite it ({self._overwrite_name})."
             message = f"{target} already exists{why}. {advice}"
-            self.settled.append(Outcome(path, target, "failed", message=message))
+            self.failed.append(Outcome(path, target, "failed", message=message))
         else:
             for begun in scratch_paths(target) if task.group.pixels > IN_MEMORY_PIXELS else ():
                 if begun != scratch_path(target, task.stamp) and has_finished_parts(begun):

@@ -39,6 +39,7 @@ def failure(source: Path, target: Path, error: BaseException) -> Outcome:
 
 
 TABLE_NAME = "delad-results.csv"
+OBJECTS_NAME, ARCHIVE_NAME = "delad-objects.csv", "delad-ecotaxa.zip"
 COLUMNS = ["input", "output", "status", "seconds", "message"]
 FORMULA_SIGNS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -64,12 +65,12 @@ class ResultsTable:
 
     def add(self, outcome: Outcome) -> None:
         source, target, status, seconds, message, _ = outcome
-        row = list(map(_as_text, (source, target, status, f"{seconds:.2f}", message)))
+        row = list(map(as_text, (source, target, status, f"{seconds:.2f}", message)))
         if status == "kept" and self._rows.get(row[1], row)[2] == "done":
             return
         self._rows[row[1]] = row
         with suppress(OSError):  # on a full disk, the outputs' own failures say so
-            _write(self._path, "a", [row])
+            write_rows(self._path, "a", [row])
 
     def close(self) -> None:
         with suppress(WriteError):
@@ -77,16 +78,16 @@ class ResultsTable:
 
     def _rewrite(self) -> None:
         with atomic_write(self._path, overwrite=True) as scratch:
-            _write(scratch, "w", [COLUMNS, *self._rows.values()])
+            write_rows(scratch, "w", [COLUMNS, *self._rows.values()])
 
 
-def _write(path: Path, mode: str, rows: Iterable[list[str]]) -> None:
+def write_rows(path: Path, mode: str, rows: Iterable[list[str]]) -> None:
     """Write rows with the byte-order mark by which Excel recognises UTF-8."""
     with path.open(mode, encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
         csv.writer(file).writerows(rows)
 
 
-def _as_text(cell: object) -> str:
+def as_text(cell: object) -> str:
     """Quote a cell that a spreadsheet would otherwise run as a formula."""
     text = str(cell)
     return f"'{text}" if text.startswith(FORMULA_SIGNS) else text

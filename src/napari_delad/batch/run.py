@@ -1,26 +1,37 @@
 """A whole batch as one stream of reports, in this process or on a cluster."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from time import perf_counter, sleep
+from typing import TYPE_CHECKING
 
 from napari_delad.batch.cluster import connect
-from napari_delad.batch.executor import restore_files, restore_on_worker
+from napari_delad.batch.executor import (
+    measure_files,
+    measure_on_worker,
+    restore_files,
+    restore_on_worker,
+)
 from napari_delad.batch.plan import UNFINISHED, Plan, Task
 from napari_delad.batch.report import Outcome, Progress, ResultsTable
 from napari_delad.batch.series import PHASE, Series
-from napari_delad.errors import InputError, WriteError
+from napari_delad.errors import InputError, WriteError, warning
 from napari_delad.events import relayed
 from napari_delad.io.atomic import make_folder, remove_leftovers
 from napari_delad.pipeline.solve import POLL_S, Pool
-from napari_delad.settings.batch import BatchSettings
+from napari_delad.settings.batch import BatchSettings, ObjectSettings
 from napari_delad.settings.recipe import Recipe
+
+if TYPE_CHECKING:
+    from napari_delad.batch.objects import ObjectRecords
 
 MOST_FAILED_WRITES = 10  # in a row; after that, going on would only waste the work
 MOST_FILES_AT_ONCE = 32  # sent to one worker together, to share their neighbours, PSF and buffers
-SCANNING = "Looking at the files"
+MEASURING_SHARE = 0.1  # of the time that restoring takes
+SCANNING, GATHERING = "Looking at the files", "Gathering the objects"
 KILLED = "Each worker that took it was killed. If memory ran out, lower workers or memory_gb."
 Report = tuple[Task, float] | Outcome | None
 """A task and its progress, a task's outcome, or None while waiting for the workers."""
@@ -48,7 +59,7 @@ def run_batch(
     recipe : Recipe
         The settings. Each file's metadata fills in what they leave open.
     options : BatchSettings, optional
-        The output's format and type, whether to overwrite, and the workers.
+        The output's format and type, whether to overwrite, what to measure, and the workers.
     overwrite_name : str
         What messages call the option to overwrite.
 
@@ -70,7 +81,8 @@ def run_batch(
     options = options or BatchSettings()
     plan = Plan(inputs, output, recipe, options, overwrite_name)
     yield from (Progress(SCANNING, 0) for _ in plan.scan())
-    yield from (Progress(warning, 0) for warning in plan.warnings())
+    yield from (Progress(text, 0) for text in (*plan.warnings(), *_object_warnings(plan, options)))
+    records = _records(plan, options, overwrite_name)
     with ExitStack() as stack:
         table = None
         if plan.folder is not None:
@@ -79,7 +91,7 @@ def run_batch(
             with suppress(OSError):  # if it is there, its time stays; a full disk shows later
                 (plan.folder / UNFINISHED).touch(exist_ok=False)
         unwritten, complete = 0, True
-        for progress in stack.enter_context(closing(_execute(plan, recipe, options))):
+        for progress in stack.enter_context(closing(_execute(plan, recipe, options, records))):
             if (outcome := progress.outcome) is not None:
                 unwritten = unwritten + 1 if outcome.unwritable else 0
                 complete &= not outcome.unwritable
@@ -95,28 +107,76 @@ def run_batch(
             (plan.folder / UNFINISHED).unlink(missing_ok=True)
 
 
-def _execute(plan: Plan, recipe: Recipe, options: BatchSettings) -> Generator[Progress, None, None]:
-    yield from (Progress(SCANNING, 0, outcome=each) for each in plan.settled)
+def _object_warnings(plan: Plan, options: BatchSettings) -> Iterator[str]:
+    if not options.measures:
+        fields = ObjectSettings.model_fields.items()
+        for name in (name for name, field in fields if getattr(options, name) != field.default):
+            yield warning(f"{name} has no effect unless objects are measured.")
+    elif any(group.recipe.objects == "bright" for group in plan.sources):
+        yield warning("Only dark objects are measured, but these settings are for bright ones.")
+
+
+def _records(plan: Plan, options: BatchSettings, overwrite_name: str) -> "ObjectRecords | None":
+    """Return the records of the outputs' objects, if any are to be measured."""
+    if not (tasks := [*plan.kept, *plan.pending]) or not options.measures:
+        return None
+    # Imported here so that other batches do not wait for pandas.
+    from napari_delad.batch.objects import ObjectRecords
+
+    records = ObjectRecords(plan.folder or tasks[0].target.parent, options, overwrite_name)
+    records.begin(tasks)
+    return records
+
+
+def _execute(
+    plan: Plan, recipe: Recipe, options: BatchSettings, records: "ObjectRecords | None"
+) -> Generator[Progress, None, None]:
+    yield from (Progress(SCANNING, 0, outcome=each) for each in plan.failed)
+    unmeasured = []
+    for task in plan.kept:
+        if records is None or records.has(task):
+            yield Progress(SCANNING, 0, outcome=Outcome(task.source.path, task.target, "kept"))
+        else:
+            unmeasured.append(task)
+            yield Progress(SCANNING, 0)
     tasks = yield from _calibrated_tasks(plan)
-    partial = {task.target: task.stamp for task in tasks}
-    remove_leftovers(partial | {each.target: "" for each in plan.settled if each.status == "kept"})
-    if tasks:
+    begun = {task.target: task.stamp for task in tasks}
+    remove_leftovers(begun | {task.target: "" for task in plan.kept})
+    if tasks or unmeasured:
+        sizes = {task.target: MEASURING_SHARE * task.group.pixels for task in unmeasured}
+        sizes |= {task.target: task.group.pixels for task in tasks}
         with connect(options) as pool:
             while pool is not None and not pool.size():
                 yield Progress("Waiting for workers", 0)
                 sleep(POLL_S)
-            budget = None if pool is None else pool.budget()
-            budgeted = (task._replace(budget=budget) for task in tasks)
-            reports: Generator[Report, None, None]
-            if pool is None or len(tasks) < max(pool.size(), 2):
-                reports = restore_files(budgeted, recipe, pool)
-            else:
-                reports = _on_workers(budgeted, len(tasks), pool)
-            with closing(reports):
-                yield from _as_progress(reports, {task.target: task.group.pixels for task in tasks})
+            with closing(_work(unmeasured, tasks, recipe, pool, records)) as reports:
+                yield from _as_progress(reports, sizes)
         if pool is not None:
-            remove_leftovers(partial)  # of a worker that was killed
+            remove_leftovers(begun)  # of a worker that was killed
+    if records is not None:
+        with closing(records.gather()) as gathering:
+            yield from (Progress(text or GATHERING, 1) for text in gathering)
     yield Progress("Done", 1, 0)
+
+
+def _work(
+    unmeasured: list[Task],
+    tasks: list[Task],
+    recipe: Recipe,
+    pool: Pool | None,
+    records: "ObjectRecords | None",
+) -> Generator[Report, None, None]:
+    """Measure the earlier outputs that need it, and then restore the rest."""
+    if records is not None and pool is not None:
+        yield from _on_workers(partial(measure_on_worker, records=records), unmeasured, pool)
+    elif records is not None:
+        yield from measure_files(unmeasured, records)
+    budget = None if pool is None else pool.budget()
+    tasks = [task._replace(budget=budget) for task in tasks]
+    if pool is None or len(tasks) < max(pool.size(), 2):
+        yield from restore_files(tasks, recipe, pool, records)
+    else:
+        yield from _on_workers(partial(restore_on_worker, records=records), tasks, pool)
 
 
 def _calibrated_tasks(plan: Plan) -> Generator[Progress, None, list[Task]]:
@@ -143,16 +203,18 @@ def _calibrated_tasks(plan: Plan) -> Generator[Progress, None, list[Task]]:
     ]
 
 
-def _on_workers(tasks: Iterator[Task], count: int, pool: Pool) -> Generator[Report, None, None]:
+def _on_workers(
+    work: Callable[[list[Task]], list[Outcome]], tasks: list[Task], pool: Pool
+) -> Generator[Report, None, None]:
     def chunks() -> Iterator[tuple[list[Task]]]:
         """Deal out fewer files towards the end, so that all workers finish together."""
-        left = count
+        left, waiting = len(tasks), iter(tasks)
         while left:
             length = min(-(-left // (3 * max(pool.size(), 1))), MOST_FILES_AT_ONCE)
             left -= length
-            yield (list(islice(tasks, length)),)
+            yield (list(islice(waiting, length)),)
 
-    for finished in pool.as_finished(restore_on_worker, chunks()):
+    for finished in pool.as_finished(work, chunks()):
         if finished is None:
             yield None
             continue
@@ -165,7 +227,7 @@ def _on_workers(tasks: Iterator[Task], count: int, pool: Pool) -> Generator[Repo
             yield from (task.failure(error) for task in chunk)
 
 
-def _as_progress(reports: Iterator[Report], sizes: dict[Path, int]) -> Iterator[Progress]:
+def _as_progress(reports: Iterator[Report], sizes: dict[Path, float]) -> Iterator[Progress]:
     """Turn reports into `Progress`, with the time left. `sizes` has the pixels of each output.
 
     The pace leaves out `skipped` pixels: those of failures, and those that an earlier run did.

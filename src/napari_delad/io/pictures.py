@@ -94,11 +94,7 @@ def write(pixels: Any, path: Path, header: Header) -> None:
     if planes > 1:
         raise InputError(f"PNG holds one plane, not {planes}. Write a .tif instead.")
     plane = np.ascontiguousarray(as_array(pixels).transpose(record.order()), record.dtype)
-    # On noisy frames, a search for repeats takes several times as long and finds few.
-    options = imagecodecs.PNG
-    encoded = imagecodecs.png_encode(
-        plane.reshape(shape), level=1, strategy=options.STRATEGY.RLE, filter=options.FILTER.SUB
-    )
+    encoded = encoded_png(plane.reshape(shape))
     texts, steps = {RECORD: record.to_json()}, header.steps()
     if "X" in steps:
         texts[PIXEL_SIZE] = f"{steps['Y']} {steps['X']}"
@@ -108,6 +104,12 @@ def write(pixels: Any, path: Path, header: Header) -> None:
         file.write(encoded[:END_OF_FIRST_CHUNK])
         file.writelines(map(_text_chunk, texts, texts.values()))
         file.write(memoryview(encoded)[END_OF_FIRST_CHUNK:])
+
+
+def encoded_png(plane: Array) -> bytes:
+    # On noisy frames, a search for repeats takes several times as long and finds few.
+    strategy, row_filter = imagecodecs.PNG.STRATEGY.RLE, imagecodecs.PNG.FILTER.SUB
+    return bytes(imagecodecs.png_encode(plane, level=1, strategy=strategy, filter=row_filter))
 
 
 def _groups(axes: str) -> Groups:

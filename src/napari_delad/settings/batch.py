@@ -1,4 +1,4 @@
-"""How a batch is run and written. These are no part of a recipe."""
+"""How objects are found, and how a batch is run and written. These are no part of a recipe."""
 
 from typing import Literal, Self
 
@@ -7,7 +7,32 @@ from pydantic import Field, model_validator
 from napari_delad.settings.base import Settings
 
 
-class BatchSettings(Settings):
+class ObjectSettings(Settings):
+    """What counts as an object."""
+
+    cut: float | None = Field(
+        None,
+        gt=0,
+        title="Cut (grey levels)",
+        description="How far under the background an object begins. Left out, it is 10 on an "
+        "8-bit scale, and in proportion on any other.",
+    )
+    min_area_px: int = Field(
+        15,
+        ge=1,
+        title="Least area (px)",
+        description="Objects of fewer pixels are left out.",
+    )
+    gap_px: int = Field(
+        2,
+        ge=0,
+        le=100,
+        title="Bridge gaps (px)",
+        description="Parts with at most this many pixels between them are one object.",
+    )
+
+
+class BatchSettings(ObjectSettings):
     """Batches."""
 
     overwrite: bool = Field(
@@ -33,6 +58,17 @@ class BatchSettings(Settings):
         description="'once' measures a few files and treats all like files of a folder the same. "
         "'auto' does so with the EDOF PSF or a rolling background.",
     )
+    measure: bool = Field(
+        False,
+        title="Measure objects",
+        description="List the dark objects of all frames in one table, delad-objects.csv.",
+    )
+    ecotaxa: bool = Field(
+        False,
+        title="Export for EcoTaxa",
+        description="Measure the objects, and also write their raw and restored crops with the "
+        "table to delad-ecotaxa.zip.",
+    )
     workers: int = Field(
         0,
         ge=0,
@@ -46,6 +82,10 @@ class BatchSettings(Settings):
         description="The address of a running dask scheduler, such as tcp://10.0.0.5:8786. Its "
         "workers must see the files under the same paths.",
     )
+
+    @property
+    def measures(self) -> bool:
+        return self.measure or self.ecotaxa
 
     @model_validator(mode="after")
     def _one_cluster(self) -> Self:

@@ -1,0 +1,96 @@
+"""Write objects as a zip file that EcoTaxa imports: their crops, and a table that names them.
+
+Each column of the table has a prefix, and the second row types it as text, [t], or number, [f].
+An object with two images has two rows, with one `object_id` and another `img_rank`.
+"""
+
+import csv
+import re
+import shutil
+from base64 import b64decode
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import NamedTuple
+from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
+
+import numpy as np
+import pandas as pd
+
+from napari_delad.batch.report import ARCHIVE_NAME, as_text
+from napari_delad.batch.resume import digest
+from napari_delad.image import Array
+from napari_delad.io.pictures import encoded_png
+from napari_delad.measure.objects import BOX
+
+MOST_OBJECTS = 50_000  # in one archive
+MARGIN_PX = 8
+IMAGES = ("restored", "raw")  # EcoTaxa shows the first
+LONGEST_NAME = 100
+RENAMED = {"depth_m": ("depth_min", "depth_max"), "time": ("date", "time")}
+TEXT_COLUMNS = {"object_file", "object_output", "object_date", "object_time"}
+
+
+class Entry(NamedTuple):
+    """An object of the output `stem`, with its row of the table and its `IMAGES` in base64."""
+
+    stem: str
+    sample: str
+    row: dict[str, str]
+    crops: list[str]
+
+
+def archive_name(number: int) -> str:
+    return ARCHIVE_NAME if number == 1 else ARCHIVE_NAME.replace(".zip", f"-{number}.zip")
+
+
+def crops(plane: Array, table: pd.DataFrame, level: float) -> Iterator[bytes]:
+    """Yield an 8-bit PNG of each object, in which one grey level is `level` of the plane's."""
+    for top, left, bottom, right in table[list(BOX)].to_numpy().tolist():
+        rows = slice(max(top - MARGIN_PX, 0), bottom + MARGIN_PX)
+        crop = plane[rows, max(left - MARGIN_PX, 0) : right + MARGIN_PX]
+        # Unlike a clip, fmin also makes NaN white.
+        yield encoded_png(np.fmin(np.rint(crop / level), 255).clip(0).astype(np.uint8))
+
+
+def write_archive(path: Path, entries: Iterable[Entry], columns: Sequence[str]) -> Iterator[None]:
+    """Write an archive of `entries`, whose rows have these `columns`, and yield after each."""
+    fields = [f"object_{new}" for name in columns for new in RENAMED.get(name, [name])]
+    types = ["[t]" if field in TEXT_COLUMNS else "[f]" for field in fields]
+    # Without a byte-order mark, EcoTaxa would read the table as Latin-1.
+    with (
+        ZipFile(path, "w") as archive,
+        TemporaryFile(
+            "w+", encoding="utf-8-sig", errors="backslashreplace", newline="", dir=path.parent
+        ) as table,
+    ):
+        writer, first = csv.writer(table, delimiter="\t"), ""
+        writer.writerow(["img_file_name", "img_rank", "object_id", "sample_id", *fields])
+        writer.writerow(["[t]", "[f]", "[t]", "[t]", *types])
+        for entry in entries:
+            name, cells = _object_id(entry), _cells(entry.row)
+            first = first or name
+            for rank, (kind, crop) in enumerate(zip(IMAGES, entry.crops, strict=True)):
+                archive.writestr(ZipInfo(image := f"{name}_{kind}.png"), b64decode(crop))
+                writer.writerow([image, rank, name, as_text(entry.sample), *cells])
+            yield
+        table.seek(0)
+        # EcoTaxa can skip a table whose name it has seen, so each archive's has its own.
+        member = ZipInfo(f"ecotaxa_{first or 'empty'}.tsv")
+        member.compress_type = ZIP_DEFLATED
+        with archive.open(member, "w") as file:
+            shutil.copyfileobj(table.buffer, file)
+
+
+def _object_id(entry: Entry) -> str:
+    """Return a name that is safe for a file, and differs from those of other samples' objects."""
+    frame = re.sub(r"^[.-]|[^A-Za-z0-9.-]", "_", entry.stem[-LONGEST_NAME:])
+    tag = digest(entry.sample, entry.stem)[:8]
+    return f"{frame}_{tag}_{entry.row['plane']}_{entry.row['label']}"
+
+
+def _cells(row: dict[str, str]) -> list[str]:
+    """Return a row with the depth twice, and with the time as YYYYMMDD and HHMMSS."""
+    digits = re.sub(r"\D", "", row["time"])
+    parts = {"time": [digits[:8], digits[8:14]], "depth_m": [row["depth_m"]] * 2}
+    return [cell for name, value in row.items() for cell in parts.get(name, [value])]
