@@ -1,5 +1,6 @@
 import gc
 import weakref
+from functools import partial
 from threading import Event
 
 import napari
@@ -10,9 +11,11 @@ from qtpy.QtWidgets import QAbstractButton, QApplication, QComboBox, QFileDialog
 from simulated import bell, blocks, blurred, gain_db
 
 from napari_delad import Recipe, deconvolve
+from napari_delad.gui import workers
 from napari_delad.gui.forms import Form
 from napari_delad.gui.layers import Crop
 from napari_delad.io.recipes import recipe_from_toml
+from napari_delad.pipeline import self_calibration
 from napari_delad.pipeline.outputs import ResultWriter
 from napari_delad.settings.recipe import FIELDS
 from napari_delad.solvers.delad import network as landweber
@@ -286,3 +289,29 @@ def test_a_dock_fits_a_small_screen_and_explains_each_control(user, name):
     kinds = (QAbstractButton, QComboBox, QLineEdit, QSlider)
     for control in (c for kind in kinds for c in dock.native.findChildren(kind) if c.isVisible()):
         assert control.toolTip() or control.parent().toolTip(), control
+
+
+def test_fitted_aberrations_are_drawn_explained_and_kept_until_the_optics_change(user, monkeypatch):
+    def fit(fitted, held_out, optics):  # the real one is tested in tests/pipeline, and is slow
+        while dock.runs.kernel.plane.size == 0:
+            yield 0.5, partial(fitted.psf, optics)
+        return np.array([0.712345, 0, 0, 0, 0])
+
+    monkeypatch.setattr(self_calibration, "_fit_and_check", fit)
+    monkeypatch.setattr(workers.TimeBudget, "due", True)
+    spots = np.random.default_rng(0).random((10, 32, 64)) < 0.005
+    stack = np.random.default_rng(0).poisson(100 + blurred(9e3 * spots, bell((5, 7, 7), 1.5)))
+    user.viewer.add_image(stack, scale=(0.3, 0.1, 0.1), units="um", axis_labels=tuple("zyx"))
+    dock = user.open()
+    dock.state.set(na=1.2, method="rl", rl_iterations=2)
+    user.run(dock)
+    runs, (planes, columns) = dock.runs, dock.runs.kernel.plane.shape
+    assert runs.kernel.extent == f"{0.1 * columns:.3g} x {0.3 * planes:.3g} µm"
+    assert not np.allclose(runs.kernel.plane, runs.kernel.plane[::-1], rtol=0.1)
+    assert runs.findings.visible and "correction collar" in runs.findings.value
+    assert dock.native.findChild(QLineEdit, "spherical").text() == "0.7123"
+    assert (dock.state.values["spherical"], dock.state.origin("spherical")) == (0.712345, "fitted")
+    user.type(dock, "strength", "2")
+    assert dock.state.origin("aberrations") == "fitted"
+    user.type(dock, "n_sample", "1.33")
+    assert dock.state.values["spherical"] is None and not runs.findings.visible

@@ -1,7 +1,8 @@
 import pytest
 from qtpy.QtGui import QColor
 
-from napari_delad.gui.widgets import ORANGE, LossPlot
+from napari_delad.gui.run_plots import LossPlot
+from napari_delad.gui.widgets import ORANGE
 
 
 @pytest.fixture
@@ -20,12 +21,15 @@ def test_any_losses_leave_a_mark_below_the_legend(plot, losses):
     assert QColor(ORANGE) in colours
 
 
-def test_the_caption_gives_the_marked_step_and_its_loss_if_known(plot):
-    plot.extend([("First", 1, 0.5), ("Second", 3, 1234.56)])
-    plot.mark(3)
-    assert plot.caption == "step 3, loss 1235"
-    plot.mark(2)
-    assert plot.caption == "step 2"
+def test_only_a_phase_whose_loss_falls_is_shown_and_exported(plot):
+    plot.extend([("Rising", step, loss) for step, loss in enumerate((7.1, 6.3, 6.7, 6.8), 1)])
+    plot.extend([("Richardson-Lucy", 5, 3.0), ("Richardson-Lucy", 7, 1.2)])
+    assert plot.columns() == {
+        "phase": ["Richardson-Lucy"] * 2,
+        "quantity": ["residual / noise"] * 2,
+        "step": [5, 7],
+        "value": [3.0, 1.2],
+    }
 
 
 def test_going_back_leaves_the_curve_where_it_is(plot):

@@ -11,8 +11,10 @@ from napari_delad.gui.state import FormModel
 from napari_delad.gui.widgets import Dropdown, column, labelled
 from napari_delad.settings.base import from_text
 from napari_delad.settings.psf import BY_CHANNEL
+from napari_delad.settings.recipe import CHOSEN, SELF_CALIBRATED
 
 SLIDER_STEPS = 200
+DIGITS = 4  # shown of a value that was read or fitted; a run uses them all
 # The ranges worth dragging through; any valid value can be typed.
 SLIDER_RANGES = {
     "strength": (0.1, 10),
@@ -27,7 +29,8 @@ SLIDER_RANGES = {
 # These are followed by a word that says where their value came from.
 SHOWS_ORIGIN = {"axes", "pixel_um", "z_step_um", "radius_px", "sigma_px"}
 SHOWS_ORIGIN |= {"na", "n_immersion", "channel_modes", *BY_CHANNEL, *BY_CHANNEL.values()}
-IF_BLANK = dict.fromkeys(("pixel_um", "na", "sweep_um"), "needed") | {"scheduler": "none"}
+SHOWS_ORIGIN |= set(SELF_CALIBRATED)
+IF_BLANK = dict.fromkeys(("pixel_um", "na", "sweep_um"), "needed") | {"n_sample": "as immersion"}
 
 
 class Form:
@@ -74,7 +77,23 @@ def _control(model: FormModel, name: str) -> tuple[Widget, Callable[[], None]]:
         lambda option: model.set(**{name: option}),
     )
     menu.native.setObjectName(name)
-    return menu.with_label(), menu.reset_choices
+    line = menu.with_label()
+    origin = _origin_label(line) if name in SHOWS_ORIGIN else None
+
+    def refresh() -> None:
+        menu.reset_choices()
+        if origin is not None:
+            origin.setText(model.origin(name).replace("assumed", ""))
+
+    return line, refresh
+
+
+def _origin_label(line: Container[Any]) -> QLabel:
+    label = QLabel()
+    label.setToolTip("Whether this value was read, typed, fitted or assumed.")
+    label.setStyleSheet("font-size: 8pt;")
+    line.native.layout().addWidget(label)
+    return label
 
 
 class _TextField:
@@ -100,22 +119,18 @@ class _TextField:
             parts.insert(0, self._slider)
         self.widget = labelled(str(field.title), *parts)
         self.widget.name = name
-        self._origin: QLabel | None = None
-        if name in SHOWS_ORIGIN:
-            self._origin = QLabel()
-            self._origin.setToolTip("Whether this value was read, typed, fitted or assumed.")
-            self._origin.setStyleSheet("font-size: 8pt;")
-            self.widget.native.layout().addWidget(self._origin)
+        self._origin = _origin_label(self.widget) if name in SHOWS_ORIGIN else None
 
     def refresh(self) -> None:
         name, value = self._name, self._model.values[self._name]
         guess = self._model.guess(name)
+        text = as_text(value, rounded=self._model.origin(name) not in CHOSEN)
         self._emptied &= value == self._fallback
         if self._emptied:
-            guess = as_text(value) or guess
-        elif self._parsed(self._text.value) != value:
+            guess = text or guess
+        elif self._text.value != text and self._parsed(self._text.value) != value:
             with self._text.changed.blocked():
-                self._text.value = as_text(value)
+                self._text.value = text
             self._text.native.setCursorPosition(0)
         blank = IF_BLANK.get(name) or as_text(self._field.default) or "auto"
         self._text.native.setPlaceholderText(guess or blank)
@@ -157,9 +172,9 @@ class _TextField:
         return from_text(self._field, text) if text.strip() else None
 
 
-def as_text(value: Any) -> str:
+def as_text(value: Any, rounded: bool = False) -> str:
     if isinstance(value, tuple):
-        return ", ".join(map(as_text, value))
+        return ", ".join(as_text(each, rounded) for each in value)
     if isinstance(value, float):
-        return repr(value).removesuffix(".0")
+        return repr(float(f"{value:.{DIGITS}g}") if rounded else value).removesuffix(".0")
     return "" if value is None else str(value)

@@ -20,13 +20,15 @@ from napari_delad.pipeline.resolve import Resolver
 from napari_delad.settings.base import accepts
 from napari_delad.settings.effects import GIVEN_PSF, MODEL_SPECIFIC
 from napari_delad.settings.psf import BY_CHANNEL, FITTED_SETTING, MODEL_SETTINGS
-from napari_delad.settings.recipe import CHOSEN, FIELDS, PRESETS, Origin, Recipe
+from napari_delad.settings.recipe import CHOSEN, FIELDS, PRESETS, SELF_CALIBRATED, Origin, Recipe
 
 PRESET_SETTINGS = {name for preset in PRESETS.values() for name in preset.settings}
 WIDTHS = set(FITTED_SETTING.values())
 # Settings that describe one image or were tuned on it, and so are kept for each image.
 IMAGE_SETTINGS = {"axes", "pixel_um", "strength", "noise", "camera_offset"}
 IMAGE_SETTINGS |= MODEL_SPECIFIC - WIDTHS - {"sweep"}
+# Fitted aberrations hold only while these stay as they are.
+FITTED_UNDER = MODEL_SPECIFIC | {"pixel_um", "axes", "stacks", "skip_channels"}
 AUXILIARY_WORDS = ("psf", "kernel", "flat", "truth")
 PLACEHOLDER = StoredArray([[1]])  # stands for a layer's pixels, which only a worker may read
 
@@ -121,6 +123,8 @@ class ViewerState(FormModel):
 
     def set(self, origin: Origin = "typed", /, **values: Any) -> None:
         """Change settings. None clears one, so that the file's value or the default applies."""
+        if origin == "typed" and values.keys() & FITTED_UNDER:
+            values = dict.fromkeys(self.self_calibrated) | values
         for name, value in values.items():
             if name in BY_CHANNEL and value is not None and BY_CHANNEL[name] not in values:
                 self._per_image.pop(BY_CHANNEL[name], None)
@@ -152,6 +156,9 @@ class ViewerState(FormModel):
         self.values |= {n: None for n, value in self.values.items() if value is PLACEHOLDER}
         self.origins = resolver.origins | {name: origin for name, (_, origin) in typed.items()}
         self.changed.emit()
+
+    def origin(self, name: str) -> Origin:
+        return "fitted" if name == "aberrations" and self.self_calibrated else super().origin(name)
 
     def guess(self, name: str) -> str:
         return self._guessed_axes() if name == "axes" else ""
@@ -226,6 +233,12 @@ class ViewerState(FormModel):
             for origin in {*origins.values()} - {"assumed"}:
                 self.set(origin, **{n: values[n] for n, how in origins.items() if how == origin})
         self.refresh()
+
+    @property
+    def self_calibrated(self) -> list[str]:
+        """The names of the settings that a run has fitted to this stack."""
+        fitted = (name for name, (_, origin) in self._per_image.items() if origin == "fitted")
+        return [name for name in fitted if name in SELF_CALIBRATED]
 
     @property
     def has_psf(self) -> bool:

@@ -2,15 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from html import escape
-from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from magicgui.widgets import ComboBox, Container, Label, LineEdit, ProgressBar, PushButton, Widget
-from qtpy.QtCore import QLineF, QPointF, QRectF, Qt, QTimer
-from qtpy.QtGui import QColor, QPainter, QPen, QPolygonF
-from qtpy.QtWidgets import QComboBox, QFileDialog, QLabel, QSizePolicy, QWidget
+from qtpy.QtCore import Qt, QTimer
+from qtpy.QtWidgets import QComboBox, QFileDialog, QLabel, QSizePolicy
 
 from napari_delad.batch.paths import absolute
 
@@ -18,7 +15,6 @@ SPACING, LABEL_WIDTH = 3, 108
 # Legible on both of napari's themes.
 ERROR_COLOUR, WARNING_COLOUR, AXIS_COLOUR = "#e5534b", "#d2901e", "#8a8f98"
 ORANGE, BLUE, GREEN = "#e08a2e", "#2e9be0", "#4fae62"
-PLOT_HEIGHT, PLOT_MARGIN = 100, 4
 
 
 def _tight(container: Container[Any]) -> Container[Any]:
@@ -185,72 +181,3 @@ class Dropdown(ComboBox):
             native.setCurrentIndex(values.index(current) if current in values else -1)
         finally:
             self._syncing = False
-
-
-class LossPlot(QWidget):  # type: ignore[misc]
-    """The loss against the step, with each phase's curve scaled to fill the height.
-
-    It is painted directly, since importing pyqtgraph takes as long as opening the whole dock.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.setToolTip("The loss against the step, scaled within each phase of the run.")
-        self.setFixedHeight(PLOT_HEIGHT)
-        self.losses: dict[str, dict[int, float]] = {}
-        self.marked = self._reached = 0
-
-    def extend(self, points: Sequence[tuple[str, int, float]]) -> None:
-        for phase, step, loss in points:
-            if np.isfinite(loss):
-                self.losses.setdefault(phase, {})[step] = loss
-        self.update()
-
-    def mark(self, step: int) -> None:
-        self.marked, self._reached = step, max(step, self._reached)
-        self.update()
-
-    def reset(self) -> None:
-        self.losses.clear()
-        self.marked = self._reached = 0
-        self.update()
-
-    @property
-    def caption(self) -> str:
-        known = [losses[self.marked] for losses in self.losses.values() if self.marked in losses]
-        return f"step {self.marked}" + "".join(f", loss {loss:.4g}" for loss in known)
-
-    def paintEvent(self, event: object) -> None:
-        if not self.losses:
-            return
-        line = self.fontMetrics().height()
-        area = QRectF(self.rect()).adjusted(
-            PLOT_MARGIN, line + PLOT_MARGIN, -PLOT_MARGIN, -line - PLOT_MARGIN
-        )
-        last = max(self._reached, *map(max, self.losses.values()))
-
-        def across(step: int) -> float:
-            return float(area.left() + area.width() * (step - 1) / max(last - 1, 1))
-
-        with QPainter(self) as painter:
-            painter.setPen(QColor(AXIS_COLOUR))
-            painter.drawLine(QLineF(area.bottomLeft(), area.bottomRight()))
-            painter.drawLine(QLineF(at := across(self.marked), area.top(), at, area.bottom()))
-            corner = Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignBottom
-            painter.drawText(self.rect(), corner, self.caption)
-            painter.setRenderHint(QPainter.RenderHint.Antialiasing)
-            left, colours = PLOT_MARGIN, cycle((ORANGE, BLUE, GREEN))
-            for (phase, losses), colour in zip(self.losses.items(), colours, strict=False):
-                painter.setPen(QPen(QColor(colour), 2))
-                painter.drawText(left, self.fontMetrics().ascent(), phase)
-                left += self.fontMetrics().horizontalAdvance(phase) + line
-                heights = area.bottom() - area.height() * _normalised(list(losses.values()))
-                points = list(map(QPointF, map(across, losses), heights))
-                painter.drawPolyline(QPolygonF(points))
-                painter.drawEllipse(points[-1], 1.5, 1.5)  # a single loss makes no line
-
-
-def _normalised(losses: list[float]) -> np.ndarray:
-    """Scale losses to run from 0 to 1, logarithmically if they are all positive."""
-    values = np.log(losses) if min(losses) > 0 else np.array(losses)
-    return np.asarray((values - values.min()) / (np.ptp(values) or 1))

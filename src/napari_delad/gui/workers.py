@@ -32,6 +32,7 @@ YIELD_EVERY_S = 0.25
 # The shares of a run's time that may go on showing it. Drawing counts although it is on the GUI
 # thread, since it holds the interpreter's lock and, without a GPU, the solver's cores.
 LOSS_SHARE, SNAPSHOT_SHARE, PICTURE_SHARE, PROGRESS_SHARE = 0.015, 0.025, 0.05, 0.015
+KERNEL_SHARE = 0.04
 SHORTEST_GAP_S, LONGEST_GAP_S = 0.08, 1.0
 FIRST_LOSSES_S = 0.15  # spent on losses before their share applies, so that a short run has a curve
 LONGEST_LOSS_GAP = 0.12  # of the progress, so that every phase has a curve however slow it is
@@ -224,6 +225,7 @@ class MonitoredRun:
         self._undrawn: RunUpdate | None = None
         self._losses = TimeBudget(LOSS_SHARE, clock=clock)
         self._snapshots = TimeBudget(SNAPSHOT_SHARE, clock=clock)
+        self._kernels = TimeBudget(KERNEL_SHARE, clock=clock)
         self._pictures = TimeBudget(PICTURE_SHARE, SHORTEST_GAP_S, clock=clock)
         self._progress = TimeBudget(PROGRESS_SHARE, 2 * SHORTEST_GAP_S, LONGEST_GAP_S, clock)
 
@@ -275,7 +277,9 @@ class MonitoredRun:
             overdue = step.phase != phase or step.progress > plotted_at + LONGEST_LOSS_GAP
             plotted = must_show or early or overdue or self._losses.due
             # The last step's loss takes most of a further step, and would hold up the result.
-            if step.loss is not None and plotted and not self._tile_done and step.progress < 1:
+            plotted &= not self._tile_done and step.progress < 1
+            # A search for the PSF changes its scale and its weights, so its losses do not compare.
+            if step.loss is not None and step.kernel is None and plotted:
                 with self._losses.spending():
                     losses.append((step.phase, self._count, step.loss()))
                 phase, plotted_at = step.phase, step.progress
@@ -292,7 +296,10 @@ class MonitoredRun:
                     self.history.add(self.newest)
             picture = unsent if must_show or step.stage or self._pictures.due else None
             if must_show or (self._undrawn is None and (picture is not None or self._progress.due)):
-                kernel = None if step.kernel is None else step.kernel()
+                kernel = None
+                if step.kernel is not None and (must_show or self._kernels.due):
+                    with self._kernels.spending():
+                        kernel = step.kernel()
                 update = RunUpdate(self._count, step.phase, step.progress, losses, picture, kernel)
                 self._undrawn, losses, unsent = update, [], unsent if picture is None else None
                 yield update

@@ -9,7 +9,7 @@ from typing import Any
 
 from magicgui.widgets import Container, Widget
 from napari import Viewer
-from qtpy.QtCore import QSize, Qt, QTimer
+from qtpy.QtCore import QEvent, QSize, Qt, QTimer
 from qtpy.QtWidgets import QApplication, QComboBox, QDockWidget, QFrame, QScrollArea, QSizePolicy
 
 from napari_delad.errors import InputError
@@ -20,6 +20,7 @@ from napari_delad.gui.widgets import Dropdown, Message, column, timer
 from napari_delad.gui.workers import LatestTaskRunner, T
 
 WIDTH, HEIGHT = 340, 560
+NESTED_LAYOUTS = 6  # each learns of a new size only after the one inside it
 OUR_DOCK = "napari_delad"  # a Qt property that marks the QDockWidgets of this plugin
 
 
@@ -53,9 +54,9 @@ class Dock(Container[Any]):
 
     def lay_out(self, *widgets: Widget) -> None:
         self._body = column(*widgets)
-        self._body.native.layout().addStretch()
+        self._body.native.layout().addStretch()  # of no weight, so plots get the free height
         self._body.margins = (2, 0, 4, 0)
-        scroller = _ScrollArea()
+        self._scroller = scroller = _ScrollArea()
         scroller.setFrameShape(QFrame.Shape.NoFrame)
         scroller.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         scroller.setWidgetResizable(True)
@@ -65,6 +66,15 @@ class Dock(Container[Any]):
         self.margins = (0, 0, 0, 0)
         self.native.layout().addWidget(scroller)
         self._refresh()
+
+    def scroll_to(self, first: Widget, last: Widget) -> None:
+        """Bring the widgets from `first` to `last` into view, or as many of the first as fit."""
+        for _ in range(NESTED_LAYOUTS):
+            QApplication.sendPostedEvents(None, QEvent.Type.LayoutRequest)
+        body, bar = self._body.native, self._scroller.verticalScrollBar()
+        top = first.native.mapTo(body, first.native.rect().topLeft()).y()
+        bottom = last.native.mapTo(body, last.native.rect().bottomLeft()).y()
+        bar.setValue(min(max(bar.value(), bottom - self._scroller.viewport().height()), top))
 
     def on_change(self, *callbacks: Callable[[], object]) -> None:
         """Call these whenever the settings or the list of layers change."""

@@ -24,7 +24,8 @@ MODEL_TITLES = {
 WIDTHS = ("radius_px", "sigma_px", "pinhole_airy", "sweep_um")
 CHANNELS = ("channel_wavelengths_nm", "channel_modes", "channel_pinholes_airy")
 OPTICS = ("pixel_um", "z_step_um", "na", "wavelength_nm", *CHANNELS, "n_immersion")
-MAIN_PSF_SETTINGS = (*WIDTHS, *OPTICS)
+OF_STACKS = ("n_sample", "aberrations")
+MAIN_PSF_SETTINGS = (*WIDTHS, *OPTICS, *OF_STACKS)
 MORE_PSF_SETTINGS = [n for ns in MODEL_SETTINGS.values() for n in ns if n not in MAIN_PSF_SETTINGS]
 
 
@@ -51,6 +52,8 @@ class PsfPanel:
         state, values = self._state, self._state.values
         if state.is_typed(name):
             return True
+        if name == "aberrations" and ("Z" not in state.axes or values["stacks"] == "planes"):
+            return False
         if name == "z_step_um" and state.image is not None and state.image.ndim == 2:
             return False
         if name.startswith("channel_") and "C" not in state.axes:

@@ -1,6 +1,7 @@
 """The controls of a run: Run, Pause and Stop, its plots, its history and where it is stored."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Generator
 from dataclasses import replace
@@ -8,7 +9,7 @@ from functools import partial
 from math import prod
 from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from magicgui.widgets import PushButton, Slider
@@ -19,9 +20,9 @@ from napari_delad.events import Result
 from napari_delad.gui import layers
 from napari_delad.gui.docks import Dock
 from napari_delad.gui.results import ResultLayers, ResultStore
-from napari_delad.gui.state import ViewerState
+from napari_delad.gui.run_plots import LossPlot, PlanePlot
+from napari_delad.gui.state import FITTED_UNDER, ViewerState
 from napari_delad.gui.widgets import (
-    LossPlot,
     Message,
     PathBox,
     PercentBar,
@@ -34,13 +35,12 @@ from napari_delad.gui.workers import MonitoredRun, RunUpdate, Task
 from napari_delad.image import MOST_IMAGE_PIXELS, Array, is_lazy
 from napari_delad.pipeline.history import BUDGET_BYTES, Entry, write_gif
 from napari_delad.settings.psf import FITTED_SETTING
-
-if TYPE_CHECKING:
-    from napari_delad.gui.plots import ImagePlot
+from napari_delad.settings.recipe import SELF_CALIBRATED
 
 MORE_STEPS = 25
 LONG_RUN_S = 8  # by then, adding the stage layers is a small share of the run
-REPAINT_MS = 5
+REPAINT_MS, LAYOUT_MS = 5, 50
+FINDING = re.compile("aberration|astigmatism|coma|scanned towards")  # in a note of self-calibration
 METHOD_NAMES = {
     "auto": "a method for each channel",
     "delad": "DELAD",
@@ -77,21 +77,31 @@ class RunPanel:
         self._run_warnings: tuple[str, ...] = ()
         """The last run's warnings, beyond those that were known before it."""
         self._known_warnings: tuple[str, ...] = ()
+        self._asked: dict[str, Any] = {}
+        """The settings as they were when Run was pressed."""
         self.plot = LossPlot()
         self.history = HistoryPanel(dock, self.results, self.plot.mark, self.more_button)
         self.store = StorePanel(self._state)
-        self.kernel: ImagePlot | None = None
-        self._plots = as_widget(self.plot)
-        self.plot.hide()  # until there is a run
+        self.kernel = PlanePlot("The blur found so far, on a log scale.", "psf")
+        self.findings = Message()
+        """What the fit of the aberrations found, for as long as its values are in use."""
+        self.findings.visible = False
+        plots = as_widget(self.plot)
+        plots.native.layout().setStretch(0, 3)
+        plots.native.layout().addWidget(self.kernel, 2)
+        self._reset_plots()
+        buttons = row(self.run_button, self.pause_button, self.stop_button)
         self.widget = column(
             self.store.widget,
             self.warnings,
-            row(self.run_button, self.pause_button, self.stop_button),
+            buttons,
             self.progress,
-            dock.message,
-            self._plots,
             self.history.widget,
+            plots,
+            self.findings,
+            dock.message,
         )
+        self._scrolling = dock.new_timer(self._scroll)
         dock.on_change(self.store.refresh, self._show_warnings)
         dock.listen(self._state.restarted, self._clear)
         dock.listen(dock.viewer.layers.events.removed, self._layer_removed)
@@ -99,13 +109,14 @@ class RunPanel:
         self._update_buttons()
 
     def run(self) -> None:
+        self._scrolling.start(LAYOUT_MS)
         with self._dock.showing_errors():
             self._run_warnings = ()
             self._state.refresh()  # the layer's scale or pixels may have changed
-            self._known_warnings = self._state.warnings
+            self._known_warnings, self._asked = self._state.warnings, dict(self._state.values)
             self._run = MonitoredRun(self._state.run_input(), self.store.new())
             self._blind = not self._state.has_psf or self._state.values["method"] == "hs"
-            self._reset_plots(visible=True)
+            self._reset_plots()
             self.results.begin(self._state.image)
             self._start(self._run.start)
 
@@ -137,6 +148,10 @@ class RunPanel:
     def _show_warnings(self) -> None:
         error = [f"Cannot run: {self._state.error}"] if self._state.error else []
         self.warnings.warn([*dict.fromkeys([*error, *self._state.warnings, *self._run_warnings])])
+        self.findings.visible = bool(self.findings.value and self._state.self_calibrated)
+
+    def _scroll(self) -> None:
+        self._dock.scroll_to(self.widget, self._dock.message)
 
     def _clear(self) -> None:
         """Clear the last run's messages and plots when another image or preset is chosen."""
@@ -144,8 +159,9 @@ class RunPanel:
             return
         self._run_warnings = ()
         self._dock.message.info("")
+        self.findings.info("")
         self.progress.set_fraction(0)
-        self._reset_plots(visible=False)
+        self._reset_plots()
         self.history.set_entries([])
         if self._run is not None and self._run.destination is None:
             self._run = None
@@ -167,6 +183,8 @@ class RunPanel:
         self.progress.set_fraction(update.progress)
         self.plot.extend(update.losses)
         self.plot.mark(update.step)
+        if update.losses:
+            self.plot.show()
         place = f"\nWriting {self._run.destination.path}" if self._run.destination else ""
         # No step count here, since each new text makes Qt lay out and repaint the window.
         self._dock.message.info(f"{update.phase}…{place}")
@@ -180,21 +198,14 @@ class RunPanel:
         self._repainted.start(REPAINT_MS)  # Qt paints first, so the cost includes that
 
     def _draw_kernel(self, kernel: Array) -> None:
-        if self.kernel is None:
-            from napari_delad.gui.plots import ImagePlot  # pyqtgraph is slow to import
-
-            self.kernel = ImagePlot("The blur found so far, on a log scale.", self.plot.height())
-            self.kernel.setFixedWidth(self.plot.height())
-            self._plots.native.layout().addWidget(self.kernel)
-        plane = kernel[:, kernel.shape[1] // 2] if kernel.ndim == 3 else kernel
-        self.kernel.draw_psf(plane, decades=2)
+        values = self._state.values
+        self.kernel.draw_psf(kernel, values["z_step_um"], values["pixel_um"])
         self.kernel.show()
 
-    def _reset_plots(self, visible: bool) -> None:
+    def _reset_plots(self) -> None:
         self.plot.reset()
-        self.plot.setVisible(visible)
-        if self.kernel is not None:
-            self.kernel.hide()
+        self.plot.hide()
+        self.kernel.hide()
 
     def _drawn(self) -> None:
         """Tell the run that Qt has painted its last update, and how long that took."""
@@ -232,13 +243,22 @@ class RunPanel:
             return
         how = "Done" if self._finished else "Stopped"
         seconds, method = perf_counter() - self._started_at, METHOD_NAMES[result.recipe.method]
-        routine = (note for note in result.notes if not is_warning(note))
+        notes = [note for note in result.notes if not is_warning(note)]
+        # The notes on what was read and assumed name settings, some of which have these words.
+        findings = [note for note in notes if FINDING.search(note) and " = " not in note]
+        routine = (note for note in notes if note not in findings)
+        if findings:
+            # Channels often call for the same advice, which is then given once, at the end.
+            sentences = " ".join(findings).removesuffix(".").split(". ")
+            self.findings.info(". ".join([*dict.fromkeys(sentences[::-1])][::-1]) + ".")
         self._dock.message.info(" ".join([f"{how} in {seconds:.1f} s with {method}.", *routine]))
         self._run_warnings = tuple(w for w in result.warnings if w not in self._known_warnings)
         self._show_warnings()
         if run.destination is not None and not self._finished:
             self._dock.message.add(f"The finished tiles are in {run.destination.path}")
         self._share_psf(result)
+        self._share_fitted(result)
+        self._scrolling.start(LAYOUT_MS)
 
     def _finish_store(self, run: MonitoredRun) -> None:
         if run.destination is not None and self.results.shown is not None:
@@ -248,20 +268,29 @@ class RunPanel:
             self._dock.message.add(f"The result is in {run.destination.path}")
 
     def _share_psf(self, result: Result) -> None:
-        """Make the PSF that the run estimated, or the width that it fitted, available to others."""
+        """Draw the PSF that the run ended on, and offer it to the docks if it was estimated."""
+        if self._finished and not self.kernel.isHidden():  # it may show a rejected one
+            psf = min(result.psf, key=np.max) if result.psf.ndim == 4 else result.psf  # the widest
+            self._draw_kernel(psf if self._blind else _middle(psf, self.kernel.plane.shape))
         if self._blind and result.psf.size > 1:
             self.results.show_psf(result.psf)
             if self._state.image is self.results.source:
                 self._state.found_psf = result.psf
                 self._state.changed.emit()
-            if self._finished and self.kernel is not None:  # it may show a rejected kernel
-                self._draw_kernel(result.psf[0] if result.psf.ndim == 4 else result.psf)
             self._blind = False
-        state, name = self._state, FITTED_SETTING.get(result.recipe.psf.psf_model)
-        if name and state.values[name] is None and state.image is self.results.source:
-            found, origins = result.recipe.flat(), result.recipe.origins
-            names = (n for n in (name, "sharp_share") if n == name or origins.get(n) == "fitted")
-            state.set("fitted", **{each: found[each] for each in names})
+
+    def _share_fitted(self, result: Result) -> None:
+        """Put the width or the aberrations that the run fitted into the forms."""
+        state, found, origins = self._state, result.recipe.flat(), result.recipe.origins
+        if state.image is not self.results.source:
+            return
+        width = FITTED_SETTING.get(result.recipe.psf.psf_model)
+        if width and state.values[width] is None:
+            names = (n for n in (width, "sharp_share") if n == width or origins.get(n) == "fitted")
+            state.set("fitted", **{name: found[name] for name in names})
+        fitted = {name: found[name] for name in SELF_CALIBRATED if origins.get(name) == "fitted"}
+        if fitted and all(state.values.get(name) == self._asked.get(name) for name in FITTED_UNDER):
+            state.set("fitted", **fitted)
 
     def _layer_removed(self, event: Any) -> None:
         """End the run, and free its memory, if its input or its result is deleted."""
@@ -287,6 +316,15 @@ class RunPanel:
         more = stored or bool(run and run.more)
         self.more_button.enabled = more and not busy
         self.more_button.text = "Go on" if stored else "More steps"
+
+
+def _middle(psf: Array, shape: tuple[int, ...]) -> Array:
+    """Cut a volume's PSF down to the planes and columns of an XZ view of this `shape`."""
+    planes, columns = (
+        slice(max(n // 2 - side // 2, 0), n // 2 + side // 2 + 1)
+        for n, side in zip(psf.shape[::2], shape, strict=True)
+    )
+    return psf[planes, :, columns]
 
 
 class HistoryPanel:
