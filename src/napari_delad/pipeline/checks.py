@@ -189,6 +189,8 @@ def settings_notes(recipe: Recipe, gaps: Gaps) -> Iterator[str]:
         yield f"Assumed: {listed(assumed)}."
     if psf.is_optical:
         yield f"PSF: {_models(psf)}."
+    for number in recipe.skip_channels or ():
+        yield f"Channel {number} is skipped, so it is left as it is."
     for number in filter(psf.passes_through, range(psf.channel_count)):
         if number in gaps.get("channel_modes", ()):
             yield warning(

@@ -49,6 +49,7 @@ ARRANGING_SETTINGS = (
     "psf_pixels",
     "psf_axes",
     "channel_modes",
+    "skip_channels",
     "psf_spacing_um",
 )
 
@@ -98,7 +99,7 @@ class Channel:
     number: int
     """Its position on the image's C axes, which the dyes of one RGB picture share."""
     passes_through: bool
-    """Whether it is left as it is, being alpha or named as transmitted light."""
+    """Whether it is left as it is, being alpha, skipped or named as transmitted light."""
     others: tuple["Channel", ...] = ()
     """The same channel in other files of a series, which give reference frames too."""
     _cache: Cache = field(default_factory=Cache, init=False, repr=False)
@@ -306,6 +307,7 @@ def arrange(
     count = len(frames) // colours
     if modes := recipe.psf.channel_modes:
         _check_count(f"channel_modes has {len(modes)} values", len(modes), stack, count)
+    _check_channel_settings(recipe, stack, count)
     if len(psfs) > 1:
         _check_count(f"The PSF's file has {len(psfs)} channels", len(psfs), stack, count)
         psfs = [stack_psfs(psfs)]
@@ -315,10 +317,23 @@ def arrange(
     channels = []
     for position, indices in enumerate(frames):
         number, colour = divmod(position, colours)
-        skipped = colour == 3 or recipe.psf.passes_through(number)  # the fourth colour is alpha
+        skipped = colour == 3 or _is_skipped(recipe, number)  # the fourth colour is alpha
         raw = RawChannel(stack, indices)
         channels.append(Channel(raw, options, recipe.objects, number, skipped))
     return Dataset(stack, recipe, tuple(channels), psfs[0] if psfs else None, tuple(notes), cache)
+
+
+def _is_skipped(recipe: Recipe, number: int) -> bool:
+    return number in (recipe.skip_channels or ()) or recipe.psf.passes_through(number)
+
+
+def _check_channel_settings(recipe: Recipe, stack: Stack, count: int) -> None:
+    if strengths := recipe.channel_strengths:
+        _check_count(f"channel_strengths has {len(strengths)} values", len(strengths), stack, count)
+    if (last := max(recipe.skip_channels or (0,))) >= count:
+        _check_count(f"skip_channels names channel {last}, counting from 0", last + 1, stack, count)
+    if all(_is_skipped(recipe, number) for number in range(count)):
+        raise InputError("Every channel is skipped or is transmitted light, so none is left.")
 
 
 def _check_count(claim: str, found: int, stack: Stack, count: int) -> None:

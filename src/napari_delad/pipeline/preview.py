@@ -85,6 +85,7 @@ def _preview_frame(
         recipe = recipe.changed(method="delad", schedule="default", steps=0)
     else:
         recipe = recipe.changed(method="fast", refinement=0)
+    recipe = recipe.with_strength_of(channel.number)
     measurements = channel.noise.measure(None if channel.passes_through else psf, recipe)
     solver = TileSolver(recipe, psf, measurements, dataset.cache)
     large = prod(box_shape(tile.outer)) > ROUGH_FROM_PIXELS

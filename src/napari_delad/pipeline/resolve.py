@@ -207,8 +207,9 @@ class Resolver:
                 self._set("read", **{name: value})
 
     def _fluorescence_modes(self) -> list[Any]:
-        modes = dict.fromkeys(self.values["channel_modes"] or ())
-        return [mode for mode in modes if mode != "transmitted"]
+        skipped = self.values["skip_channels"] or ()
+        modes = [m for n, m in enumerate(self.values["channel_modes"] or ()) if n not in skipped]
+        return [mode for mode in dict.fromkeys(modes) if mode != "transmitted"]
 
     def _choose_model(self) -> None:
         """Without a PSF, simulate the one that the typed or stated values describe."""

@@ -305,6 +305,7 @@ def plan_tiles(
     stack, tasks, resumed, notes = dataset.stack, [], 0, []
     for channel, own in zip(dataset.channels, calibration.channels, strict=True):
         recipe = calibration.recipe.model_copy(update={"method": own.method})
+        recipe = recipe.with_strength_of(channel.number)
         by_plane = {}
         if stack.volumes and not own.measurements.sharp:
             key = (recipe.psf.of_channel(channel.number), stack.frame_shape[0])

@@ -48,6 +48,8 @@ def why_unused(name: str, values: Values) -> str | None:
     model, given = values["psf_model"], has_given_psf(values)
     if name in METHODS and values["method"] not in ("auto", *METHODS[name]):
         return f"with the method {values['method']}"
+    if name == "strength" and values["channel_strengths"]:
+        return "beside channel_strengths"
     if name in SECTIONS["hs"].model_fields:
         blind = values["method"] == "hs" or (model == "given" and not given)
         return None if blind else "unless the PSF is estimated"

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from difflib import get_close_matches
-from typing import Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, PrivateAttr, field_validator
 from pydantic.fields import FieldInfo
@@ -54,6 +54,16 @@ class Recipe(Settings):
         title="Strength",
         description="Scales the regularisation chosen from the noise. Higher is smoother; lower is "
         "sharper and noisier.",
+    )
+    channel_strengths: tuple[Annotated[float, Field(ge=0.001, le=1000)], ...] | None = Field(
+        None,
+        title="Strength by channel",
+        description="One strength for each channel, in place of the strength of all.",
+    )
+    skip_channels: tuple[Annotated[int, Field(ge=0)], ...] | None = Field(
+        None,
+        title="Skip channels",
+        description="The channels to copy into the result as they are, counted from 0.",
     )
     sparsity: float = Field(
         0,
@@ -132,6 +142,11 @@ class Recipe(Settings):
         """Whether objects are sparse on a ground that has been evened."""
         return self.sparsity > 0 and self.ground.background != "none"
 
+    def with_strength_of(self, channel: int) -> Self:
+        """Return a copy whose `strength` is that of one channel."""
+        own = self.channel_strengths[channel] if self.channel_strengths else self.strength
+        return self.model_copy(update={"strength": own, "channel_strengths": None})
+
     def flat(self) -> dict[str, Any]:
         """Return every setting under its own name, which is unique across sections."""
         return {
@@ -183,6 +198,8 @@ class Recipe(Settings):
         new_psf = any(_differs(settings[n], values[n]) for n in PSF_SOURCES if n in settings)
         optics = settings.keys() & PsfSettings.model_fields.keys()
         new_optics = any(_differs(settings[name], values[name]) for name in optics)
+        if "strength" in settings:  # or the recipe's list would overrule what is typed now
+            values["channel_strengths"] = None
         for name, origin in self.origins.items():
             immersion = (name, origin) == ("n_immersion", "assumed") and "na" in settings
             outdated = new_psf or (new_optics and name in SELF_CALIBRATED)
