@@ -4,13 +4,18 @@ import glob
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 from napari_delad.errors import InputError
-from napari_delad.io.images import READERS, TIFF_SUFFIXES, WRITERS, check_output_name
-from napari_delad.io.lazy import reading
+from napari_delad.io.images import (
+    READERS,
+    WRITERS,
+    check_output_name,
+    files_of,
+    is_readable,
+    is_zarr,
+)
 from napari_delad.settings.batch import BatchSettings
 from napari_delad.settings.recipe import Recipe
 
@@ -28,7 +33,7 @@ def find_inputs(inputs: Sequence[str | Path], output: Path, skipped: set[Path]) 
         if str(typed).endswith(("/", os.sep)) and not given.exists():
             given /= "*"
         if is_one_image(given):
-            found.setdefault(given, Path(given.name))
+            found.setdefault(given, _own_name(given))
             continue
         root = next(path for path in (given, *given.parents) if path.is_dir())
         if root.resolve() == output.resolve():
@@ -53,6 +58,16 @@ def find_inputs(inputs: Sequence[str | Path], output: Path, skipped: set[Path]) 
     return found
 
 
+def _own_name(path: Path) -> Path:
+    """Name an image that was given alone. The field plate.zarr/A/1/0 is plate_A_1_0.zarr."""
+    store = next((parent for parent in path.parents if parent.suffix.lower() == ".zarr"), None)
+    if store is None or not path.is_dir():
+        return Path(path.name)
+    return Path(
+        "_".join((store.stem.removesuffix(".ome"), *path.relative_to(store).parts)) + ".zarr"
+    )
+
+
 def absolute(path: str | Path) -> Path:
     # Path.resolve would rename links, and Path.expanduser raises on an unknown user.
     return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
@@ -61,7 +76,7 @@ def absolute(path: str | Path) -> Path:
 def is_one_image(path: Path) -> bool:
     """Tell an image from a folder or pattern. A name that exists is never taken for a pattern."""
     if path.is_dir():
-        return path.suffix.lower() == ".zarr"
+        return is_zarr(path)
     root = next(parent for parent in path.parents if parent.is_dir())
     return path.exists() or not WILDCARDS.search(str(path.relative_to(root)))
 
@@ -73,8 +88,8 @@ def in_natural_order(path: Path) -> list[str | int]:
 
 def _images(root: Path, pattern: str) -> Iterator[Path]:
     for name in map(Path, glob.iglob(pattern, root_dir=root, recursive=True)):  # noqa: PTH207
-        in_a_store = any(parent.suffix.lower() == ".zarr" for parent in name.parents)
-        if name.suffix.lower() in READERS and not in_a_store:
+        in_a_store = any(is_zarr(root / parent) for parent in name.parents[:-1])
+        if not in_a_store and is_readable(root / name):
             yield name
 
 
@@ -152,7 +167,7 @@ class ProtectedFiles:
         ancestors = {each for folder in folders for each in (folder, *folder.resolve().parents)}
         self._ancestors = {_identity(folder) for folder in ancestors} - {None}
         self._checked_folders: set[Path] = set()
-        self._tiffs = [path for path in inputs if path.suffix.lower() in TIFF_SUFFIXES]
+        self._paths = inputs
 
     def check(self, target: Path) -> None:
         """Refuse a `target` that is one of the files, lies inside one, or holds one."""
@@ -169,13 +184,11 @@ class ProtectedFiles:
     @cached_property
     def _companions(self) -> set[object]:
         """The other files of each OME-TIFF that is spread over several."""
-        from napari_delad.io.tiff import companions
-
-        found: set[object] = set()
-        for path in self._tiffs:
-            with suppress(InputError), reading(path):
-                found.update(map(_identity, companions(path)))
-        return found
+        found: set[Path] = set()
+        for path in self._paths:
+            if path not in found:
+                found |= files_of(path)
+        return set(map(_identity, found))
 
 
 def _identity(path: Path) -> tuple[int, int] | Path | None:

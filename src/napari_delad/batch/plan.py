@@ -14,7 +14,7 @@ from napari_delad.device import choose_device
 from napari_delad.errors import InputError, is_warning
 from napari_delad.io.atomic import scratch_path, scratch_paths
 from napari_delad.io.header import Header
-from napari_delad.io.images import open_images
+from napari_delad.io.images import files_of, open_images
 from napari_delad.pipeline.calibrate import Calibration
 from napari_delad.pipeline.checks import Excerpt
 from napari_delad.pipeline.frames import IN_MEMORY_PIXELS
@@ -98,18 +98,22 @@ class Plan:
     def scan(self) -> Generator[None, None, None]:
         """Open each input and any earlier output, and sort them by what is left to do."""
         since = self._done_since()
+        seen: set[Path] = set()
         for path, first in self._outputs.first.items():
             yield
+            if path in seen:  # with an earlier file of the same OME-TIFF
+                continue
+            seen |= (files := files_of(path))
             try:
-                images = open_images(path)
-            except InputError as error:
-                self.failed.append(failure(path, first, error))
+                images, hashed = open_images(path), resume.input_hash(files)
+            except (InputError, OSError) as error:
+                self.failed.append(failure(path, first, InputError(error)))
                 continue
             for series, (pixels, header) in enumerate(images if self.folder else images[:1]):
                 source, target = Source(path, series), self._outputs.of(path, series)
                 try:
                     group = self._group(path.parent, pixels, header, target, len(images))
-                    stamp = f"{group.recipe_hash}-{resume.input_hash(*source)}"
+                    stamp = f"{group.recipe_hash}-{resume.digest(hashed, series)}"
                 except (InputError, OSError) as error:
                     self.failed.append(failure(path, target, InputError(error)))
                     continue

@@ -6,6 +6,7 @@ stamps match, which is how a batch resumes.
 
 import hashlib
 import os
+from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
 
@@ -49,14 +50,16 @@ def recipe_hash(recipe: Recipe, *others: object) -> str:
     return digest(settings, *others)
 
 
-def input_hash(path: Path, series: int) -> str:
-    """Hash an input's name, size and time, and the bytes in its middle."""
+def input_hash(files: Iterable[Path]) -> str:
+    """Hash the name, size and time of each file of an input, and the bytes in its middle."""
+    return digest([_file_hash(path) for path in sorted(files) if path.exists()])
+
+
+def _file_hash(path: Path) -> str:
     files = [each for each in path.rglob("*") if each.is_file()] if path.is_dir() else [path]
     states = [each.stat() for each in files]
     newest = max((state.st_mtime_ns for state in states), default=0)
-    return digest(
-        path.name, series, sum(state.st_size for state in states), newest, _middle_hash(path)
-    )
+    return digest(path.name, sum(state.st_size for state in states), newest, _middle_hash(path))
 
 
 def _middle_hash(path: Path) -> bytes:

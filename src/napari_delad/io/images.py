@@ -1,6 +1,7 @@
 """Read and write image files. The suffix selects a format's module, which is imported on demand."""
 
 import os
+from contextlib import suppress
 from importlib import import_module
 from math import ceil, prod, sqrt
 from pathlib import Path, PureWindowsPath
@@ -22,18 +23,23 @@ from napari_delad.image import (
 from napari_delad.io.atomic import atomic_write, move_into_place
 from napari_delad.io.header import Header
 from napari_delad.io.lazy import LazyPixels, reading
-from napari_delad.io.series import Series, check_stored_size
+from napari_delad.io.series import Series, check_stored_size, with_rows
 
 TIFF_SUFFIXES = (".tif", ".tiff")
 WRITERS = dict.fromkeys(TIFF_SUFFIXES, "tiff") | {".zarr": "ome_zarr", ".png": "pictures"}
 VENDOR_READERS = {".nd2": "nikon", ".czi": "zeiss", ".lif": "leica", ".dv": "deltavision"}
 READERS = (
-    dict.fromkeys(TIFF_SUFFIXES, "tiff")
+    dict.fromkeys((*TIFF_SUFFIXES, ".btf", ".tf8", ".tf2", ".lsm"), "tiff")
     | dict.fromkeys((".png", ".jpg", ".jpeg", ".bmp"), "pictures")
     | {".zarr": "ome_zarr", ".npy": "raw"}
     | VENDOR_READERS
 )
 ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")
+# By these first bytes a TIFF or a picture is known, even under the other's suffix.
+SIGNATURES = {
+    "tiff": (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"),
+    "pictures": (b"\x89PNG", b"\xff\xd8\xff"),
+}
 VIEWED_IN_MEMORY_BYTES = 2**29
 VIEWED_SIDE = 1024
 Pixels = TypeVar("Pixels")
@@ -127,7 +133,8 @@ def read_header(path: str | Path, series: int = 0) -> Header:
     1.4
     """
     chosen = _one_series(path, series)
-    return chosen.stored_header() if _suffix(path) in TIFF_SUFFIXES else chosen.image_header()
+    stored = _suffix(path) in TIFF_SUFFIXES
+    return chosen.stored_header() if stored else chosen.image_header()
 
 
 def read_pyramids(path: str | Path) -> list[Pyramid]:
@@ -136,7 +143,7 @@ def read_pyramids(path: str | Path) -> list[Pyramid]:
     pyramids = [each.image_levels(Path(path).absolute()) for each in found]
     finest = [levels[0] for levels in pyramids]
     large = sum(each.size * each.dtype.itemsize for each in finest) > VIEWED_IN_MEMORY_BYTES
-    lazy = _suffix(path) == ".zarr" or (large and all(each.reads_in_part for each in finest))
+    lazy = is_zarr(path) or (large and all(each.reads_in_part for each in finest))
     if not lazy:
         check_size((sum(each.size for each in finest),), f"file {path}")
     viewed = []
@@ -150,6 +157,26 @@ def read_pyramids(path: str | Path) -> list[Pyramid]:
 def series_names(path: str | Path) -> list[str]:
     """Name each image in the file, in the order that `series` counts."""
     return _names(_all_series(path))
+
+
+def is_zarr(path: str | Path) -> bool:
+    """Tell whether `path` is a Zarr store, or a group in one, such as a field of a plate."""
+    # Unlike Path.exists, this does not raise on a name that is too long.
+    marked = (os.path.exists(Path(path, name)) for name in ZARR_MARKERS)  # noqa: PTH110
+    return _suffix(path) == ".zarr" or any(marked)
+
+
+def is_readable(path: str | Path) -> bool:
+    """Tell an image from other files by its suffix, and from other folders."""
+    return is_zarr(path) if os.path.isdir(path) else _suffix(path) in READERS  # noqa: PTH112
+
+
+def files_of(path: Path) -> set[Path]:
+    """Return the files that make up the images in `path`. Only an OME-TIFF may have several."""
+    if READERS.get(_suffix(path)) == "tiff":
+        with suppress(InputError), reading(path):
+            return set(_module("tiff").files_of(path))
+    return {path}
 
 
 def write_image(
@@ -219,10 +246,15 @@ def _reader(path: Path) -> ModuleType:
         foreign = PureWindowsPath(path).drive and not path.drive
         hint = " That is a Windows path. Give the file's place on this computer." if foreign else ""
         raise InputError(f"There is no file {path}.{hint}")
-    if suffix not in READERS:
+    if not is_readable(path):
         raise InputError(f"{path} is not of a known format. These are: {', '.join(READERS)}.")
+    name = "ome_zarr" if path.is_dir() else READERS[suffix]
+    if name in SIGNATURES:
+        with path.open("rb") as file:
+            start = file.read(4)
+        name = next((kind for kind, known in SIGNATURES.items() if start.startswith(known)), name)
     try:
-        return _module(READERS[suffix])
+        return _module(name)
     except ImportError as error:
         if suffix not in VENDOR_READERS:
             raise
@@ -238,7 +270,7 @@ def _all_series(path: str | Path) -> list[Series]:
         found: list[Series] = reader.open_series(Path(path).absolute())
         if not found:
             raise ValueError("it holds no image")
-    return found
+        return [with_rows(Path(path).absolute(), each) for each in found]
 
 
 def _one_series(path: str | Path, series: int) -> Series:

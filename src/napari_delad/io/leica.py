@@ -1,14 +1,17 @@
-"""Leica LIF, through liffile."""
+"""Leica LIF, through liffile. Each image, and each position of a tile scan, is a series."""
 
 import re
 from functools import partial
+from math import prod
 from pathlib import Path
+from xml.etree.ElementTree import Element
 
 import liffile
 import numpy as np
 
 from napari_delad.image import Array
 from napari_delad.io.header import (
+    Direction,
     Header,
     deconvolution_in,
     immersion_index,
@@ -16,18 +19,62 @@ from napari_delad.io.header import (
     mode_of,
     positive,
     seconds,
+    signed,
+    stage_position,
 )
-from napari_delad.io.lazy import DecodedArray
-from napari_delad.io.series import Series, axis_roles
+from napari_delad.io.lazy import DecodedArray, FileArray, LazyPixels
+from napari_delad.io.raw import RawArray
+from napari_delad.io.series import Series, axis_roles, by_position
 
 EMISSION, EXCITATION = "λ", "Λ"
 PROCESSED = r"_(Lng|[LS]VCC)(?![a-z])"  # what LIGHTNING and THUNDER add to a name
 AXIS_OF_ID = {"1": "X", "2": "Y", "3": "Z", "4": "T"}
+DIMENSIONS, CHANNELS = (
+    f"Data/Image/ImageDescription/{tag}/*" for tag in ("Dimensions", "Channels")
+)
+LUT_COLOURS = {
+    "Red": "#FF0000",
+    "Green": "#00FF00",
+    "Blue": "#0000FF",
+    "Cyan": "#00FFFF",
+    "Magenta": "#FF00FF",
+    "Yellow": "#FFFF00",
+    "Gray": "#FFFFFF",
+}
+BLUE_TAG = "3"
 
 
 def open_series(path: Path) -> list[Series]:
     with liffile.LifFile(path) as file:
-        return [_series(path, number, image) for number, image in enumerate(file.images)]
+        found = []
+        for number, image in enumerate(file.images):
+            series = Series(image.path, _header(image), [_pixels(path, number, image)])
+            tiles = image.xml_element.iterfind("Data/Image/Attachment[@Name='TileScanInfo']/Tile")
+            stages = [stage_position([None, t.get("PosY"), t.get("PosX")], "m") for t in tiles]
+            scan = "M" in image.dims
+            found += by_position(path, series, image.dims.index("M"), stages) if scan else [series]
+        return found
+
+
+def _pixels(path: Path, number: int, image: liffile.LifImageABC) -> FileArray:
+    """Return the image as a plain array in the file, if it is one. Colour rows may be padded."""
+    block, element, shape = image.memory_block, image.xml_element, image.shape
+    stored, colour = shape, image.dims[-3:] == ("Y", "X", "S")
+    if colour:
+        row_bytes = int(element.findall(f"{DIMENSIONS}[@DimID='2']")[0].attrib["BytesInc"])
+        stored = (*shape[:-2], row_bytes // (shape[-1] * image.dtype.itemsize), shape[-1])
+    if image.is_flim or block.offset < 0 or block.size != prod(stored) * image.dtype.itemsize:
+        return DecodedArray(shape, image.dtype, partial(_decode, path, number))
+    pixels = RawArray(path, block.offset, stored, image.dtype)
+    if not colour:
+        return pixels
+    bgr = shape[-1] == 3 and _channels(element)[0].get("ChannelTag") == BLUE_TAG
+    view: LazyPixels = LazyPixels.of(path, pixels)[..., : shape[-2], :: -1 if bgr else 1]
+    return view
+
+
+def _channels(element: Element) -> list[Element]:
+    return sorted(element.findall(CHANNELS), key=lambda channel: int(channel.get("BytesInc", 0)))
 
 
 def _decode(path: Path, number: int) -> Array:
@@ -35,14 +82,16 @@ def _decode(path: Path, number: int) -> Array:
         return np.asarray(file.images[number].asarray())
 
 
-def _series(path: Path, number: int, image: liffile.LifImageABC) -> Series:
+def _header(image: liffile.LifImageABC) -> Header:
     element, steps = image.xml_element, {}
-    for dimension in element.findall("Data/Image/ImageDescription/Dimensions/*"):
+    for dimension in element.findall(DIMENSIONS):
         axis = AXIS_OF_ID.get(dimension.get("DimID", ""))
         gaps = int(dimension.get("NumberOfElements", 1)) - 1
         if axis and gaps:
             step = abs(float(dimension.get("Length", 0))) / gaps
             steps[axis] = (seconds if axis == "T" else micrometres)(step, dimension.get("Unit"))
+    if "Y" not in image.dims:  # the one row of an xz scan is as thick as its pixels are wide
+        steps["Y"] = steps.get("X")
     settings = element.find("Data/Image/Attachment//*[@NumericalAperture]")
     optics = {} if settings is None else settings.attrib
     axes = axis_roles(image.dims, image.shape, spectral=EMISSION + EXCITATION)
@@ -64,6 +113,19 @@ def _series(path: Path, number: int, image: liffile.LifImageABC) -> Series:
         deconvolved=image.name
         if re.search(PROCESSED, image.name)
         else deconvolution_in(image.name),
+        colours=tuple(LUT_COLOURS.get(each.get("LUTName", "")) for each in _channels(element)),
+        stage_um=stage_position([None, optics.get("StagePosY"), optics.get("StagePosX")], "m"),
+        z_direction=_direction(element, optics) if "Z" in image.dims else None,
     ).with_modes(["sted" if optics.get("IsSTEDActive") == "1" else mode] * count)
-    pixels = DecodedArray(image.shape, image.dtype, partial(_decode, path, number))
-    return Series(image.path, header.with_steps(steps), [pixels])
+    return header.with_steps(steps)
+
+
+def _direction(element: Element, optics: dict[str, str]) -> Direction | None:
+    """Read the sign of the stack's length, if the stand's own focus drive ("z-wide") made it.
+
+    A galvo stage moves the sample instead, and the file does not say which way it counts.
+    """
+    length = signed(element.findall(f"{DIMENSIONS}[@DimID='3']")[0].get("Length"))
+    if not length or optics.get("ZUseModeName") != "z-wide":
+        return None
+    return "deeper" if length > 0 else "shallower"

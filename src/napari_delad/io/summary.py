@@ -55,6 +55,8 @@ def _facts(pixels: LazyPixels, header: Header) -> Iterator[tuple[str, str]]:
         yield "pixel size", _with_unit(header.pixel_um, " µm")
     if axes is None or "Z" in axes:
         yield "z step", _with_unit(header.z_step_um, " µm")
+    if header.z_direction is not None:
+        yield "later planes lie", header.z_direction
     if axes is None or "T" in axes:
         yield "time step", _with_unit(header.time_step_s, " s")
     modes = header.modes or header.modes_of(1)
@@ -62,6 +64,9 @@ def _facts(pixels: LazyPixels, header: Header) -> Iterator[tuple[str, str]]:
     yield "microscope", ", ".join(mode or UNSTATED for mode in distinct)
     yield "NA", _with_unit(header.na)
     yield "immersion index", _with_unit(header.n_immersion)
+    if header.stage_um is not None:
+        stated = zip("xyz", header.stage_um[::-1], strict=True)
+        yield "stage", ", ".join(f"{axis} {um:.1f} µm" for axis, um in stated if um is not None)
     yield from _channels(header)
     if header.deconvolved is not None:
         yield "deconvolved", header.deconvolved

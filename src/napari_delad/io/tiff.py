@@ -1,12 +1,14 @@
-"""Read OME-TIFF, ImageJ TIFF and plain TIFF, and write OME-TIFF, through tifffile.
+"""Read OME-TIFF, ImageJ TIFF, Zeiss LSM and plain TIFF, and write OME-TIFF, through tifffile.
 
 A box is read here from only the rows, strips or tiles that it touches. tifffile's zarr store takes
 three to six times the CPU, and loads all of an uncompressed plane for the smallest box of it.
 """
 
+import logging
 import re
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
 from io import BufferedReader
@@ -25,6 +27,7 @@ from napari_delad.io.header import (
     MODE_ATTRIBUTES,
     UM_PER_UNIT,
     Header,
+    colour_of,
     deconvolution_in,
     immersion_index,
     micrometres,
@@ -33,12 +36,14 @@ from napari_delad.io.header import (
     seconds,
 )
 from napari_delad.io.lazy import DecodedArray, FileArray, Layout, LazyPixels, blocks, file_state
+from napari_delad.io.lsm import lsm_positions, read_lsm
 from napari_delad.io.ome_xml import read_ome, write_ome
 from napari_delad.io.raw import RawArray, read_box, shape_of_box
 from napari_delad.io.series import (
     Groups,
     Series,
     axis_roles,
+    by_position,
     check_stored_size,
     indices_of,
     record_of,
@@ -53,23 +58,106 @@ BYTES_PER_PAGE = 512
 OME_TYPES = {"float32": "float", "float64": "double"}
 CZI_CHANNEL = "Information|Image|Channel"
 THREADED_READ_PIXELS = 2**24  # a larger whole read is left to tifffile and its threads
+FILE_NAMES = ".//{*}TiffData/{*}UUID"
+
+# Prairie View leaves MetaMorph's dates blank, and tifffile would say so twice for every file.
+logging.getLogger("tifffile").addFilter(lambda record: "read_uic_tag" not in str(record.msg))
 
 
-def companions(path: Path) -> set[Path]:
-    """Return the files that an OME-TIFF names as holding its planes."""
+def files_of(path: Path) -> set[Path]:
+    """Return all the files of an OME-TIFF that is spread over several, or else just `path`."""
     with tifffile.TiffFile(path) as tiff:
-        named = fromstring(tiff.ome_metadata or "<none/>").iterfind(".//{*}TiffData/{*}UUID")
-        return {path.parent / name for each in named if (name := each.get("FileName"))}
+        holder, xml = _ome_xml(path, tiff)
+    if xml is None or "FileName" not in xml:
+        return {path, holder}
+    root = fromstring(xml)
+    named = (_file_named(each, root, holder) for each in root.iterfind(FILE_NAMES))
+    return {path, holder, *named}
+
+
+def _file_named(uuid: Element, root: Element, holder: Path) -> Path:
+    """Return the file that the XML in `holder` names. It knows itself by UUID, even if renamed."""
+    name = uuid.get("FileName")
+    return holder.parent / name if name and uuid.text != root.get("UUID") else holder
+
+
+def _ome_xml(path: Path, tiff: tifffile.TiffFile) -> tuple[Path, str | None]:
+    """Find the OME-XML and its file, which may be another TIFF of the set or a companion file."""
+    xml = tiff.ome_metadata if tiff.pages else None
+    if xml is None:
+        return path, None
+    link = fromstring(xml).find("{*}BinaryOnly") if "BinaryOnly" in xml else None
+    if link is None:
+        # XML that names just one file speaks of its own, whatever that is called by now.
+        alone = len(set(re.findall(r'<UUID FileName="([^"]*)"', xml))) == 1
+        return path, re.sub(r"<UUID [^>]*?(/>|>[^<]*</UUID>)", "", xml) if alone else xml
+    holder = path.parent / link.get("MetadataFile", "")
+    if not holder.is_file():  # a file that was copied without its set is a plain TIFF
+        return path, None
+    if holder.suffix.lower() in (".ome", ".xml"):
+        return holder, holder.read_text(encoding="utf-8-sig")
+    with tifffile.TiffFile(holder) as first:
+        return holder, first.ome_metadata
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tifffile.TiffFile]:
+    """Open a TIFF so that every file of an OME-TIFF gives the same images.
+
+    Micro-Manager's own index, which tifffile prefers, serves only if the XML misses some planes.
+    """
+    with tifffile.TiffFile(path) as tiff:
+        _, xml = _ome_xml(path, tiff)
+        tiff.is_ome, indexed = xml is not None, tiff.is_mmstack
+        if xml is None or (xml == tiff.ome_metadata and not indexed):
+            yield tiff
+            return
+        with tifffile.TiffFile(path, omexml=xml, is_mmstack=False) as by_xml:
+            _check_stated_size(path, by_xml, fromstring(xml))
+            whole = (s.kind == "ome" and all(p is not None for p in s) for s in by_xml.series)
+            yield tiff if indexed and not all(whole) else by_xml
 
 
 def open_series(path: Path) -> list[Series]:
-    with tifffile.TiffFile(path) as tiff:
+    with _opened(path) as tiff:
         if not tiff.pages:
             raise ValueError("it holds no image")
         root = fromstring(tiff.ome_metadata) if tiff.ome_metadata else None
         _check_stated_size(path, tiff, root)
         _check_complete(tiff)
-        return [_series(path, tiff, number, root) for number in range(len(tiff.series))]
+        if tiff.lsm_metadata:  # its second series is the thumbnails
+            return _lsm_series(path, tiff.series[0], tiff.lsm_metadata)
+        images = [] if root is None else _stored_images(path, root)
+        found = [_series(path, tiff, number, root, images) for number in range(len(tiff.series))]
+        if tiff.series[0].kind == "mmstack" and "R" in tiff.series[0].axes:
+            return by_position(path, found[0], tiff.series[0].axes.index("R"))
+        return found
+
+
+def _stored_images(path: Path, root: Element) -> list[Element]:
+    """Return the images that tifffile makes series of: those with some of their files at hand."""
+
+    def at_hand(data: Element) -> bool:
+        return all(_file_named(uuid, root, path).exists() for uuid in data.iterfind("{*}UUID"))
+
+    images = root.findall("{*}Image")
+    return [i for i in images if any(map(at_hand, i.iterfind("{*}Pixels/{*}TiffData")))] or images
+
+
+def _lsm_series(path: Path, stored: tifffile.TiffPageSeries, info: dict[str, Any]) -> list[Series]:
+    header = replace(read_lsm(info), axes=axis_roles(stored.axes, stored.shape))
+    found = [Series("", header, [stored_series(path, 0, stored)])]
+    for letter in "PM":  # positions, and the tiles of each
+        if letter in stored.axes:
+            stages = lsm_positions(info, letter) if len(found) == 1 else []
+            axis = stored.axes.index(letter)
+            found = [part for each in found for part in by_position(path, each, axis, stages)]
+    return found
+
+
+def _read_whole(path: Path, number: int) -> Array:
+    with _opened(path) as tiff:
+        return tiff.asarray(series=number)
 
 
 def _check_stated_size(path: Path, tiff: tifffile.TiffFile, root: Element | None) -> None:
@@ -96,14 +184,14 @@ def _check_complete(tiff: tifffile.TiffFile) -> None:
         raise ValueError("it is cut short")
 
 
-def _series(path: Path, tiff: tifffile.TiffFile, number: int, root: Element | None) -> Series:
+def _series(
+    path: Path, tiff: tifffile.TiffFile, number: int, root: Element | None, images: list[Element]
+) -> Series:
     series, record = tiff.series[number], None
     height, width = (_pixel_side(series.keyframe, tag) for tag in ("YResolution", "XResolution"))
-    if root is not None and series.kind == "ome":
-        images = root.findall("{*}Image")
-        stored = [image for image in images if image.find("{*}Pixels/{*}TiffData") is not None]
-        header, record = read_ome(root, (stored or images)[number])
-    elif tiff.imagej_metadata:
+    if root is not None and images and series.kind in ("ome", "mmstack"):
+        header, record = read_ome(root, images[number])
+    elif tiff.imagej_metadata and not tiff.is_micromanager:  # which says µm and means cm
         header = read_imagej(tiff.imagej_metadata, height, width)
     else:
         unit = RESOLUTION_UNITS.get(series.keyframe.resolutionunit)
@@ -137,6 +225,9 @@ def write(pixels: Any, path: Path, header: Header) -> None:
     shape, dtype = record.stored_shape(), np.dtype(WIDER_TYPES.get(record.dtype, record.dtype))
     description = write_ome(header, record, OME_TYPES.get(dtype.name, dtype.name))
     size = prod(shape) * dtype.itemsize + prod(shape[:3]) * BYTES_PER_PAGE + len(description)
+    per_cm = [UM_PER_UNIT["cm"] / step for axis, step in header.steps().items() if axis in "YX"]
+    fits = per_cm and all(2**-31 < n < 2**31 for n in per_cm)  # a ratio of two 32-bit integers
+    resolution = (per_cm[1], per_cm[0]) if fits else None
     with path.open("w+b") as file:
         # tifffile leaves room for the pixels. Its own writing would not say that a disk is full.
         room = tifffile.imwrite(
@@ -147,6 +238,8 @@ def write(pixels: Any, path: Path, header: Header) -> None:
             photometric="rgb" if "S" in record.axes else "minisblack",
             planarconfig="contig" if "S" in record.axes else None,
             description=description,
+            resolution=resolution,
+            resolutionunit="CENTIMETER" if resolution else "NONE",
             metadata=None,
             ome=False,
             returnoffset=True,
@@ -178,6 +271,7 @@ def read_imagej(metadata: dict[str, Any], height: float | None, width: float | N
     # ImageJ writes no spacing when it is 1.
     in_microns = metadata.get("slices", 1) > 1 and micrometres(1, z_unit) == 1
     spacing = metadata.get("spacing", 1 if in_microns else None)
+    luts = np.reshape(metadata.get("LUTs", []), (-1, 3, 256))
 
     def numbers(key: str) -> tuple[float | None, ...]:
         values = [rounded(value) for value in _info_values(info, f"{CZI_CHANNEL}|{key}")]
@@ -194,6 +288,7 @@ def read_imagej(metadata: dict[str, Any], height: float | None, width: float | N
         excitations_nm=numbers("ExcitationWavelength"),
         pinholes_airy=numbers("PinholeSizeAiry"),
         deconvolved=deconvolution_in(info),
+        colours=tuple(colour_of(*lut[:, -1]) for lut in luts),
     )
     return header.with_modes(list(map(mode_of, *words))).with_steps(
         {
@@ -242,9 +337,7 @@ def stored_series(path: Path, number: int, series: tifffile.TiffPageSeries) -> F
     try:
         layout = Layout(series.shape, range(series.ndim), pages.shape)
     except ValueError:  # its description gives a shape that cuts across the rows of its pages
-        return DecodedArray(
-            series.shape, series.dtype, partial(tifffile.imread, path, series=number)
-        )
+        return DecodedArray(series.shape, series.dtype, partial(_read_whole, path, number))
     return LazyPixels.of(path, pages, layout)
 
 
@@ -264,7 +357,7 @@ class PageArray:
     def __getitem__(self, box: Box) -> Array:
         shape = shape_of_box(box, self.shape)
         if shape == self.shape and prod(shape) > THREADED_READ_PIXELS:
-            return np.reshape(tifffile.imread(self.path, series=self.number), shape)
+            return _read_whole(self.path, self.number).reshape(shape)
         pages = self._pages or _cached_pages(self.path, self.number, file_state(self.path))
         out = np.zeros(shape, self.dtype)
         for path, planes in groupby(zip(pages[box[0]], out, strict=True), lambda at: at[0].file):
@@ -277,7 +370,7 @@ class PageArray:
 @lru_cache(maxsize=4)
 def _cached_pages(path: Path, number: int, _state: object) -> list[Page]:
     """List the pages once in each worker, which gets the array anew with each tile."""
-    with tifffile.TiffFile(path) as tiff:
+    with _opened(path) as tiff:
         return _list_pages(tiff.series[number])
 
 
