@@ -14,6 +14,9 @@ contributions:
     - id: napari-delad.judge
       title: Judge
       python_name: napari_delad.gui.docks.judge:JudgeDock
+    - id: napari-delad.objects
+      title: Objects
+      python_name: napari_delad.gui.docks.objects:ObjectsDock
     - id: napari-delad.batch
       title: Batch
       python_name: napari_delad.gui.docks.batch:BatchDock
@@ -54,6 +57,8 @@ contributions:
       display_name: Background
     - command: napari-delad.judge
       display_name: Judge
+    - command: napari-delad.objects
+      display_name: Objects
     - command: napari-delad.batch
       display_name: Batch
   sample_data:

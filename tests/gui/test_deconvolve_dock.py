@@ -128,7 +128,7 @@ def test_a_paused_run_ends_and_lets_go_when_its_layer_or_dock_is_removed(user, v
     assert victim == "dock" or dock.runs.run_button.enabled
 
 
-@pytest.mark.parametrize("name", ["Deconvolve", "PSF", "Background", "Judge", "Batch"])
+@pytest.mark.parametrize("name", ["Deconvolve", "PSF", "Background", "Judge", "Objects", "Batch"])
 def test_a_closed_dock_is_deleted_at_once_and_hears_no_more(user, name):
     user.viewer.add_image(IMAGE)
     dock = user.open(name)
@@ -278,7 +278,7 @@ def test_every_setting_survives_the_form(user):
     assert dock.state.run_input(needs_image=False).recipe() == recipe
 
 
-@pytest.mark.parametrize("name", ["Deconvolve", "PSF", "Background", "Judge", "Batch"])
+@pytest.mark.parametrize("name", ["Deconvolve", "PSF", "Background", "Judge", "Objects", "Batch"])
 def test_a_dock_fits_a_small_screen_and_explains_each_control(user, name):
     user.viewer.open_sample("napari-delad", "fluorescence")
     dock = user.open(name)

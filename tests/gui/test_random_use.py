@@ -13,7 +13,7 @@ from napari_delad.pipeline.outputs import ResultWriter
 from napari_delad.settings.recipe import PRESETS
 
 SHAPES = [(48, 56), (2, 40, 40), (40, 44, 3)]
-DOCKS = ("Deconvolve", "PSF", "Background", "Judge", "Batch")
+DOCKS = ("Deconvolve", "PSF", "Background", "Judge", "Objects", "Batch")
 
 
 @pytest.mark.parametrize("seed", range(4))

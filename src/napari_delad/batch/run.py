@@ -114,6 +114,8 @@ def _object_warnings(plan: Plan, options: BatchSettings) -> Iterator[str]:
             yield warning(f"{name} has no effect unless objects are measured.")
     elif any(group.recipe.objects == "bright" for group in plan.sources):
         yield warning("Only dark objects are measured, but these settings are for bright ones.")
+    elif any(group.recipe.psf.pixel_um is None for group in plan.sources):
+        yield warning("The pixel size (pixel_um) is not known, so objects are sized in pixels.")
 
 
 def _records(plan: Plan, options: BatchSettings, overwrite_name: str) -> "ObjectRecords | None":

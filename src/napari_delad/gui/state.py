@@ -18,6 +18,7 @@ from napari_delad.image import Array, StoredArray, as_array, guess_axes
 from napari_delad.pipeline.checks import Excerpt
 from napari_delad.pipeline.resolve import Resolver
 from napari_delad.settings.base import accepts
+from napari_delad.settings.batch import ObjectSettings
 from napari_delad.settings.effects import GIVEN_PSF, MODEL_SPECIFIC
 from napari_delad.settings.psf import BY_CHANNEL, FITTED_SETTING, MODEL_SETTINGS
 from napari_delad.settings.recipe import CHOSEN, FIELDS, PRESETS, SELF_CALIBRATED, Origin, Recipe
@@ -84,6 +85,8 @@ class ViewerState(FormModel):
     def __init__(self, viewer: Viewer) -> None:
         super().__init__(FIELDS)
         self.viewer = viewer
+        self.objects = FormModel(ObjectSettings.model_fields)
+        """What counts as an object, in the Objects and Batch docks."""
         self.preset = "standard"
         self.image: Image | None = None
         self.psf_layer: Image | None = None

@@ -9,7 +9,7 @@ from typing import Any
 from napari import Viewer
 from qtpy.QtWidgets import QFileDialog, QPlainTextEdit
 
-from napari_delad.batch.report import TABLE_NAME, Outcome, Progress
+from napari_delad.batch.report import ARCHIVE_NAME, OBJECTS_NAME, TABLE_NAME, Outcome, Progress
 from napari_delad.errors import WARNING, InputError, is_warning
 from napari_delad.gui.docks import Dock
 from napari_delad.gui.forms import Form, as_text
@@ -44,6 +44,8 @@ class BatchStatus:
     def __init__(self) -> None:
         self.progress = 0.0
         self.table: Path | None = None
+        self.gathered: list[str] = []
+        """The names of the objects' files, once they are written."""
         self.counts: dict[str, int] = {}
         self.failures: list[str] = []
         self.warnings: list[str] = []
@@ -106,9 +108,13 @@ class BatchDock(Dock):
         )
         self.summary, self.warnings = Message(), Message()
         self.warnings.warn([])
-        main = Form(self.model, [name for name in self.model.fields if name not in CLUSTER])
+        objects = self.state.objects
+        elsewhere = (*CLUSTER, *objects.fields)
+        main = Form(self.model, [name for name in self.model.fields if name not in elsewhere])
+        measuring = Form(objects, objects.fields, lambda _: self._measures)
         cluster = Form(self.model, CLUSTER)
         self.listen(self.model.changed, self._refresh)
+        self.listen(objects.changed, measuring.refresh)
         self.run_button = button("Run", "Restore the files that are not yet done.", self.run)
         self.stop_button = button("Stop", "End the batch. Run goes on from there.", self.stop)
         self.stop_button.enabled = False
@@ -118,7 +124,7 @@ class BatchDock(Dock):
         self.outcomes.setToolTip("The failures with their causes, and then the latest files.")
         self.outcomes.setMaximumHeight(170)
         self._set_files([])
-        self.on_change(main.refresh, cluster.refresh, self._show_settings)
+        self.on_change(main.refresh, measuring.refresh, cluster.refresh, self._show_settings)
         self.lay_out(
             labelled("Inputs", self.inputs),
             labelled("", self.inputs.browser(), pick_files),
@@ -126,6 +132,7 @@ class BatchDock(Dock):
             self.recipes.with_label(),
             self.summary,
             main.widget,
+            measuring.widget,
             collapsible("Cluster", "Share the work among processes or machines.", cluster.widget),
             self.warnings,
             row(self.run_button, self.stop_button),
@@ -133,6 +140,10 @@ class BatchDock(Dock):
             self.message,
             as_widget(self.outcomes),
         )
+
+    @property
+    def _measures(self) -> bool:
+        return bool(self.model.values["measure"] or self.model.values["ecotaxa"])
 
     def run(self) -> None:
         with self.showing_errors():
@@ -142,7 +153,8 @@ class BatchDock(Dock):
                 raise InputError("Choose the inputs: a folder, some files or a pattern.")
             if output is None:
                 raise InputError("Choose a folder for the output.")
-            options, file = BatchSettings.checked(self.model.values), self._recipe_file
+            values = self.model.values | (self.state.objects.values if self._measures else {})
+            options, file = BatchSettings.checked(values), self._recipe_file
             recipe = self.state.batch_recipe() if file is None else lambda: load_recipe(file)
             status = self.status = BatchStatus()
             self._error, self._stopped = "", False
@@ -182,6 +194,8 @@ class BatchDock(Dock):
         tell(f"{how} {status.counted()}".strip())
         if status.table is not None and status.counts:
             self.message.add(f"The results table is {status.table}")
+        if status.gathered:
+            self.message.add(f"The objects are in {' and '.join(status.gathered)}.")
 
     def _pick_files(self) -> None:
         if names := QFileDialog.getOpenFileNames(self.native, "Inputs")[0]:
@@ -236,6 +250,8 @@ def _run_batch(
         for report in reports:
             status.add(report)
             yield
+    if status.counts.keys() - {"failed"}:
+        status.gathered = [OBJECTS_NAME] * options.measures + [ARCHIVE_NAME] * options.ecotaxa
 
 
 def duration(seconds: float) -> str:

@@ -52,6 +52,8 @@ class PsfPanel:
         state, values = self._state, self._state.values
         if state.is_typed(name):
             return True
+        if name == "pixel_um" and values["psf_model"] == "edof":
+            return True  # to size the objects
         if name == "aberrations" and ("Z" not in state.axes or values["stacks"] == "planes"):
             return False
         if name == "z_step_um" and state.image is not None and state.image.ndim == 2:
