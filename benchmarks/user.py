@@ -49,7 +49,7 @@ class User:
 
     def distil(self, image: np.ndarray, settings: dict[str, Any]) -> float:
         dock = self._open("PSF", image, settings)
-        return self._timed(dock.distil, dock.bead_runner)
+        return self._timed(dock.beads.distil, dock.beads.runner)
 
     def simulate(self, image: None, settings: dict[str, Any]) -> float:
         dock = self._open("PSF", np.zeros((64, 64)), {})

@@ -17,6 +17,7 @@ from napari_delad.errors import InputError, is_warning
 from napari_delad.io.recipes import combined, flag
 from napari_delad.settings.base import Settings, from_text, is_list
 from napari_delad.settings.batch import BatchSettings
+from napari_delad.settings.beads import BeadSettings
 from napari_delad.settings.recipe import FIELDS, PRESETS, SECTIONS, Recipe
 
 if TYPE_CHECKING:
@@ -94,8 +95,11 @@ def _parser() -> argparse.ArgumentParser:
     source.add_argument(
         "--planes", type=int, metavar="N", help="simulate it in 3D, for a stack of N planes"
     )
+    psf.add_argument(
+        "--fit", action="store_true", help="fit the model to the beads; --bead-um implies it"
+    )
     psf.add_argument("--overwrite", action="store_true", help="replace an earlier output")
-    _add_settings(psf, Recipe, SECTIONS["psf"], SECTIONS["ground"], SECTIONS["hs"])
+    _add_settings(psf, BeadSettings, Recipe, SECTIONS["psf"], SECTIONS["ground"], SECTIONS["hs"])
 
     info = command("info", _info, "show what is read from image files")
     info.add_argument("files", nargs="+", type=Path, metavar="FILE")
@@ -231,14 +235,19 @@ def _psf(
     beads: Path | None,
     planes: int | None,
     overwrite: bool,
+    fit: bool,
+    bead_um: str | None = None,
     **settings: Any,
 ) -> int:
     from napari_delad.batch import psf_files
 
+    size = BeadSettings.checked({"bead_um": bead_um}).bead_um
+    if (fit := fit or size is not None) and beads is None:
+        raise InputError("--fit and --bead-um need an image of --beads.")
     chosen = _recipe(recipe, preset, settings)
     psf_files.check_output(Path(output), [image, beads], chosen)
     if beads is not None:
-        made = psf_files.from_beads(beads, chosen)
+        made = psf_files.from_beads(beads, chosen, fit, size)
     elif image is not None:
         made = psf_files.from_image(image, chosen)
     else:

@@ -95,9 +95,10 @@ def test_a_tiled_layer_in_memory_stays_there(user, dock, tmp_path):
 def test_the_other_tools_read_only_the_part_on_show_or_refuse(user, dock, monkeypatch):
     source, result = dock.state.image, user.run(dock)
     judge, background, psf = (user.open(name) for name in ("Judge", "Background", "PSF"))
-    psf._beads = source.unique_id
-    for other, text in ((dock, "Preview"), (judge, "Judge"), (psf, "Distil")):
-        user.finish(psf.runner)
+    psf.beads.chosen = source.unique_id
+    user.click(psf, "Distil")
+    assert "limit" in psf.beads.message.value
+    for other, text in ((dock, "Preview"), (judge, "Judge")):
         user.click(other, text)
         user.wait(
             lambda other=other: "too large" in other.message.value or "limit" in other.message.value

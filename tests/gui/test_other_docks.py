@@ -75,8 +75,8 @@ def test_beads_are_distilled_into_the_psf_in_use(user):
     user.viewer.add_image(np.random.default_rng(0).poisson(100 + 1e5 * beads), name="beads")
     dock = user.open("PSF")
     user.click(dock, "Distil")
-    user.finish(dock.bead_runner)
-    assert "3 of 3" in dock.message.value
+    user.finish(dock.beads.runner)
+    assert "3 of 3" in dock.beads.message.value
     assert dock.state.psf_layer.data.max() == pytest.approx(bell((31, 31), 2).max(), rel=0.06)
 
 

@@ -12,9 +12,9 @@ from napari_delad.errors import InputError
 from napari_delad.events import outcome
 from napari_delad.image import Array
 from napari_delad.io.header import Header
-from napari_delad.io.images import check_output_name, read_image, write_image
+from napari_delad.io.images import check_output_name, write_image
 from napari_delad.settings.psf import FITTED_SETTING
-from napari_delad.settings.recipe import CHOSEN, Recipe
+from napari_delad.settings.recipe import Recipe
 
 
 class PsfFile(NamedTuple):
@@ -52,21 +52,18 @@ def simulated(recipe: Recipe, planes: int | None) -> PsfFile:
     return PsfFile(psf, recipe, resolved.notes, psf.ndim > (2 if planes is None else 3))
 
 
-def from_beads(path: Path, recipe: Recipe) -> PsfFile:
+def from_beads(path: Path, recipe: Recipe, fit: bool, bead_um: float | None) -> PsfFile:
+    """Return the mean of the beads or, with `fit`, the model that is fitted to it."""
+    from napari_delad.pipeline.beads import open_beads
     from napari_delad.psf.beads import distil_psf
 
-    pixels, header = read_image(path)
-    recipe = recipe.only(*CHOSEN)
-    if (axes := recipe.axes or header.axes) not in (None, "YX", "ZYX"):
-        raise InputError(
-            f"{path} has the axes {axes}, and beads must be one channel's YX or ZYX. Save that "
-            "alone, or if its planes are depths, add --axes ZYX."
-        )
-    pixel, step = recipe.psf.pixel_um or header.pixel_um, recipe.psf.z_step_um or header.z_step_um
-    found = distil_psf(pixels)
-    widths = " x ".join(f"{width:.2f}" for width in found.fwhm_px)
-    note = f"{found.beads_used} of {found.beads_found} beads were used. FWHM: {widths} px."
-    return PsfFile(found.psf, recipe.changed(pixel_um=pixel, z_step_um=step), [note])
+    image = open_beads(path, recipe)
+    recipe = recipe.changed(pixel_um=image.optics.pixel_um, z_step_um=image.optics.z_step_um)
+    if fit:
+        fitted = image.fitted(bead_um)
+        return PsfFile(fitted.psf, recipe, [fitted.describe(), *fitted.notes])
+    found = distil_psf(image.channel(image.only_channel()))
+    return PsfFile(found.psf, recipe, [found.describe()])
 
 
 def from_image(path: Path, recipe: Recipe) -> PsfFile:

@@ -108,6 +108,13 @@ class DistilledPsf(NamedTuple):
     fwhm_um: tuple[float, ...] | None
     """None unless the spacing was given."""
 
+    def describe(self) -> str:
+        """Give the number of beads and the widths in words."""
+        widths, unit = (self.fwhm_um, "µm") if self.fwhm_um else (self.fwhm_px, "px")
+        named = zip("zyx"[-len(widths) :], widths, strict=True)
+        sizes = ", ".join(f"{axis} {width:.3g}" for axis, width in named)
+        return f"Averaged {self.beads_used} of {self.beads_found} beads. FWHM: {sizes} {unit}."
+
 
 def distil_psf(stack: ArrayLike, spacing_um: Sequence[float] | None = None) -> DistilledPsf:
     """Average the isolated, whole and unsaturated beads of an image into a PSF.
@@ -132,24 +139,45 @@ def distil_psf(stack: ArrayLike, spacing_um: Sequence[float] | None = None) -> D
     1
     """
     image = _checked(stack, spacing_um)
+    beads = find_beads(image)
+    psf = _cropped(_denoised(*_without_offset(*average(beads)[:2])))
+    psf = (psf / psf.sum()).astype(np.float32).reshape(psf.shape[-image.ndim :])
+    widths = fwhm(psf)
+    sizes = None if spacing_um is None else tuple(np.multiply(widths, spacing_um).tolist())
+    return DistilledPsf(psf, len(beads.usable), len(beads.spots), widths, sizes)
+
+
+class Beads(NamedTuple):
+    volume: Array
+    """The image as ZYX, less its background and hot pixels."""
+    spots: list[Spot]
+    usable: list[Spot]
+    left_out: str
+    """How many spots were left out for each reason, in words."""
+
+    @property
+    def fwhm_px(self) -> Array:
+        """A rough FWHM of the typical bead along z, y and x."""
+        return np.asarray(np.median([(b.depth, b.width, b.width) for b in self.usable], axis=0))
+
+
+def find_beads(stack: ArrayLike) -> Beads:
+    """Find the spots of a plane or stack, and those that are isolated, whole and unsaturated."""
+    image = _checked(stack, None)
     raw = image.reshape(-1, *image.shape[-2:])
     volume, noise = without_background(raw)
     spots = find_spots(volume, noise)
     if not spots:
         raise InputError("No bead stands out from the noise. Use a brighter image of beads.")
     reasons = _rejection_reasons(spots, raw)
-    beads = [spot for spot, reason in zip(spots, reasons, strict=True) if reason is None]
-    if not beads:
-        counts = ", ".join(f"{count} {reason}" for reason, count in Counter(reasons).items())
+    usable = [spot for spot, reason in zip(spots, reasons, strict=True) if reason is None]
+    left_out = ", ".join(f"{n} {reason}" for reason, n in Counter(filter(None, reasons)).items())
+    if not usable:
         raise InputError(
-            f"No bead is usable: {counts}. Image sparser beads, unsaturated and away from the "
+            f"No bead is usable: {left_out}. Image sparser beads, unsaturated and away from the "
             "edges, with planes on both sides of the focus."
         )
-    psf = _cropped(_denoised(*_without_offset(*_averaged(volume, beads, spots))))
-    psf = (psf / psf.sum()).astype(np.float32).reshape(psf.shape[-image.ndim :])
-    widths = fwhm(psf)
-    sizes = None if spacing_um is None else tuple(np.multiply(widths, spacing_um).tolist())
-    return DistilledPsf(psf, len(beads), len(spots), widths, sizes)
+    return Beads(volume, spots, usable, left_out)
 
 
 def _checked(stack: ArrayLike, spacing_um: Sequence[float] | None) -> Array:
@@ -219,31 +247,41 @@ def _saturated_or_cut(spot: Spot, raw: Array, ceiling: float) -> str | None:
     return None
 
 
-def _averaged(volume: Array, beads: list[Spot], spots: list[Spot]) -> tuple[Array, Array]:
-    """The least-squares mean of the aligned beads, and the weight behind each voxel of it.
+class MeanBead(NamedTuple):
+    values: Array
+    weights: Array
+    """The sum of the squared heights of the beads behind each voxel."""
+    variance: Array
+    """An estimate of each voxel's noise, good only in sums. It is 0 unless asked for."""
+
+
+def average(beads: Beads, fwhms: float = HALO_FWHMS, with_variance: bool = False) -> MeanBead:
+    """Return the least-squares mean of the aligned beads, out to so many `fwhms`.
 
     A bead counts only inside the image, and only where no other spot is nearer.
     """
-    centres, positions = np.array([bead.centre for bead in beads]), _positions(spots)
-    room = np.maximum(centres, np.subtract(volume.shape, 1) - centres).max(0)
-    width, depth = np.median([(bead.width, bead.depth) for bead in beads], axis=0)
-    radius = min(HALO_FWHMS * width, max(_clearance(bead, positions) for bead in beads) / 2)
-    reach = np.minimum(room, (HALO_FWHMS * depth, radius, radius)).astype(int)
+    centres, positions = np.array([bead.centre for bead in beads.usable]), _positions(beads.spots)
+    room = np.maximum(centres, np.subtract(beads.volume.shape, 1) - centres).max(0)
+    depth, width, _ = beads.fwhm_px
+    radius = min(fwhms * width, max(_clearance(bead, positions) for bead in beads.usable) / 2)
+    reach = np.minimum(room, (fwhms * depth, radius, radius)).astype(int)
     offsets = [np.arange(-n, n + 1) for n in reach]
     lateral = np.stack(np.meshgrid(*offsets[1:], indexing="ij"), -1)
-    volume = volume - _haze(volume, positions, radius)
-    total, weights = np.zeros((2, *(2 * reach + 1)))
-    for bead in beads:
-        patch, inside = _sampled(
-            volume, [at + each for at, each in zip(bead.centre, offsets, strict=True)]
-        )
+    volume = beads.volume - _haze(beads.volume, positions, radius)
+    total, weights, variance = np.zeros((3, *(2 * reach + 1)))
+    for bead in beads.usable:
+        grid = [at + each for at, each in zip(bead.centre, offsets, strict=True)]
+        patch, inside = sampled(volume, grid)
         others = _neighbours(bead, positions)
         for other in others[np.linalg.norm(others, axis=1) < 2 * radius]:
             inside &= lateral @ other <= other @ other / 2
         total += inside * bead.height * patch
         weights += inside * bead.height**2
+        if with_variance:
+            variance += inside * bead.height**2 * sampled(volume, grid, variance=True)[0]
     weights *= np.linalg.norm(lateral, axis=-1) <= radius
-    return np.divide(total, weights, out=np.zeros_like(total), where=weights > 0), weights
+    share = np.divide(1, weights, out=np.zeros_like(total), where=weights > 0)
+    return MeanBead(total * share, weights, variance * share**2)
 
 
 def _haze(volume: Array, positions: Array, radius: float) -> Array:
@@ -255,15 +293,24 @@ def _haze(volume: Array, positions: Array, radius: float) -> Array:
     return np.asarray(volume.mean((1, 2), np.float64, keepdims=True, where=far), np.float32)
 
 
-def _sampled(volume: Array, positions: list[Array]) -> tuple[Array, Array]:
-    """The volume on a shifted grid, by quintic splines, and which points lie inside it."""
+def sampled(volume: Array, positions: list[Array], variance: bool = False) -> tuple[Array, Array]:
+    """Return the volume on a grid, by quintic splines, and which points lie inside it.
+
+    With `variance`, the values are those of the noise's variance.
+    """
     spans = [slice(max(int(at[0]) - 4, 0), int(at[-1]) + 6) for at in positions]
     patch, inside = volume[tuple(spans)], np.array(True)
+    if variance:
+        # The fourth difference along every axis passes white noise, and next to nothing of a bead.
+        for axis in np.flatnonzero(np.array(patch.shape) > 4):
+            patch = ndimage.correlate1d(patch, np.array([1, -4, 6, -4, 1]) / 70**0.5, axis)
+        patch = np.square(patch, dtype=float)
     for at, span, n in zip(positions, spans, patch.shape, strict=True):
         knots = span.start + np.arange(n)
         spline = make_interp_spline(knots, np.eye(n), k=5 if n > 5 else min(n - 1, 1))
+        shares = spline(np.clip(at, knots[0], knots[-1]))
         # Each product takes the first axis and puts its result last, so three restore the order.
-        patch = np.tensordot(patch, spline(np.clip(at, knots[0], knots[-1])), (0, 1))
+        patch = np.tensordot(patch, shares**2 if variance else shares, (0, 1))
         inside = np.logical_and.outer(inside, (at > knots[0] - 0.5) & (at < knots[-1] + 0.5))
     return patch, inside
 

@@ -1,4 +1,4 @@
-"""The PSF dock: see the chosen PSF as its settings change, or distil one from beads."""
+"""The PSF dock: see the chosen PSF as its settings change, or measure one on beads."""
 
 from collections.abc import Generator
 from typing import Any, NamedTuple
@@ -9,16 +9,17 @@ from napari.layers import Image
 from napari_delad.errors import InputError
 from napari_delad.gui import layers
 from napari_delad.gui.docks import Dock
+from napari_delad.gui.docks.bead_panel import BeadPanel, BeadPsf
 from napari_delad.gui.docks.psf_panel import MORE_PSF_SETTINGS, PsfPanel
-from napari_delad.gui.files import header_of
 from napari_delad.gui.forms import Form
 from napari_delad.gui.plots import DECADES, ImagePlot
 from napari_delad.gui.state import RunInput
-from napari_delad.gui.widgets import Dropdown, as_widget, button, collapsible, row
+from napari_delad.gui.widgets import as_widget, button, collapsible, row
 from napari_delad.image import Array
-from napari_delad.settings.psf import FITTED_SETTING, PsfSettings
+from napari_delad.settings.psf import FITTED_SETTING, MODEL_TITLES, ZERNIKE_TERMS, PsfSettings
 
 PLANES_WITHOUT_AN_IMAGE = 32
+ABERRATIONS = (*ZERNIKE_TERMS, "channel_aberrations")
 
 
 class PsfView(NamedTuple):
@@ -34,23 +35,22 @@ class PsfDock(Dock):
         self.psf = PsfPanel(self)
         scale = f"on a log scale over {DECADES} decades."
         self.top = ImagePlot(f"The PSF's brightest plane, {scale}", 160, "XY")
-        self.side = ImagePlot(f"A cut along the optical axis, {scale}", 160, "XZ")
+        self.side = ImagePlot(f"A cut along the axis, with later planes lower, {scale}", 160, "XZ")
         self.view: PsfView | None = None
         self._requested: tuple[Any, ...] = ()
-        self._beads: Any = None
         self.runner = self.new_runner(self._draw, self._failed)
-        self.bead_runner = self.new_runner(self._distilled)
+        self.beads = BeadPanel(self, self._from_beads)
         self.add_button = button("Add as layer", "Add this PSF to the viewer.", self._add)
-        more = Form(self.state, MORE_PSF_SETTINGS, self.psf.applies)
-        beads = Dropdown(
-            "Beads",
-            "An image or stack of fluorescent beads smaller than the resolution.",
-            lambda: self.layer_options(None),
-            self._bead_layer,
-            lambda layer: setattr(self, "_beads", layer.unique_id),
-        )
-        distil = button("Distil", "Average the isolated beads into a PSF, and use it.", self.distil)
-        self.on_change(more.refresh, beads.reset_choices, self._request)
+        others = (name for name in MORE_PSF_SETTINGS if name not in ABERRATIONS)
+        more = Form(self.state, others, self.psf.applies)
+        terms = Form(self.state, ABERRATIONS, self.psf.applies)
+        self._sections = {
+            ABERRATIONS: collapsible("Zernike terms", "The pupil's aberrations.", terms.widget),
+            tuple(MORE_PSF_SETTINGS): collapsible(
+                "More optics", "The model, sample, scan and coverslip.", more.widget
+            ),
+        }
+        self.on_change(more.refresh, terms.refresh, self._hide_empty_sections, self._request)
         self.listen(self.viewer.dims.events.point, self._request)
         self.lay_out(
             self.psf.row,
@@ -58,9 +58,13 @@ class PsfDock(Dock):
             row(as_widget(self.top), as_widget(self.side)),
             self.message,
             self.add_button,
-            collapsible("More optics", "Sample, coverslip and design values.", more.widget),
-            collapsible("From beads", "Measure the PSF on beads.", beads.with_label(distil)),
+            *self._sections.values(),
+            collapsible("From beads", "Measure the PSF on beads.", self.beads.widget),
         )
+
+    def _hide_empty_sections(self) -> None:
+        for names, section in self._sections.items():
+            section.visible = any(map(self.psf.applies, names))
 
     def _request(self, *_: object) -> None:
         state = self.state
@@ -109,11 +113,12 @@ class PsfDock(Dock):
     def _draw(self, view: PsfView) -> None:
         self._clear()
         self.view, self.add_button.enabled, psf = view, True, view.psf
-        self.top.draw_psf(psf[psf.max((1, 2)).argmax()] if psf.ndim == 3 else psf)
+        step, _, pixel = view.spacing
+        self.top.draw_psf(psf[psf.max((1, 2)).argmax()] if psf.ndim == 3 else psf, pixel_um=pixel)
         self.side.setVisible(view.side_view is not None)
         if view.side_view is not None:
-            step, _, pixel = view.spacing
-            self.side.draw_psf(view.side_view, step / pixel if step and pixel else 1)
+            aspect, size = (step / pixel, pixel) if step and pixel else (1, None)
+            self.side.draw_psf(view.side_view, aspect, pixel_um=size)
         self.message.info(view.text)
 
     def _add(self, name: str = "PSF") -> Image:
@@ -123,27 +128,12 @@ class PsfDock(Dock):
         size: dict[str, Any] = {} if None in steps else {"scale": steps, "units": ["um"] * psf.ndim}
         return layers.add_psf(self.viewer, psf, name, **size)
 
-    def _bead_layer(self) -> Any:
-        choices = layers.images(self.viewer, None)
-        chosen = (layer for layer in choices if layer.unique_id == self._beads)
-        return next(chosen, next(reversed(choices), None))
-
-    def distil(self) -> None:
-        with self.showing_errors():
-            layer = self._bead_layer()
-            if layer is None:
-                raise InputError("Open an image of beads first.")
-            data, header = layers.data_if_small(layer, "an image of beads"), header_of(layer)
-            self.message.info("Looking for beads…")
-            spacing = (header.z_step_um, header.pixel_um, header.pixel_um)
-            self.bead_runner.request(lambda: _distil(data, spacing))
-
-    def _distilled(self, view: PsfView) -> None:
-        self._draw(view)
-        layer = self._add("PSF from beads")
-        layer.visible = False
-        self.state.choose_psf(layer=layer)
-        self.runner.cancel()  # or its message would replace the count of beads
+    def _from_beads(self, found: BeadPsf) -> None:
+        self._draw(PsfView(found.psf, _axial_cut(found.psf), found.spacing, f"{found.name}."))
+        if found.usable:
+            layer = self._add(found.name)
+            layer.visible = False
+            self.state.choose_psf(layer=layer)
 
 
 def _simulate(inputs: RunInput, planes: int, channel: int) -> Generator[PsfView, None, None]:
@@ -151,6 +141,7 @@ def _simulate(inputs: RunInput, planes: int, channel: int) -> Generator[PsfView,
     # Imported in the worker, so that opening a dock does not wait for SciPy.
     from napari_delad.pipeline.psfs import identity_psf, read_given
     from napari_delad.psf.build import build_psf, side_view
+    from napari_delad.psf.depth import at_planes
     from napari_delad.psf.measure import describe
 
     recipe = inputs.recipe()
@@ -165,7 +156,8 @@ def _simulate(inputs: RunInput, planes: int, channel: int) -> Generator[PsfView,
     if given is not None:
         psf, notes, spacing = given.psfs[min(channel, count - 1)], given.notes, given.spacing
     else:
-        psf, notes = build_psf(settings, planes if planes and settings.z_step_um else None), []
+        depth = planes if planes and settings.z_step_um else None
+        psf, notes = build_psf(at_planes(settings, depth), depth), _model_notes(settings, depth)
     side = _axial_cut(psf)
     if side is None and settings.psf_model not in ("given", *FITTED_SETTING):
         side, step = side_view(settings, psf.shape[1])
@@ -174,23 +166,34 @@ def _simulate(inputs: RunInput, planes: int, channel: int) -> Generator[PsfView,
     yield PsfView(psf, side, spacing, " ".join([*which, describe(psf, settings), *notes]))
 
 
+def _model_notes(settings: PsfSettings, planes: int | None) -> list[str]:
+    """Name an optical model, the depth at which it is shown, and its aberrations."""
+    from napari_delad.psf.depth import at_planes, depth_nodes
+    from napari_delad.psf.measure import describe_aberrations
+
+    if not settings.is_optical:
+        return []
+    kind = "Vectorial" if settings.vectorial else "Scalar"
+    text = f"{kind} {MODEL_TITLES[settings.psf_model]} model"
+    if settings.n_sample not in (None, settings.n_immersion):
+        text += f", {at_planes(settings, planes).depth_um:.3g} µm deep"
+        if planes and (nodes := depth_nodes(settings, planes)):
+            first, last = nodes[0].depth_um, nodes[planes - 1].depth_um
+            text += f" in the middle plane. A run lets it change from {first:.3g} to {last:.3g} µm"
+    notes = [f"{text}."]
+    if planes:
+        notes.append(f"Later planes lie {settings.z_direction}.")
+    if any(settings.zernike):
+        notes.append(f"It has {describe_aberrations(settings.zernike)}")
+    return notes
+
+
 def _estimated(psf: Array, channel: int, pixel: float | None) -> Generator[PsfView, None, None]:
     from napari_delad.psf.measure import describe
 
     plane = psf if psf.ndim == 2 else psf[min(channel, len(psf) - 1)]
     text = f"Estimated by the last run. {describe(plane, PsfSettings())}"
     yield PsfView(plane, None, (None, pixel, pixel), text)
-
-
-def _distil(data: Any, spacing: tuple[float | None, ...]) -> Generator[PsfView, None, None]:
-    from napari_delad.psf.beads import distil_psf
-
-    known = [step for step in spacing[-data.ndim :] if step is not None]
-    found = distil_psf(data, known if len(known) == data.ndim else None)
-    widths, unit = (found.fwhm_um, "µm") if found.fwhm_um else (found.fwhm_px, "px")
-    text = f"Averaged {found.beads_used} of {found.beads_found} beads. FWHM "
-    text += " by ".join(f"{width:.3g}" for width in widths) + f" {unit}."
-    yield PsfView(found.psf, _axial_cut(found.psf), spacing, text)
 
 
 def _axial_cut(psf: Array) -> Array | None:

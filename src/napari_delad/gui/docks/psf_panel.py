@@ -19,12 +19,16 @@ MODEL_TITLES = {
     "defocus": "Defocus disc",
     "gibson-lanni": "Widefield, from the optics",
     "confocal": "Confocal, from the optics",
+    "spinning-disk": "Spinning disk, from the optics",
+    "two-photon": "Two-photon, from the optics",
+    "light-sheet": "Light sheet, from the optics",
     "focus-sweep": "EDOF, from the optics",
 }
-WIDTHS = ("radius_px", "sigma_px", "pinhole_airy", "sweep_um")
+WIDTHS = ("radius_px", "sigma_px", "pinhole_airy", "pinhole_spacing", "sheet_um", "sweep_um")
 CHANNELS = ("channel_wavelengths_nm", "channel_modes", "channel_pinholes_airy")
 OPTICS = ("pixel_um", "z_step_um", "na", "wavelength_nm", *CHANNELS, "n_immersion")
 OF_STACKS = ("n_sample", "aberrations")
+ALONG_Z = ("z_step_um", "z_direction", "depth_variant")
 MAIN_PSF_SETTINGS = (*WIDTHS, *OPTICS, *OF_STACKS)
 MORE_PSF_SETTINGS = [n for ns in MODEL_SETTINGS.values() for n in ns if n not in MAIN_PSF_SETTINGS]
 
@@ -56,7 +60,7 @@ class PsfPanel:
             return True  # to size the objects
         if name == "aberrations" and ("Z" not in state.axes or values["stacks"] == "planes"):
             return False
-        if name == "z_step_um" and state.image is not None and state.image.ndim == 2:
+        if name in ALONG_Z and state.image is not None and state.image.ndim == 2:
             return False
         if name.startswith("channel_") and "C" not in state.axes:
             return False
