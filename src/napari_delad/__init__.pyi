@@ -4,7 +4,7 @@ from .errors import InputError
 from .events import Result, Step
 from .io.recipes import load_recipe, save_recipe
 from .measure.objects import Objects, find_objects
-from .pipeline.beads import fit_beads
+from .pipeline.beads import fit_beads, measure_beads
 from .pipeline.run import deconvolve, iterate
 from .psf.build import gibson_lanni, simulate_psf
 from .settings.batch import BatchSettings
@@ -24,6 +24,7 @@ __all__ = [
     "gibson_lanni",
     "iterate",
     "load_recipe",
+    "measure_beads",
     "run_batch",
     "save_recipe",
     "simulate_psf",

@@ -17,7 +17,7 @@ from napari_delad.errors import InputError, is_warning
 from napari_delad.io.recipes import combined, flag
 from napari_delad.settings.base import Settings, from_text, is_list
 from napari_delad.settings.batch import BatchSettings
-from napari_delad.settings.beads import BeadSettings
+from napari_delad.settings.beads import BEAD_IMAGE_SETTINGS, BeadSettings
 from napari_delad.settings.recipe import FIELDS, PRESETS, SECTIONS, Recipe
 
 if TYPE_CHECKING:
@@ -100,6 +100,16 @@ def _parser() -> argparse.ArgumentParser:
     )
     psf.add_argument("--overwrite", action="store_true", help="replace an earlier output")
     _add_settings(psf, BeadSettings, Recipe, SECTIONS["psf"], SECTIONS["ground"], SECTIONS["hs"])
+
+    beads = command("beads", _beads, "report on a microscope's health, from an image of beads")
+    beads.add_argument("file", type=Path, metavar="FILE")
+    beads.add_argument("-o", "--output", type=Path, help="a .csv file for the table of the beads")
+    beads.add_argument("--overwrite", action="store_true", help="replace an earlier table")
+    beads.add_argument("--recipe", type=Path, metavar="FILE.toml", help="saved settings")
+    _add_settings(beads, BeadSettings)
+    optics = beads.add_argument_group("The optics, as far as the file does not state them")
+    for name in BEAD_IMAGE_SETTINGS:
+        optics.add_argument(flag(name), default=argparse.SUPPRESS, **_as_flag(FIELDS[name]))
 
     info = command("info", _info, "show what is read from image files")
     info.add_argument("files", nargs="+", type=Path, metavar="FILE")
@@ -254,6 +264,21 @@ def _psf(
         made = psf_files.simulated(chosen, planes)
     made.write(Path(output), overwrite)
     print(f"{output}: a PSF of {' x '.join(map(str, made.psf.shape))}.", *made.notes)
+    return 0
+
+
+def _beads(
+    file: Path,
+    output: Path | None,
+    overwrite: bool,
+    recipe: Path | None,
+    bead_um: str | None = None,
+    **settings: Any,
+) -> int:
+    from napari_delad.batch.psf_files import report_on_beads
+
+    size = BeadSettings.checked({"bead_um": bead_um}).bead_um
+    _print(str(report_on_beads(file, _recipe(recipe, None, settings), size, output, overwrite)))
     return 0
 
 

@@ -1,20 +1,24 @@
-"""The work of `delad psf`: simulate a PSF, or find it from beads or an image, and write it.
+"""The work of `delad psf` and `delad beads`: make a PSF or a report on beads, and write it.
 
 Each way imports only what it needs, so that simulating a PSF does not wait for torch.
 """
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from napari_delad.batch.paths import ProtectedFiles
 from napari_delad.errors import InputError
 from napari_delad.events import outcome
 from napari_delad.image import Array
+from napari_delad.io.atomic import atomic_write
 from napari_delad.io.header import Header
 from napari_delad.io.images import check_output_name, write_image
 from napari_delad.settings.psf import FITTED_SETTING
 from napari_delad.settings.recipe import Recipe
+
+if TYPE_CHECKING:
+    from napari_delad.measure.beads import BeadReport
 
 
 class PsfFile(NamedTuple):
@@ -64,6 +68,23 @@ def from_beads(path: Path, recipe: Recipe, fit: bool, bead_um: float | None) -> 
         return PsfFile(fitted.psf, recipe, [fitted.describe(), *fitted.notes])
     found = distil_psf(image.channel(image.only_channel()))
     return PsfFile(found.psf, recipe, [found.describe()])
+
+
+def report_on_beads(
+    path: Path, recipe: Recipe, bead_um: float | None, table: Path | None, overwrite: bool
+) -> "BeadReport":
+    """Measure the beads of a file, and write their `table` if one is named."""
+    from napari_delad.pipeline.beads import open_beads
+
+    if table is None:
+        return open_beads(path, recipe).report(bead_um)
+    if table.suffix.lower() != ".csv":
+        raise InputError(f"The table is a CSV file, so {table} must end in .csv.")
+    ProtectedFiles([path.absolute()]).check(table)
+    with atomic_write(table, overwrite) as scratch:
+        report = open_beads(path, recipe).report(bead_um)
+        scratch.write_text(report.table_csv(), encoding="utf-8")
+    return report
 
 
 def from_image(path: Path, recipe: Recipe) -> PsfFile:

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,6 +18,9 @@ from napari_delad.psf.beads import find_beads
 from napari_delad.settings.beads import BeadSettings
 from napari_delad.settings.psf import MODE_MODELS, PsfSettings
 from napari_delad.settings.recipe import CHOSEN, Recipe
+
+if TYPE_CHECKING:
+    from napari_delad.measure.beads import BeadReport
 
 BeadSource = ArrayLike | str | os.PathLike[str]
 LAYOUTS = {2: "YX", 3: "ZYX", 4: "CZYX"}
@@ -53,6 +56,37 @@ def fit_beads(image: BeadSource, bead_um: float | None = None, **settings: Any) 
     (True, 0.4)
     """
     return open_beads(image, combined(None, None, settings)).fitted(bead_um)
+
+
+def measure_beads(image: BeadSource, bead_um: float | None = None, **settings: Any) -> "BeadReport":
+    """Report on a microscope's health from an image of beads.
+
+    Parameters
+    ----------
+    image : array_like or path
+        A plane or stack of sparse fluorescent beads, with any channels, or a file that holds one.
+    bead_um : float, optional
+        The beads' diameter. Without it, the widths include the beads' size.
+    **settings
+        `axes` and the optics, as for `fit_beads`. Without optics the report has no theory and no
+        aberrations, and says so.
+
+    Returns
+    -------
+    BeadReport
+        A `table` with a row for each bead, a `summary` for each channel and axis, the `fits` and a
+        `verdict`. Printing it gives the whole report.
+
+    Examples
+    --------
+    >>> y, x = np.ogrid[-32:32, -32:32]
+    >>> report = measure_beads(100 + 900 * np.exp(-(x**2) / 8 - y**2 / 18), pixel_um=0.05)
+    >>> report.summary["fwhm_um"].round(2).tolist()
+    [0.35, 0.24]
+    >>> report.verdict[:52]
+    'The PSF is asymmetric: the beads are 50% wider along'
+    """
+    return open_beads(image, combined(None, None, settings)).report(bead_um)
 
 
 @dataclass(frozen=True)
@@ -91,7 +125,9 @@ class BeadImage:
         needed = {"the NA (na)": optics.na, "a square pixel's size (pixel_um)": optics.pixel_um}
         if "Z" in self.axes:
             needed["the z step (z_step_um)"] = optics.z_step_um
-        missing = " and ".join(name for name, value in needed.items() if not value)
+        missing = " and ".join(
+            ", ".join(n for n, value in needed.items() if not value).rsplit(", ", 1)
+        )
         if missing or optics.psf_model in MODE_MODELS.values():
             return missing
         return f"one of these as psf_model: {', '.join(MODE_MODELS.values())}"
@@ -107,6 +143,31 @@ class BeadImage:
         )
         unsized = ["The beads' size (bead_um) is not known, so it stays in the PSF."]
         return replace(fit, notes=(*self.notes, *unsized * (bead_um is None)))
+
+    def report(self, bead_um: float | None) -> "BeadReport":
+        """Measure every channel that shows beads. Only if none does is that an error."""
+        # Imported here so that a PSF does not wait for pandas.
+        from napari_delad.measure.beads import ChannelBeads, bead_report
+
+        bead_um = BeadSettings.checked({"bead_um": bead_um}).bead_um
+        channels, notes = [], list(self.notes)
+        for number in range(self.channel_count):
+            try:
+                if self.optics.passes_through(number):
+                    raise InputError("It is transmitted light.")
+                beads = find_beads(self.channel(number))
+            except InputError as error:
+                if self.channel_count == 1:
+                    raise
+                notes.append(f"Channel {number} was left out. {error}")
+                continue
+            if lacking := self.lacking(number):
+                notes.append(f"No theory and no aberrations are given: a model needs {lacking}.")
+            optics = None if lacking else self.optics.of_channel(number)
+            channels.append(ChannelBeads(number, beads, optics))
+        if not channels:
+            raise InputError(" ".join(notes[len(self.notes) :]))
+        return bead_report(channels, self.spacing_um, bead_um, list(dict.fromkeys(notes)))
 
     def only_channel(self) -> int:
         if self.channel_count > 1:

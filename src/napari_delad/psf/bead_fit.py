@@ -76,8 +76,8 @@ class FittedPsf:
             for axis, sigma in zip("zyx"[-self.psf.ndim :], self.blur_um, strict=True)
         )
         text = (
-            f"The model explains the mean of {self.beads_used} of {self.beads_found} beads to "
-            f"{max(self.misfit, 0.01):.0%} beyond its noise, with an effective NA of "
+            f"The model explains the beads ({self.beads_used} of {self.beads_found} used): it "
+            f"misses them by {self.misfit:.0%} beyond their noise, with an effective NA of "
             f"{self.optics.na:.2f} and an extra blur of {blur} nm (sigma)."
         )
         if self.optics.psf_model == "light-sheet" and self.aberrations:

@@ -1,29 +1,43 @@
-"""The PSF dock's work on beads: average them into a PSF, or fit the model to them."""
+"""The PSF dock's work on beads: average them into a PSF, fit the model, or report on them."""
 
 from collections.abc import Callable, Generator
 from contextlib import suppress
+from math import isnan
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from napari.layers import Image
+from qtpy.QtWidgets import QHeaderView, QTableWidget, QTableWidgetItem
 
 from napari_delad.errors import InputError, is_warning
 from napari_delad.gui import layers
 from napari_delad.gui.docks import Dock
+from napari_delad.gui.export import ask_where_to_save
 from napari_delad.gui.files import header_of
 from napari_delad.gui.forms import Form
 from napari_delad.gui.state import FormModel, ViewerState
-from napari_delad.gui.widgets import Dropdown, Message, button, column, row
+from napari_delad.gui.widgets import Dropdown, Message, as_widget, button, column, row
 from napari_delad.image import Array
+from napari_delad.io.atomic import atomic_write
 from napari_delad.pipeline.resolve import Resolver
-from napari_delad.settings.beads import BeadSettings
+from napari_delad.settings.beads import BEAD_IMAGE_SETTINGS, BeadSettings
 from napari_delad.settings.psf import BY_CHANNEL, MODE_MODELS, MODEL_SETTINGS, MODEL_TITLES
 from napari_delad.settings.recipe import FIELDS, Origin, Recipe
 
 if TYPE_CHECKING:
+    from napari_delad.measure.beads import BeadReport
     from napari_delad.pipeline.beads import BeadImage
 
 OPTICS = ("pixel_um", "z_step_um", "na", "wavelength_nm", "channel_wavelengths_nm", "n_immersion")
 SHOWN = ("bead_um", "axes", *OPTICS, "pinhole_airy")
+SUMMARY_TITLES = {
+    "fwhm_px": "FWHM (px)",
+    "fwhm_um": "FWHM (µm)",
+    "without_bead_um": "less the bead (µm)",
+    "theory_um": "in theory (µm)",
+    "ratio": "over theory",
+    "shift_px": "shift (px)",
+    "shift_um": "shift (µm)",
+}
 
 
 class BeadPsf(NamedTuple):
@@ -70,11 +84,11 @@ class BeadForm(FormModel):
     def _chosen(self) -> dict[str, Any]:
         """Return what was typed here, over the optics that other docks have for the same image."""
         same = self._layer() is self._state.image
-        optical = {"axes", *(n for model in MODE_MODELS.values() for n in MODEL_SETTINGS[model])}
         shared = {
             name: value
             for name, value in (self._state.chosen() if same else {}).items()
-            if name in optical or (name == "psf_model" and value in MODE_MODELS.values())
+            if name in BEAD_IMAGE_SETTINGS
+            and (name != "psf_model" or value in MODE_MODELS.values())
         }
         return {name: value for name, value in (shared | self._typed).items() if value is not None}
 
@@ -85,7 +99,19 @@ class BeadPanel:
         self.chosen: object = None
         self.model = model = BeadForm(dock.state, self._layer)
         self.runner = dock.new_runner(self._found, self._failed)
-        self.message, self.warnings = Message(), Message()
+        self.message, self.warnings, self.details = Message(), Message(), Message()
+        self.report: BeadReport | None = None
+        self.summary = QTableWidget()
+        self.summary.setEditTriggers(QTableWidget.EditTrigger.NoEditTriggers)
+        self.summary.horizontalHeader().setSectionResizeMode(QHeaderView.ResizeMode.Stretch)
+        self._report_parts = column(
+            as_widget(self.summary),
+            row(
+                button("Save table…", "Save each bead's position and widths.", self.save_table),
+                button("Save report…", "Save this report as text.", self.save_report),
+            ),
+            self.details,
+        )
         self.menu = Dropdown(
             "Beads",
             "An image or stack of sparse fluorescent beads.",
@@ -111,11 +137,13 @@ class BeadPanel:
             row(
                 button("Distil", "Average the isolated beads into a PSF, and use it.", self.distil),
                 button("Fit model", "Fit a PSF free of noise to the beads, and use it.", self.fit),
+                button("Report", "Report on the microscope's health.", self.measure),
             ),
             self.warnings,
             self.message,
+            self._report_parts,
         )
-        self.warnings.warn([])
+        self._say([])
 
     def distil(self) -> None:
         self._start("Looking for beads…", _distilled)
@@ -123,7 +151,25 @@ class BeadPanel:
     def fit(self) -> None:
         self._start("Fitting the model to the beads…", _fitted)
 
-    def _start(self, doing: str, work: "Callable[[BeadImage, int, Any], BeadPsf]") -> None:
+    def measure(self) -> None:
+        self._start("Measuring the beads…", lambda image, _, bead_um: image.report(bead_um))
+
+    def save_table(self) -> None:
+        if self.report is not None:
+            self._save("beads.csv", self.report.table_csv())
+
+    def save_report(self) -> None:
+        self._save("beads.txt", f"{self.report}\n")
+
+    def _save(self, name: str, text: str) -> None:
+        if path := ask_where_to_save(self._dock.native, "Save the beads' report", name):
+            try:
+                with atomic_write(path, overwrite=True) as scratch:
+                    scratch.write_text(text, encoding="utf-8")
+            except InputError as error:
+                self.warnings.warn([str(error)])
+
+    def _start(self, doing: str, work: "Callable[[BeadImage, int, Any], Any]") -> None:
         try:
             if (layer := self._layer()) is None:
                 raise InputError("Open an image of beads first.")
@@ -134,7 +180,7 @@ class BeadPanel:
             return
         position = layers.position(self._dock.viewer, layer)
 
-        def task() -> Generator[BeadPsf, None, None]:
+        def task() -> Generator["BeadPsf | BeadReport", None, None]:
             # Imported in the worker, so that opening a dock does not wait for SciPy.
             from napari_delad.pipeline.beads import open_beads
 
@@ -144,15 +190,45 @@ class BeadPanel:
         self._say([doing])
         self.runner.request(task)
 
-    def _found(self, found: BeadPsf) -> None:
-        self._say(found.lines)
-        self._use(found)
+    def _found(self, found: "BeadPsf | BeadReport") -> None:
+        if isinstance(found, BeadPsf):
+            self._say(found.lines)
+            self._use(found)
+            return
+        self._say([found.verdict, *filter(is_warning, found.notes)])
+        notes = " ".join(note for note in found.notes if not is_warning(note))
+        self.details.info("\n\n".join([*found.details, notes]))
+        self._fill_summary(found)
+        self.report, self._report_parts.visible = found, True
+
+    def _fill_summary(self, report: "BeadReport") -> None:
+        """Show the summary on its side, since a dock is narrow and has a row for each measure."""
+        table, summary = self.summary, report.summary
+        shown = summary[list(SUMMARY_TITLES)].dropna(axis="columns", how="all")
+        channels = summary["channel"].unique()
+        rows = {
+            f"{number}: " * (len(channels) > 1) + SUMMARY_TITLES[name]: values
+            for number in channels
+            for name, values in shown[summary["channel"] == number].items()
+            if values.notna().any()
+        }
+        table.setRowCount(len(rows))
+        table.setColumnCount(len(axes := list(summary["axis"].unique())))
+        table.setVerticalHeaderLabels(list(rows))
+        table.setHorizontalHeaderLabels(axes)
+        for i, values in enumerate(rows.values()):
+            for j, value in enumerate(values):
+                table.setItem(i, j, QTableWidgetItem("" if isnan(value) else f"{value:.3f}"))
+        table.resizeRowsToContents()
+        heading = table.horizontalHeader().sizeHint().height()
+        table.setFixedHeight(heading + table.verticalHeader().length() + 2 * table.frameWidth())
 
     def _failed(self, message: str) -> None:
-        self.warnings.warn([])
+        self._say([])
         self.message.error(message)
 
     def _say(self, lines: list[str]) -> None:
+        self.report, self._report_parts.visible = None, False
         self.warnings.warn(list(filter(is_warning, lines)))
         self.message.info(" ".join(line for line in lines if not is_warning(line)))
 

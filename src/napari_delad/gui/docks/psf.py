@@ -59,7 +59,9 @@ class PsfDock(Dock):
             self.message,
             self.add_button,
             *self._sections.values(),
-            collapsible("From beads", "Measure the PSF on beads.", self.beads.widget),
+            collapsible(
+                "From beads", "Measure the PSF and the microscope's health.", self.beads.widget
+            ),
         )
 
     def _hide_empty_sections(self) -> None:
