@@ -61,12 +61,10 @@ def case(number: int, rng: Generator) -> tuple[tuple, Recipe, np.ndarray]:
 
 
 def mean_error(cases: list, parameters: Parameters) -> float:
-    errors = [
-        np.linalg.norm(
-            outcome(self_calibration.fit_terms(regions[0], recipe.psf, parameters)) - true
-        )
-        for regions, recipe, true in cases
-    ]
+    errors = []
+    for regions, recipe, true in cases:
+        terms = outcome(self_calibration.fit_terms(regions[0], recipe.psf, parameters))
+        errors.append(np.linalg.norm(terms - true))
     return float(np.mean(errors))
 
 
