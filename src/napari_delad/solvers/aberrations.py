@@ -10,8 +10,8 @@ X and R are the spectra of x and of the relative residual, and G is the Gauss-Ne
 things keep the estimate from settling short of the truth:
 
 - A shift of the PSF only moves the scene, so the part of J that is a shift is projected out.
-- A sharper PSF can follow more of the noise. So g leaves out the part of J that changes the
-  modulus of H, wholly for spherical aberration and partly for the other terms.
+- A sharper PSF can follow more of the noise. So g takes only a share of the part of J that
+  changes the modulus of H.
 - The scene soon absorbs what is left of the PSF's error. So it starts anew in each round.
 """
 
@@ -51,7 +51,7 @@ class Parameters:
     damping: float = 0.2
     """Levenberg's, on astigmatism and coma, as a share of G for spherical aberration."""
     modulus_share: float = 0.5
-    """How much of the change in modulus counts for astigmatism and coma."""
+    """How much of the change in modulus counts."""
     haze_frequency: float = 0.1
     """In radians a pixel. Lower lateral frequencies hold the haze from outside the region."""
     contrast: float = 0.67
@@ -98,8 +98,7 @@ def fit_round(
     others = np.arange(count) > 0
     inverse = np.linalg.pinv(reduced + parameters.damping * reduced[0, 0] * np.diag(others))
     j = j[:count] - y.new_tensor(shifts.T).to(j.dtype) @ j[count:]
-    left_out = y.new_tensor(1 - parameters.modulus_share * others)[:, None]
-    tested = j - left_out * h * (j * h.conj()).real / squared(h)
+    tested = j - (1 - parameters.modulus_share) * h * (j * h.conj()).real / squared(h)
     j, tested = (torch.view_as_real(each).flatten(1) for each in (j, tested))
 
     start, v = terms, np.zeros(count)
