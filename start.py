@@ -100,7 +100,9 @@ def main() -> None:
         run(PYTHON, "-m", "napari_delad", "demo")
     else:
         screen = ["xvfb-run", "-a", "-s", "-screen 0 1366x768x24"] * headless
-        run(*screen, PYTHON, "-m", "pytest", *sys.argv[2:])
+        # Two processes with half the cores each get through the many small images sooner than one.
+        os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // 2, 1)))
+        run(*screen, PYTHON, "-m", "pytest", "-n", 2, "--dist", "loadgroup", *sys.argv[2:])
 
 
 if __name__ == "__main__":

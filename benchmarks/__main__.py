@@ -13,6 +13,7 @@ USUAL = [
     "blind",
     "fitting",
     "volumes",
+    "aberrations",
     "cruise",
     "tiling",
     "docks",

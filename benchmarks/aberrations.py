@@ -51,4 +51,6 @@ def rows() -> Iterator[Row]:
     image = tool("imaging").photographed(light * (1000 / light.max()), np.random.default_rng(0))
     del scene, light
     fitted, _, ratio = with_and_without(image, preset="widefield", **specimens.STACK)
-    yield Row("x".join(map(str, LARGE)), f"{found(fitted)}; {ratio:.2f} times the time", "1.3 times")
+    yield Row(
+        "x".join(map(str, LARGE)), f"{found(fitted)}; {ratio:.2f} times the time", "1.3 times"
+    )

@@ -33,6 +33,8 @@ def test_the_examples_run(tmp_path, monkeypatch):
     assert namespace["result"].image.max() > namespace["image"].max()
     assert recipe_from_toml(blocks("toml")[0]).psf.radius_px == 55
 
+    exec("\n".join(blocks("python", "psf.md")), {})
+
     Path("cruise").mkdir()
     Image.fromarray(np.uint8(namespace["image"][:64, :64] // 4)).save("cruise/frame.png")
     exec("\n".join(blocks("python", "batch.md")), namespace)

@@ -1,5 +1,6 @@
 name: napari-delad
 display_name: DELAD
+categories: [Image Processing, Measurement, Simulation, IO]
 contributions:
   commands:
     - id: napari-delad.deconvolve
