@@ -2,20 +2,22 @@
 
 import os
 import shutil
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 import tifffile
-from distributed import Client
+import torch
+from distributed import Client, LocalCluster, get_worker
 from simulated import bell, blocks, blurred
 
-from napari_delad import BatchSettings, Recipe, run_batch
+from napari_delad import BatchSettings, InputError, Recipe, run_batch
 from napari_delad.batch import cluster
 from napari_delad.cli import main
 from napari_delad.io.images import read_image
+from napari_delad.pipeline import device_check
 
 pytestmark = pytest.mark.usefixtures("folder")
 
@@ -63,7 +65,7 @@ def test_the_tiles_of_one_image_are_shared_out_by_a_given_scheduler():
 
 
 def test_a_cluster_sets_its_workers_threads_and_leaves_the_environment_to_the_caller(monkeypatch):
-    monkeypatch.setattr(os, "cpu_count", lambda: 3)
+    monkeypatch.setattr(cluster, "allowed_cores", lambda: 3)
     for name in (*cluster.THREAD_VARIABLES, "PYTHONHASHSEED"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("DELAD_CHANGED", "before")
@@ -77,6 +79,47 @@ def test_a_cluster_sets_its_workers_threads_and_leaves_the_environment_to_the_ca
         monkeypatch.delenv("DELAD_REMOVED")
         meanwhile = dict(os.environ)
     assert dict(os.environ) == meanwhile
+
+
+def test_local_workers_take_the_gpus_in_turn():
+    with (
+        cluster.local_cluster(2, ["3", "GPU-f0"]) as running,
+        Client(running, set_as_default=False) as client,
+    ):
+        assert sorted(client.run(os.getenv, "CUDA_VISIBLE_DEVICES").values()) == ["3", "GPU-f0"]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it needs a machine without CUDA")
+@pytest.mark.parametrize("source", ["in", "in/f1.tif"])
+def test_the_workers_of_a_scheduler_decide_on_the_device(monkeypatch, source):
+    """The workers are threads here, and only they are told that the device is there."""
+    recipe = Recipe().changed(sigma_px=1.2, device="cuda", method="rl")
+    choose, on_workers = device_check.choose_device, []
+
+    def as_on_a_gpu_node(name):
+        with suppress(ValueError):
+            on_workers.append((get_worker().name, name))
+            return torch.device("cpu")
+        return choose(name)
+
+    with LocalCluster(
+        n_workers=2,
+        threads_per_worker=1,
+        processes=False,
+        protocol="tcp",
+        host="127.0.0.1",
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+    ) as running:
+        options = BatchSettings(scheduler=running.scheduler_address, fit="once")
+        outcomes = [p.outcome for p in run_batch([source], "out/", recipe, options) if p.outcome]
+        assert outcomes and all("no cuda device" in each.message for each in outcomes)
+        monkeypatch.setattr(device_check, "choose_device", as_on_a_gpu_node)
+        outcomes = [p.outcome for p in run_batch([source], "out/", recipe, options) if p.outcome]
+    assert {each.status for each in outcomes} == {"done"}
+    assert {name for _, name in on_workers} == {"cuda"}
+    with pytest.raises(InputError, match="no cuda device"):
+        list(run_batch([source], "here/", recipe))
 
 
 def test_a_scheduler_that_is_gone_is_named(monkeypatch, capsys):

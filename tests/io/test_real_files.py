@@ -41,6 +41,9 @@ def about(values):
         (LIF, 2, "TCZYX", (2, 10, 11, 64, 64), (0.1048, 0.5, 1.3, 1.46), range(550, 600, 5)),
         ("multi-channel.ome.tif", 0, "CYX", (3, 167, 439), (None,) * 4, None),
         ("xyzc_16bit*.tif", 0, "ZCYX", (45, 2, 130, 133), (0.5119, 0.4994, 1.2, 1.333), (455, 455)),
+        ("zeiss.lsm", 0, "YX", (512, 512), (0.6919, None, 1.3, 1.515), (601,)),
+        ("TSeries*2_Ch2_000003*", 2, "TCYX", (4, 2, 128, 128), (4.053, None, None, None), None),
+        ("sharper_tiff_named.png", 0, "YX", (520, 696), (None,) * 4, None),
         ("psf_wl520nm*.tif", 0, None, (25, 256, 256), (None,) * 4, None),
     ],
 )
@@ -59,6 +62,21 @@ def test_scenes_are_the_vendor_readers_own():
     assert len(series_names(path)) == 2
     assert all((read_image(path, scene).pixels == whole[scene]).all() for scene in (0, 1))
     assert read_header(path).confocal
+
+
+@pytest.mark.parametrize("name", ["example-zstack.nd2", "example-multichannel.nd2"])
+def test_nd2_frames_are_the_vendor_readers_own(name):
+    pixels, header = read_image(real(name))
+    assert (pixels == pytest.importorskip("nd2").imread(real(name))).all()
+    assert "#07FF00" in header.colours
+    assert header.z_direction == ("deeper" if "Z" in header.axes else None)
+
+
+def test_a_prairie_set_opens_without_a_word(caplog):
+    member = real("TSeries*3_Ch1_000002*")
+    assert len(series_names(member)) == 3
+    assert (read_image(member).pixels == read_image(real("TSeries*1_Ch1_000001*")).pixels).all()
+    assert not caplog.records
 
 
 @pytest.mark.parametrize("kept", [0.001, 0.5])

@@ -27,12 +27,15 @@ FULL = Header(
     excitations_nm=(405, 488),
     origin=(1, -2, 3.5),
     recipe=Recipe(),
+    colours=("#FF00FF", None),
+    stage_um=(10, -200.5, 300),
+    z_direction="shallower",
 )
 CASES = pytest.mark.parametrize(
     ("axes", "dtype", "header"),
     [
         ("YX", "bool", Header()),
-        ("YXS", "uint8", Header(na=0.8)),
+        ("YXS", "uint8", Header(na=0.8, stage_um=(None, 1, 2))),
         ("ZCYX", "uint16", FULL),
         ("CZYXS", "float64", FULL),
         ("TTXYC", "float16", FULL),

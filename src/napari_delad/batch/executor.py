@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import chain, pairwise
 from time import perf_counter
@@ -14,7 +14,7 @@ from napari_delad.batch.report import Outcome
 from napari_delad.batch.resume import header_of_output
 from napari_delad.batch.series import ImageCache
 from napari_delad.events import Result
-from napari_delad.io.atomic import locked, make_folder, remove_leftovers, scratch_path
+from napari_delad.io.atomic import BusyError, locked, make_folder, remove_leftovers, scratch_path
 from napari_delad.io.header import Header
 from napari_delad.io.images import publish, write_image
 from napari_delad.pipeline.checks import Excerpt
@@ -46,7 +46,22 @@ def restore_files(
 
     With a `pool`, its workers solve the tiles. An output is locked until it has been written.
     With `records`, its objects are then measured.
+    An output that another batch is writing goes last.
     """
+    by_target, busy = {task.target: task for task in tasks}, []
+    with closing(_restore_files(by_target.values(), recipe, pool, records)) as reports:
+        for report in reports:
+            if isinstance(report, Outcome) and report.busy:
+                busy.append(by_target[report.target])
+            else:
+                yield report
+    # By now the other batch has probably finished them.
+    yield from _restore_files(busy, recipe, pool, records)
+
+
+def _restore_files(
+    tasks: Iterable[Task], recipe: Recipe, pool: Pool | None, records: "ObjectRecords | None"
+) -> Generator[tuple[Task, float] | Outcome, None, None]:
     cache = ImageCache(recipe, lazy=pool is not None)
     with ExitStack() as lock, ThreadPoolExecutor(1) as reader, ThreadPoolExecutor(1) as writer:
         opened = ((task, reader.submit(_prepare, task, cache)) for task in tasks)
@@ -56,6 +71,13 @@ def restore_files(
             try:
                 dataset, resolved, store, header = prepared.result()
                 lock.enter_context(locked(task.target))
+                if task.is_done(header_of_output(task.target)):  # by another batch, meanwhile
+                    lock.close()
+                    yield from _wait_for(writing)
+                    yield _measured(Outcome(task.source.path, task.target, "kept"), task, records)
+                    continue
+                if not task.overwrite and task.target.exists():
+                    raise BusyError(f"{task.target} already exists: another run has just made it.")
                 steps = run(
                     dataset,
                     resolved,

@@ -35,7 +35,7 @@ def find_inputs(inputs: Sequence[str | Path], output: Path, skipped: set[Path]) 
         if is_one_image(given):
             found.setdefault(given, _own_name(given))
             continue
-        root = next(path for path in (given, *given.parents) if path.is_dir())
+        root = _nearest_folder(given)
         if root.resolve() == output.resolve():
             raise InputError(
                 f"The outputs would land among the inputs in {root}. Choose another folder."
@@ -73,11 +73,18 @@ def absolute(path: str | Path) -> Path:
     return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
 
 
+def _nearest_folder(path: Path) -> Path:
+    # Path.is_dir would raise on a network drive that refuses, and Windows may have no such root.
+    for folder in (path, *path.parents):
+        if os.path.isdir(folder):  # noqa: PTH112
+            return folder
+    raise InputError(f"{path} is on a drive or share that is not connected: {path.anchor}")
+
+
 def is_one_image(path: Path) -> bool:
     """Tell an image from a folder or pattern. A name that exists is never taken for a pattern."""
-    if path.is_dir():
+    if (root := _nearest_folder(path)) == path:
         return is_zarr(path)
-    root = next(parent for parent in path.parents if parent.is_dir())
     return path.exists() or not WILDCARDS.search(str(path.relative_to(root)))
 
 
@@ -111,6 +118,7 @@ class OutputPaths:
         options: BatchSettings,
     ) -> None:
         slashed, output = str(output).endswith(("/", "\\")), absolute(output)
+        _nearest_folder(output)
         auxiliary = {
             absolute(name) for name in (recipe.psf.psf_file, recipe.ground.flat_file) if name
         }

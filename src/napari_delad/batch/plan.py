@@ -86,7 +86,8 @@ class Plan:
         self._recipe, self._options, self._overwrite_name = recipe, options, overwrite_name
         self._outputs = OutputPaths(inputs, output, recipe, options)
         self.folder = self._outputs.folder
-        choose_device(recipe.device)
+        if not options.scheduler:  # whose workers may have a GPU that this machine lacks
+            choose_device(recipe.device)
         self._files_hash = resume.files_hash(recipe)
         self._groups: dict[tuple[object, ...], Group] = {}
         self.kept: list[Task] = []

@@ -18,6 +18,7 @@ from napari_delad.batch.executor import (
 from napari_delad.batch.plan import UNFINISHED, Plan, Task
 from napari_delad.batch.report import Outcome, Progress, ResultsTable
 from napari_delad.batch.series import PHASE, Series
+from napari_delad.device import device_left_to_workers
 from napari_delad.errors import InputError, WriteError, warning
 from napari_delad.events import relayed
 from napari_delad.io.atomic import make_folder, remove_leftovers
@@ -85,11 +86,14 @@ def run_batch(
     records = _records(plan, options, overwrite_name)
     with ExitStack() as stack:
         table = None
+        if options.scheduler:
+            stack.enter_context(device_left_to_workers())
         if plan.folder is not None:
             make_folder(plan.folder)
             table = stack.enter_context(closing(ResultsTable(plan.folder)))
             with suppress(OSError):  # if it is there, its time stays; a full disk shows later
                 (plan.folder / UNFINISHED).touch(exist_ok=False)
+            yield from (Progress(text, 0) for text in table.warnings())
         unwritten, complete = 0, True
         for progress in stack.enter_context(closing(_execute(plan, recipe, options, records))):
             if (outcome := progress.outcome) is not None:
@@ -147,7 +151,7 @@ def _execute(
     if tasks or unmeasured:
         sizes = {task.target: MEASURING_SHARE * task.group.pixels for task in unmeasured}
         sizes |= {task.target: task.group.pixels for task in tasks}
-        with connect(options) as pool:
+        with connect(options, recipe.device) as pool:
             while pool is not None and not pool.size():
                 yield Progress("Waiting for workers", 0)
                 sleep(POLL_S)

@@ -28,6 +28,7 @@ Task = Callable[[], Generator[T | None, None, None]]
 """A generator function that yields replies, and None wherever it may be interrupted."""
 Clock = Callable[[], float]
 
+DLL_FAILED_TO_START = 1114
 YIELD_EVERY_S = 0.25
 # The shares of a run's time that may go on showing it. Drawing counts although it is on the GUI
 # thread, since it holds the interpreter's lock and, without a GPU, the solver's cores.
@@ -46,6 +47,11 @@ class _Failure(NamedTuple):
 def error_message(error: BaseException) -> str:
     if isinstance(error, InputError):
         return str(error)
+    if getattr(error, "winerror", None) == DLL_FAILED_TO_START:
+        return (
+            "Windows could not load torch, which can happen once Qt is loaded. Start napari with "
+            "`delad demo`, which loads torch first. In a script, import torch before napari."
+        )
     # torch cannot have run out of memory unless it is loaded, which takes seconds.
     device = sys.modules.get("napari_delad.device")
     if isinstance(error, MemoryError) or (device is not None and device.ran_out_of_memory(error)):

@@ -11,6 +11,10 @@ from zlib import crc32
 from napari_delad.errors import InputError, WriteError
 
 
+class BusyError(InputError):
+    """Another run holds the lock on an output."""
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turn the system's refusal to write into a `WriteError` that names `path`."""
@@ -51,17 +55,17 @@ def scratch_paths(path: Path) -> list[Path]:
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
+def locked(path: Path, wait_s: float = 0) -> Iterator[None]:
     """Keep other runs from working on `path`. The system releases the lock of a killed run."""
     # Imported here so that reading a recipe does not wait for it.
     from filelock import FileLock, Timeout
 
-    lock = FileLock(scratch_path(path, "lock"), timeout=0, thread_local=False)
+    lock = FileLock(scratch_path(path, "lock"), timeout=wait_s, thread_local=False)
     with writing(path):
         try:
             lock.acquire()
         except Timeout:
-            raise InputError(f"Another run is writing {path}.") from None
+            raise BusyError(f"Another run is writing {path}.") from None
     try:
         yield
     finally:

@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-import subprocess
 import tomllib
 from collections.abc import Callable
 from contextlib import suppress
@@ -253,7 +252,16 @@ def as_command(recipe: Recipe, source: str, output: str, recipe_file: str | None
                 words.append(flag(name if value else f"no_{name}"))
             else:
                 words.append(f"{flag(name)}={value}")
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+    return " ".join(map(_windows_quoted, words)) if os.name == "nt" else shlex.join(words)
+
+
+def _windows_quoted(word: str) -> str:
+    """Quote a word for cmd and PowerShell, to which not only spaces but & ( ) , ; are special."""
+    if re.fullmatch(r"[\w.:=+/\\-]+", word):
+        return word
+    # Backslashes before a quote are doubled, or they would escape it.
+    escaped = re.sub(r'(\\+)(?="|$)', r"\1\1", word).replace('"', '\\"')
+    return f'"{escaped}"'
 
 
 def flag(setting: str) -> str:

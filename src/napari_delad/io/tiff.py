@@ -58,6 +58,7 @@ BYTES_PER_PAGE = 512
 OME_TYPES = {"float32": "float", "float64": "double"}
 CZI_CHANNEL = "Information|Image|Channel"
 THREADED_READ_PIXELS = 2**24  # a larger whole read is left to tifffile and its threads
+COMPANION_SUFFIXES = (".ome", ".xml")
 FILE_NAMES = ".//{*}TiffData/{*}UUID"
 
 # Prairie View leaves MetaMorph's dates blank, and tifffile would say so twice for every file.
@@ -94,7 +95,7 @@ def _ome_xml(path: Path, tiff: tifffile.TiffFile) -> tuple[Path, str | None]:
     holder = path.parent / link.get("MetadataFile", "")
     if not holder.is_file():  # a file that was copied without its set is a plain TIFF
         return path, None
-    if holder.suffix.lower() in (".ome", ".xml"):
+    if holder.suffix.lower() in COMPANION_SUFFIXES:
         return holder, holder.read_text(encoding="utf-8-sig")
     with tifffile.TiffFile(holder) as first:
         return holder, first.ome_metadata
@@ -107,12 +108,14 @@ def _opened(path: Path) -> Iterator[tifffile.TiffFile]:
     Micro-Manager's own index, which tifffile prefers, serves only if the XML misses some planes.
     """
     with tifffile.TiffFile(path) as tiff:
-        _, xml = _ome_xml(path, tiff)
+        holder, xml = _ome_xml(path, tiff)
         tiff.is_ome, indexed = xml is not None, tiff.is_mmstack
         if xml is None or (xml == tiff.ome_metadata and not indexed):
             yield tiff
             return
-        with tifffile.TiffFile(path, omexml=xml, is_mmstack=False) as by_xml:
+        # tifffile takes the file that it opens for the one with the XML's own UUID.
+        first = path if holder.suffix.lower() in COMPANION_SUFFIXES else holder
+        with tifffile.TiffFile(first, omexml=xml, is_mmstack=False) as by_xml:
             _check_stated_size(path, by_xml, fromstring(xml))
             whole = (s.kind == "ome" and all(p is not None for p in s) for s in by_xml.series)
             yield tiff if indexed and not all(whole) else by_xml

@@ -289,6 +289,8 @@ def result_header(header: Header, recipe: Recipe, shape: tuple[int, ...]) -> Hea
     typed = {n: v for n, v in recipe.flat().items() if origins.get(n) in CHOSEN}
     count = prod(n for axis, n in zip(recipe.axes or "", shape, strict=False) if axis == "C")
     optics: dict[str, Any] = {name: typed[name] for name in ("na", "n_immersion") if name in typed}
+    if origins.get("z_direction") == "typed" and "Z" in (recipe.axes or ""):
+        optics["z_direction"] = psf.z_direction
     for name, field in HEADER_LISTS.items():
         if BY_CHANNEL[name] in typed or name in typed:
             optics[field] = typed.get(BY_CHANNEL[name]) or (typed[name],) * count

@@ -162,7 +162,8 @@ class Resolver:
             if theirs is None or shadowed or _agree(ours, theirs, self._count, gaps):
                 continue
             both = f"{name} = {shown(ours)}, but the file says {shown(theirs)}"
-            if origin == "typed":
+            # An earlier recipe gets its direction from the migration, and does not list it.
+            if origin == "typed" or name == "z_direction":
                 self._warnings.append(f"The run uses {both}.")
             else:
                 disputed.append(both)
@@ -312,7 +313,7 @@ class StatedSettings:
 
 def stated_settings(header: Header, count: int, usual_mode: Mode) -> StatedSettings:
     """Read the settings of an image of `count` channels. `usual_mode` fills gaps in the modes."""
-    names = ("axes", "pixel_um", "z_step_um", "na", "n_immersion")
+    names = ("axes", "pixel_um", "z_step_um", "z_direction", "na", "n_immersion")
     values = {name: getattr(header, name) for name in names if getattr(header, name) is not None}
     lists: dict[str, Sequence[Any]] = {
         BY_CHANNEL[name]: _for_channels(getattr(header, field) or (), count)
