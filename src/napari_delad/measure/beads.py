@@ -22,7 +22,7 @@ POSITION, WIDTHS, ELLIPSE = slice(0, 3), slice(3, 6), slice(6, 8)
 DIRECTIONS = np.radians([0, 45, 90, 135])
 # Beyond these, a width is called wide or narrow, a bead asymmetric and a channel shifted.
 WIDE, NARROW, ASYMMETRIC, SHIFTED_FWHMS = 1.25, 0.85, 0.15, 0.25
-LARGEST_BEAD_FWHMS = 0.75  # the diameter up to which its share of a width is known without optics
+LARGEST_BEAD_FWHMS = 0.8  # the diameter up to which its share of a width is known without optics
 FEWEST_VOXELS = 2  # across a FWHM
 
 
