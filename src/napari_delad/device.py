@@ -52,7 +52,7 @@ def default_budget() -> float:
 
 def allowed_cores() -> int:
     """Count the cores that the affinity mask, a container's quota and Slurm leave this process."""
-    mask = getattr(psutil.Process(), "cpu_affinity", list)()  # macOS has none
+    mask: list[int] = getattr(psutil.Process(), "cpu_affinity", list)()  # macOS has none
     counts = [os.cpu_count(), len(mask), _slurm("CPUS_PER_TASK") or _slurm("CPUS_ON_NODE")]
     for folder in _cgroups("cpu"):
         names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")

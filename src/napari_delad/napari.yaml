@@ -39,7 +39,9 @@ contributions:
   readers:
     - command: napari-delad.read
       accepts_directories: true
-      filename_patterns: ["*.ome.tif", "*.ome.tiff", "*.zarr", "*.nd2", "*.czi", "*.lif", "*.dv"]
+      filename_patterns:
+        ["*.ome.tif", "*.ome.tiff", "*.ome.btf", "*.ome.tf8", "*.ome.tf2", "*.zarr", "*.nd2", "*.czi",
+         "*.lif", "*.lsm", "*.dv"]
   writers:
     - command: napari-delad.write
       display_name: OME-TIFF

@@ -8,6 +8,7 @@ import pytest
 import zarr
 from napari.layers import Image, Layer
 
+from napari_delad import InputError
 from napari_delad.gui.files import get_reader, write_layer
 from napari_delad.io.header import Header
 from napari_delad.io.images import read_image, write_image
@@ -91,6 +92,25 @@ def test_a_scale_without_units_is_kept_but_is_no_pixel_size(tmp_path):
 )
 def test_where_the_axes_come_from(tmp_path, planes, options, axes):
     assert saved(Image(PIXELS[:planes, 0], **options), tmp_path / "a.tif").header.axes == axes
+
+
+def test_a_folder_of_pictures_opens_as_in_napari(tmp_path):
+    for number in range(3):
+        write_image(np.ones((8, 9), np.uint8), tmp_path / f"{number}.png", Header())
+    (layer,) = opened(tmp_path)
+    assert layer.data.shape == (3, 8, 9)
+
+
+def test_open_as_stack(tmp_path):
+    paths = [str(tmp_path / f"{number}.ome.tif") for number in range(3)]
+    for number, path in enumerate(paths):
+        write_image(PIXELS[:, 0] + number, path, Header("ZYX", pixel_um=0.1, z_step_um=0.3))
+    ((data, attributes, _),) = get_reader(paths)(paths)
+    np.testing.assert_array_equal(data, [PIXELS[:, 0] + number for number in range(3)])
+    assert (attributes["axis_labels"], attributes["scale"]) == (list("TZYX"), [1, 0.3, 0.1, 0.1])
+    write_image(PIXELS, paths[2], HEADER, overwrite=True)
+    with pytest.raises(InputError, match=r"2\.ome\.tif holds"):
+        get_reader(paths)(paths)
 
 
 def test_other_files_and_folders_are_left_to_other_readers(tmp_path):

@@ -16,27 +16,68 @@ from napari_delad.errors import InputError
 from napari_delad.gui import layers
 from napari_delad.image import Shape, guess_axes
 from napari_delad.io.header import CHANNEL_FIELDS, Header, micrometres, seconds
-from napari_delad.io.images import READERS, Pyramid, read_header, read_pyramids, write_image
+from napari_delad.io.images import (
+    Pyramid,
+    files_of,
+    is_readable,
+    read_header,
+    read_pyramids,
+    write_image,
+)
 from napari_delad.io.recipes import recipe_from_toml, recipe_to_toml
 
 Paths = str | Sequence[str]
+Reader = Callable[[Paths], list[layers.LayerData]]
 
 
-def get_reader(path: Paths) -> Callable[[Paths], list[layers.LayerData]] | None:
-    known = all(each.suffix.lower() in READERS for each in _listed(path))
-    return read_layers if known else None
+def get_reader(path: Paths) -> Reader | None:
+    if all(map(is_readable, listed := _listed(path))):
+        return read_layers
+    # napari offers every folder to a reader of Zarr, and fails if the user picks one that declines.
+    if all(each.is_dir() and any(map(is_readable, each.iterdir())) for each in listed):
+        from napari_builtins.io import napari_get_reader
+
+        reader: Reader | None = napari_get_reader(path)
+        return reader
+    return None
 
 
 def read_layers(path: Paths) -> list[layers.LayerData]:
     """Return one layer for each image in each file, holding all its channels."""
-    found = []
-    for file in _listed(path):
-        images = read_pyramids(file)
-        stem = file.stem.removesuffix(".ome")
-        found += [
-            _layer(image, stem if len(images) == 1 else f"{stem}: {image.name}") for image in images
-        ]
-    return found
+    files: list[Path] = []
+    seen: set[Path] = set()
+    for file in _listed(path):  # napari gives several only for "Open as Stack"
+        if file not in seen:
+            files.append(file)
+            seen |= files_of(file)
+    images = read_pyramids(files[0]) if len(files) == 1 else _stacked(files)
+    stem = files[0].stem.removesuffix(".ome")
+    return [
+        _layer(image, stem if len(images) == 1 else f"{stem}: {image.name}") for image in images
+    ]
+
+
+def _stacked(files: list[Path]) -> list[Pyramid]:
+    """Stack the files' images along a new first axis: Z if they state a step for it, or else T."""
+    opened = [read_pyramids(file, lazily=True) for file in files]
+    shapes = [[image.levels[0].shape for image in images] for images in opened]
+    for file, own in zip(files, shapes, strict=True):
+        if own != shapes[0]:
+            raise InputError(
+                f"{file} holds {own}, and {files[0]} {shapes[0]}. A stack needs one shape."
+            )
+    stacks = []
+    for images in zip(*opened, strict=True):
+        name, _, header = images[0]
+        axes = header.axes
+        if axes and header.z_step_um and "Z" not in axes:
+            axes = f"Z{axes}"
+        else:  # bare planes may be depths or times
+            axes = f"T{axes}" if axes not in (None, "YX") else None
+        header = replace(header, axes=axes, recipe=None, deconvolved=_deconvolved_by(header))
+        levels = zip(*(image.levels for image in images), strict=False)
+        stacks.append(Pyramid(name, [np.stack(level) for level in levels], header))
+    return stacks
 
 
 def _listed(path: Paths) -> list[Path]:

@@ -137,13 +137,16 @@ def read_header(path: str | Path, series: int = 0) -> Header:
     return chosen.stored_header() if stored else chosen.image_header()
 
 
-def read_pyramids(path: str | Path) -> list[Pyramid]:
-    """Read every image of a file for viewing. OME-Zarr and large files stay on the disk."""
+def read_pyramids(path: str | Path, lazily: bool = False) -> list[Pyramid]:
+    """Read every image of a file for viewing. OME-Zarr and large files stay on the disk.
+
+    With `lazily`, so does a small file that can be read in part.
+    """
     found = _all_series(path)
     pyramids = [each.image_levels(Path(path).absolute()) for each in found]
     finest = [levels[0] for levels in pyramids]
     large = sum(each.size * each.dtype.itemsize for each in finest) > VIEWED_IN_MEMORY_BYTES
-    lazy = is_zarr(path) or (large and all(each.reads_in_part for each in finest))
+    lazy = is_zarr(path) or ((large or lazily) and all(each.reads_in_part for each in finest))
     if not lazy:
         check_size((sum(each.size for each in finest),), f"file {path}")
     viewed = []

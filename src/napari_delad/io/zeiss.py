@@ -202,7 +202,7 @@ def _direction(entries: Sequence[Any], starts: Array) -> Direction | None:
     planes = starts[:, entries[0].axes.index("Z")]
     focus = []
     for plane in sorted({0, planes.max() // 2, planes.max()}):
-        tags = entries[np.argmax(planes == plane)].data_segment().metadata(raw=True)
+        tags = entries[int(np.argmax(planes == plane))].data_segment().metadata(raw=True)
         focus.append(next(iter(re.findall(r"<FocusPosition>([^<]+)", tags)), None))
     return direction_of(focus)
 
