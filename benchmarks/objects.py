@@ -6,7 +6,7 @@ from scipy import ndimage
 CUT, LEAST_DIAMETER = 10, 8
 
 
-def diameters(frame: np.ndarray, bridged: bool = True) -> np.ndarray:
+def diameters(frame: np.ndarray, bridged: bool = True, least: float = LEAST_DIAMETER) -> np.ndarray:
     """The diameter of a disc of equal area, for each object that is large enough.
 
     If `bridged`, parts up to 2 px apart are one object, as the cells of a diatom chain are.
@@ -14,4 +14,4 @@ def diameters(frame: np.ndarray, bridged: bool = True) -> np.ndarray:
     cut, square = frame < np.median(frame[::4, ::4]) - CUT, np.ones((3, 3))
     labels, _ = ndimage.label(ndimage.binary_dilation(cut, square) if bridged else cut, square)
     sizes = 2 * np.sqrt(np.bincount(labels[cut]) / np.pi)
-    return sizes[sizes >= LEAST_DIAMETER]
+    return sizes[sizes >= least]

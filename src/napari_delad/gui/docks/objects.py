@@ -96,6 +96,8 @@ class ObjectsDock(Dock):
             as_widget(self.spectrum),
             as_widget(self.table),
         )
+        for weight, part in enumerate((self.spectrum, self.table), 2):
+            self._body.native.layout().setStretchFactor(part.parentWidget(), weight)
 
     def find(self) -> None:
         with self.showing_errors():
@@ -134,9 +136,10 @@ class ObjectsDock(Dock):
         suffix, unit = ("um", "µm") if "diameter_um" in table else ("px", "px")
         diameters = table[f"diameter_{suffix}"]
         median = f", median diameter {diameters.median():.0f} {unit}" if len(table) else ""
+        cut, background = (as_text(float(f"{x:.3g}")) for x in (found.cut, found.background))
         self.message.info(
-            f"{len(table):,} object{'s' * (len(table) != 1)}{median}. The cut is {found.cut:.3g} "
-            f"grey levels under a background of {found.background:.5g}."
+            f"{len(table):,} object{'s' * (len(table) != 1)}{median}. The cut is {cut} grey levels "
+            f"under a background of {background}."
         )
         if header_of(frame.layer).recipe is None and not frame.layer.metadata.get(layers.ROLE):
             self.message.add("If this frame is not restored, its blur will distort the sizes.")
