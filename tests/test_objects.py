@@ -78,6 +78,13 @@ def test_colour_uneven_light_dark_corners_and_nan_are_no_objects():
         pd.testing.assert_frame_equal(table, expected, atol=0.01)
 
 
+def test_an_opaque_animal_that_touches_the_rim_is_not_taken_for_a_dark_corner():
+    frame = np.where(np.hypot(*np.ogrid[-1:1:256j, -1:1:256j]) < 1, 200, 6)
+    frame[:120, 50:70] = 6
+    (animal,) = find_objects(frame).table.itertuples()
+    assert (animal.left, animal.right, animal.bottom) == (50, 70, 120) and animal.top < 60
+
+
 @pytest.mark.parametrize("level", [0, 200, np.nan])
 @pytest.mark.parametrize("shape", [(1, 1), (70, 70)])
 def test_an_empty_frame_has_an_empty_table(level, shape):

@@ -118,9 +118,27 @@ def unlit_corners(plane: Array) -> Array | None:
         return None
     labels = ndimage.label(binned(plane < light / 2, FIELD_BIN) > 0)[0]
     outside = np.isin(labels, labels[corners]) & (labels > 0)
+    outside &= ~_convex_hull(~outside)  # an animal that touches the rim is still in the field
     margin = max(round(VALIDITY.field_margin * min(labels.shape)), 1)
     outside = ndimage.binary_dilation(outside, iterations=margin)
     return np.asarray(outside) if outside.any() and not outside.all() else None
+
+
+def _convex_hull(mask: Array) -> Array:
+    """Fill the convex hull of the largest connected part of a mask."""
+    # Imported here so that only a round field waits for it.
+    from scipy.spatial import ConvexHull, QhullError
+
+    parts = ndimage.label(mask)[0]
+    sizes = np.bincount(parts[mask], minlength=1)
+    filled = mask & (parts == sizes.argmax())
+    try:
+        sides = ConvexHull(np.argwhere(filled & ~ndimage.binary_erosion(filled))).equations
+    except (QhullError, ValueError):  # it has no area
+        return np.asarray(filled)
+    others = np.argwhere(~filled)
+    filled[~filled] = (others @ sides[:, :2].T + sides[:, 2]).max(1) < -1
+    return np.asarray(filled)
 
 
 def least_shoulder(psf: Array | None) -> float:
