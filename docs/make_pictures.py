@@ -58,14 +58,14 @@ main.runs.run_button.native.click()
 settle(main.runs.runner)
 judge = dock("Judge")
 settle()
-main.compare.curtain.value = True
+main.runs.compare.curtain.value = True
 dock("Deconvolve")
 save("run")
 
-main.compare.grid.value = True
+main.runs.compare.grid.value = True
 dock("Judge")
 save("grid")
-main.compare.grid.value = False
+main.runs.compare.grid.value = False
 
 viewer.scene.camera.center = (0, 440 * 22.5, 665 * 22.5)
 viewer.scene.camera.zoom *= 3

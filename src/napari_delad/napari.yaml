@@ -36,6 +36,9 @@ contributions:
     - id: napari-delad.write
       title: Save with its axes and recipe
       python_name: napari_delad.gui.files:write_layer
+    - id: napari-delad.write_channels
+      title: Save the channels as one image
+      python_name: napari_delad.gui.files:write_channels
   readers:
     - command: napari-delad.read
       accepts_directories: true
@@ -50,6 +53,14 @@ contributions:
     - command: napari-delad.write
       display_name: OME-Zarr
       layer_types: [image]
+      filename_extensions: [.ome.zarr, .zarr]
+    - command: napari-delad.write_channels
+      display_name: OME-TIFF with channels
+      layer_types: ["image{2,8}"]
+      filename_extensions: [.ome.tif, .ome.tiff]
+    - command: napari-delad.write_channels
+      display_name: OME-Zarr with channels
+      layer_types: ["image{2,8}"]
       filename_extensions: [.ome.zarr, .zarr]
   widgets:
     - command: napari-delad.deconvolve

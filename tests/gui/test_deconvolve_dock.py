@@ -193,7 +193,7 @@ def test_the_history_is_scrubbed_kept_extended_and_exported(user, tmp_path, monk
     runs.history.scrubber.value = 0
     np.testing.assert_array_equal(layer.data, runs.history.entries[0].result.image)
     user.click(dock, "Keep")
-    kept = user.viewer.layers["<b>cell</b> kept"]
+    kept = user.viewer.layers["<b>cell</b> kept, iterate 1"]
     np.testing.assert_array_equal(deconvolve(IMAGE, recipe=recipe_of(kept)).image, kept.data)
     user.click(dock, "More steps")
     user.finish(runs.runner)

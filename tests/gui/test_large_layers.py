@@ -121,7 +121,7 @@ def test_the_other_tools_read_only_the_part_on_show_or_refuse(user, dock, monkey
     corner = source.data_to_world((150 - layers.MARGIN, 160 - layers.MARGIN))
     np.testing.assert_allclose(judge.residual.layer.data_to_world((0, 0)), corner)
     user.click(dock, "Curtain")
-    assert [level.shape[1] for level in dock.compare.before.layer.data] == [170, 42]
+    assert [level.shape[1] for level in dock.runs.compare.before.layer.data] == [170, 42]
 
 
 def test_the_background_dock_takes_its_part_of_a_whole_flat_field(user, dock):

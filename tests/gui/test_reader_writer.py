@@ -9,7 +9,7 @@ import zarr
 from napari.layers import Image, Layer
 
 from napari_delad import InputError
-from napari_delad.gui.files import get_reader, write_layer
+from napari_delad.gui.files import get_reader, write_channels, write_layer
 from napari_delad.io.header import Header
 from napari_delad.io.images import read_image, write_image
 from napari_delad.io.recipes import recipe_to_toml
@@ -32,14 +32,19 @@ def saved(layer, path):
 
 
 @pytest.mark.parametrize("name", ["cells.ome.tif", "cells.ome.zarr"])
-def test_a_file_opens_whole_and_is_saved_as_it_was(tmp_path, name):
+def test_a_file_opens_by_channel_and_is_saved_as_it_was(tmp_path, name):
     write_image(PIXELS, tmp_path / name, HEADER)
-    (layer,) = opened(tmp_path / name)
-    assert (layer.name, layer.rgb, layer.axis_labels) == ("cells", False, tuple("ZCYX"))
-    assert (list(layer.scale), list(layer.translate)) == ([0.3, 1, 0.1, 0.1], [1, 0, 2, 3])
-    assert list(map(str, layer.units)) == ["micrometer", "pixel", "micrometer", "micrometer"]
-    assert layer.metadata == {"delad_header": HEADER, "delad_recipe": recipe_to_toml(Recipe())}
-    pixels, header = saved(layer, tmp_path / name)
+    channels = _, layer = opened(tmp_path / name)
+    assert (layer.name, layer.rgb, layer.axis_labels) == ("GFP: cells", False, tuple("ZYX"))
+    assert (list(layer.scale), list(layer.translate)) == ([0.3, 0.1, 0.1], [1, 2, 3])
+    assert set(map(str, layer.units)) == {"micrometer"}
+    assert layer.metadata["delad_header"] == HEADER
+    assert layer.metadata["delad_recipe"] == recipe_to_toml(Recipe())
+    pixels, header = saved(layer, tmp_path / "one.ome.tif")
+    np.testing.assert_array_equal(pixels, PIXELS[:, 1])
+    assert (header.axes, header.wavelengths_nm, header.recipe) == ("ZYX", (520,), None)
+    write_channels(str(tmp_path / name), [each.as_layer_data_tuple() for each in channels])
+    pixels, header = read_image(tmp_path / name)
     np.testing.assert_array_equal(pixels, PIXELS)
     assert header == HEADER
 

@@ -9,7 +9,9 @@ from qtpy.QtWidgets import QLineEdit
 from simulated import bell, blocks, blurred
 
 from napari_delad import deconvolve
-from napari_delad.gui.files import write_layer
+from napari_delad.gui import layers
+from napari_delad.gui.channels import parts, whole
+from napari_delad.gui.files import saver
 from napari_delad.gui.workers import error_message
 from napari_delad.io.header import Header
 from napari_delad.io.images import read_image, write_image
@@ -28,11 +30,11 @@ def dock(user):
 
 def opened(user, path, pixels, header):
     write_image(pixels, path, header)
-    return user.viewer.open(path, plugin="napari-delad")[0]
+    return whole(user.viewer.open(path, plugin="napari-delad")[0])
 
 
 def saved(layer, path):
-    write_layer(str(path), *layer.as_layer_data_tuple()[:2])
+    saver(layer, path)()
     return read_image(path)
 
 
@@ -43,7 +45,8 @@ def test_typed_optics_stay_with_their_image_and_go_into_its_result(user, dock, t
     for name, text in {
         "na": "1,1",
         "pixel_um": "0,13",
-        "channel_wavelengths_nm": "500 600",
+        "channel_wavelengths_nm 0": "500",
+        "channel_wavelengths_nm 1": "600",
     }.items():
         user.type(dock, name, text)
     assert "na = 1.1, but the file says 1.2" in dock.runs.warnings.value
@@ -82,7 +85,7 @@ def test_an_unfinished_iterate_is_named_and_saved_without_the_recipe(user, dock,
 
 
 def test_a_split_channel_keeps_its_own_wavelength(user, dock, tmp_path):
-    opened(user, tmp_path / "a.ome.tif", PAIR, HEADER)
+    user.viewer.add_image(PAIR, metadata={layers.HEADER: HEADER})
     _split_stack(user.viewer.layers)
     red = user.viewer.layers[1]
     red.name = "red"
@@ -127,7 +130,7 @@ def test_a_psf_with_channels_is_drawn_and_used_channel_by_channel(user, dock, tm
     opened(user, tmp_path / "a.ome.tif", PAIR, HEADER)
     layer = opened(user, tmp_path / "psf.ome.tif", psfs, Header("CYX"))
     viewer = user.open("PSF")
-    user.viewer.dims.set_point(0, 1)
+    user.viewer.layers.selection.active = parts(layer)[1]
     for choice in ({"psf_file": str(tmp_path / "psf.ome.tif")}, {"layer": layer}):
         dock.state.choose_psf(**choice)
         user.finish(viewer.runner)

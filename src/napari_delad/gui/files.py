@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from math import isclose
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,16 @@ from napari.layers import Image
 
 from napari_delad.errors import InputError
 from napari_delad.gui import layers
+from napari_delad.gui.channels import (
+    ADDING,
+    CHANNEL,
+    COVERING,
+    ChannelOf,
+    Channels,
+    channel_axis,
+    channel_colours,
+    channel_labels,
+)
 from napari_delad.image import Shape, guess_axes
 from napari_delad.io.header import CHANNEL_FIELDS, Header, micrometres, seconds
 from napari_delad.io.images import (
@@ -28,6 +39,7 @@ from napari_delad.io.recipes import recipe_from_toml, recipe_to_toml
 
 Paths = str | Sequence[str]
 Reader = Callable[[Paths], list[layers.LayerData]]
+BY_AXIS = ("scale", "translate", "units", "axis_labels")
 
 
 def get_reader(path: Paths) -> Reader | None:
@@ -43,7 +55,7 @@ def get_reader(path: Paths) -> Reader | None:
 
 
 def read_layers(path: Paths) -> list[layers.LayerData]:
-    """Return one layer for each image in each file, holding all its channels."""
+    """Return a layer for each channel of each image."""
     files: list[Path] = []
     seen: set[Path] = set()
     for file in _listed(path):  # napari gives several only for "Open as Stack"
@@ -52,9 +64,8 @@ def read_layers(path: Paths) -> list[layers.LayerData]:
             seen |= files_of(file)
     images = read_pyramids(files[0]) if len(files) == 1 else _stacked(files)
     stem = files[0].stem.removesuffix(".ome")
-    return [
-        _layer(image, stem if len(images) == 1 else f"{stem}: {image.name}") for image in images
-    ]
+    names = [stem] if len(images) == 1 else [f"{stem}: {image.name}" for image in images]
+    return [channel for layer in map(_layer, images, names) for channel in _by_channel(layer)]
 
 
 def _stacked(files: list[Path]) -> list[Pyramid]:
@@ -108,6 +119,29 @@ def _layer(image: Pyramid, name: str) -> layers.LayerData:
     return (levels if len(levels) > 1 else levels[0]), attributes, "image"
 
 
+def _by_channel(layer: layers.LayerData) -> list[layers.LayerData]:
+    """Split a layer into coloured channels, which remember the image that they make up."""
+    data, attributes, kind = layer
+    header, multiscale = attributes["metadata"][layers.HEADER], attributes["multiscale"]
+    levels = data if multiscale else [data]
+    if (axis := channel_axis(header.axes or "", levels[0].shape)) is None:
+        return [layer]
+    count = levels[0].shape[axis]
+    image = Channels(levels, axis, attributes["name"], channel_labels(header, count))
+    shared = attributes | {name: image.without_channel(attributes[name]) for name in BY_AXIS}
+    found = []
+    for number, colour in enumerate(channel_colours(header, count)):
+        own = {
+            "name": image.name_of(number),
+            "colormap": colour,
+            "blending": ADDING if number else COVERING,
+            "metadata": attributes["metadata"] | {CHANNEL: ChannelOf(image, number)},
+        }
+        part = image.parts[number]
+        found.append((part if multiscale else part[0], shared | own, kind))
+    return found
+
+
 def _units(header: Header, axes: str) -> list[str]:
     known = {axis: "s" if axis == "T" else "um" for axis in header.steps()}
     return [known.get(axis, "pixel") for axis in axes]
@@ -118,17 +152,48 @@ def write_layer(path: str, data: Any, attributes: dict[str, Any]) -> list[str]:
     pixels = data[0] if attributes.get("multiscale") else data
     metadata = attributes["metadata"]
     whole = metadata.get(layers.HEADER) or Header()
-    header = header_of_part(whole, attributes["name"], pixels.shape, attributes["scale"])
+    header = _of_channel(whole, metadata)
+    header = header_of_part(header, attributes["name"], pixels.shape, attributes["scale"])
     if layers.RECIPE in metadata and header is whole:
         header = replace(header, recipe=recipe_from_toml(metadata[layers.RECIPE]))
     axes = _axes(header, pixels.shape, attributes)
     steps, header = header.steps(), with_placement(header, axes, attributes)
     # A pixel size that was typed for a run is preferred to the scale that its result inherited.
-    if metadata.get(layers.SCALE) == tuple(attributes["scale"]):
+    inherited = metadata.get(layers.SCALE)
+    if inherited and CHANNEL in metadata:
+        inherited = metadata[CHANNEL].image.without_channel(inherited)
+    if inherited == tuple(attributes["scale"]):
         header = header.with_steps(header.steps() | steps)
     # napari's dialog has already asked about overwriting.
     write_image(pixels, path, header, overwrite=True)
     return [path]
+
+
+def write_channels(path: str, selection: list[layers.LayerData]) -> list[str]:
+    """Save the selected layers, which are the channels of one image, as one file."""
+    owners = [attributes["metadata"].get(CHANNEL) for _, attributes, _ in selection]
+    image = owners[0] and owners[0].image
+    if image and len(owners) == len(image.parts):
+        arrays = [data[0] if each["multiscale"] else data for data, each, _ in selection]
+        if {*map(id, arrays)} == {id(part[0]) for part in image.parts}:
+            return write_layer(path, image.data, _with_channel_axis(image, selection[0][1]))
+    raise InputError("To save several layers in one file, select all the channels of one image.")
+
+
+def saver(image: Image, path: Path) -> Callable[[], object]:
+    """Return a function, for a worker, that saves an image with all its channels."""
+    if not isinstance(image, Channels):
+        return partial(write_layer, str(path), *image.as_layer_data_tuple()[:2])
+    attributes = _with_channel_axis(image, image.first.as_layer_data_tuple()[1])
+    return partial(write_layer, str(path), image.data, attributes)
+
+
+def _with_channel_axis(image: Channels, attributes: dict[str, Any]) -> dict[str, Any]:
+    """Return the attributes of the whole image, given those of one channel's layer."""
+    added = zip(BY_AXIS, (1.0, 0.0, "pixel", "C"), strict=True)
+    metadata = {key: value for key, value in attributes["metadata"].items() if key != CHANNEL}
+    own = {name: image.with_channel(attributes[name], value) for name, value in added}
+    return attributes | own | {"metadata": metadata}
 
 
 def _axes(header: Header, shape: tuple[int, ...], attributes: dict[str, Any]) -> str:
@@ -197,7 +262,18 @@ def _file_header(layer: Image) -> Header | None:
     if header is None and layer.source.path:
         with suppress(InputError):  # another plugin's format
             header = read_header(layer.source.path)
+    header = header and _of_channel(header, layer.metadata)
     return header and header_of_part(header, layer.name, layers.full_data(layer).shape, layer.scale)
+
+
+def _of_channel(header: Header, metadata: dict[str, Any]) -> Header:
+    """Return the header of one channel, if the layer with this metadata is or was made from one."""
+    if CHANNEL not in metadata or "C" not in (axes := header.axes or ""):
+        return header
+    number = metadata[CHANNEL].number
+    lists: dict[str, Any] = {n: _channel_value(getattr(header, n), number) for n in CHANNEL_FIELDS}
+    left = axes.replace("C", "")
+    return replace(header, axes=left, recipe=None, deconvolved=_deconvolved_by(header), **lists)
 
 
 def header_of_part(header: Header, name: str, shape: Shape, scale: Sequence[float]) -> Header:
@@ -254,7 +330,7 @@ def attach_header(viewer: Viewer, layer: Image) -> None:
     napari's TIFF reader drops the voxel size. It is put back only if that moves the layer against
     no other.
     """
-    if (header := _file_header(layer)) is None:
+    if isinstance(layer, Channels) or (header := _file_header(layer)) is None:
         return
     stale = {layers.RECIPE} if header.recipe is None else set()
     kept = {key: value for key, value in layer.metadata.items() if key not in stale}

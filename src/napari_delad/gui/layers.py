@@ -10,6 +10,16 @@ from napari import Viewer
 from napari.layers import Image, Shapes
 
 from napari_delad.errors import InputError
+from napari_delad.gui.channels import (
+    ADDING,
+    CHANNEL,
+    COVERING,
+    ChannelOf,
+    Channels,
+    along,
+    parts,
+    whole,
+)
 from napari_delad.gui.napari_private import keeping_selection
 from napari_delad.image import Array, box_shape, guess_axes, is_lazy, nearest_positions
 
@@ -18,6 +28,7 @@ ROLE = "delad_role"  # "result", "stage", "psf", "derived", or "aid" for a tempo
 RECIPE, PSF, SOURCE = "delad_recipe", "delad_psf", "delad_source"
 HEADER, PRESET, SETTINGS = "delad_header", "delad_preset", "delad_settings"
 FILE = "delad_file"
+CHOICES = "delad_choices"  # what was chosen for a result, by which later ones are named
 SCALE = "delad_scale"  # a result's original scale; its header's steps hold until that changes
 AXIS_WORDS = {letter.lower(): letter for letter in "TCZYX"}
 AXIS_WORDS |= {"time": "T", "channel": "C", "channels": "C", "ch": "C", "depth": "Z"}
@@ -30,16 +41,50 @@ Region = tuple[slice, slice]
 
 
 def images(viewer: Viewer, *roles: str | None) -> list[Image]:
-    """Return the image layers with these roles. Those that the user opened have the role None."""
-    layers = [layer for layer in viewer.layers if isinstance(layer, Image)]
-    return [layer for layer in layers if layer.metadata.get(ROLE) in roles]
+    """Return the images with these roles. Those that the user opened have the role None.
+
+    The layers of one image's channels come as one `Channels`.
+    """
+    found: dict[Any, list[Image]] = {}
+    for layer in viewer.layers:
+        if isinstance(layer, Image):
+            found.setdefault(whole(layer), []).append(layer)
+    for image, own in found.items():
+        if isinstance(image, Channels):
+            image.adopt({layer.metadata[CHANNEL].number: layer for layer in own})
+    return [image for image, own in found.items() if own[0].metadata.get(ROLE) in roles]
+
+
+def is_open(viewer: Viewer, image: Image | None) -> bool:
+    return image is not None and any(layer in viewer.layers for layer in parts(image))
+
+
+def was_part(layer: Any, image: Image | None) -> bool:
+    """Whether a layer, which may just have been deleted, is `image` or one of its channels."""
+    return image is not None and whole(layer) is image
+
+
+def selected(viewer: Viewer, *roles: str | None) -> Image | None:
+    """Return the image whose layers are selected, if there is just one and it has such a role."""
+    chosen = {whole(layer) for layer in viewer.layers.selection}
+    return next((image for image in images(viewer, *roles) if chosen == {image}), None)
+
+
+def layer_on_show(viewer: Viewer, image: Image) -> Image:
+    """Return an image's layer: of several channels the selected one, or else the first visible."""
+    if not isinstance(image, Channels):
+        return image
+    active = viewer.layers.selection.active
+    own = None if active is None else active.metadata.get(CHANNEL)
+    visible = (layer for layer in parts(image) if layer.visible)
+    return image.layers.get(own.number if own else -1) or next(visible, image.first)
 
 
 def input_and_result(viewer: Viewer, result: Image | None) -> tuple[Image, Image]:
     """Return the layer that a result was made from, and the result, or raise an `InputError`."""
     if result is None or SOURCE not in result.metadata:
         raise InputError("There is no finished result yet. Run the Deconvolve dock first.")
-    for layer in viewer.layers:
+    for layer in images(viewer, None, "result", "derived"):
         if str(layer.unique_id) == result.metadata[SOURCE]:
             return layer, result
     raise InputError("The image that this result came from is no longer open.")
@@ -94,6 +139,8 @@ def guessed_axes(layer: Image, volume: bool) -> str:
 def position(viewer: Viewer, layer: Image) -> tuple[int, ...]:
     """Return the index on each of the layer's axes that the viewer is showing."""
     at = np.rint(layer.world_to_data(viewer.dims.point))
+    if isinstance(layer, Channels):
+        at[layer.axis] = layer_on_show(viewer, layer).metadata[CHANNEL].number
     last = np.array(full_data(layer).shape[: layer.ndim]) - 1
     return tuple(np.clip(at, 0, last).astype(int).tolist())
 
@@ -105,6 +152,9 @@ def to_pixels(viewer: Viewer, layer: Image, world: Array) -> Array:
 
 def placement(source: Image, offset: tuple[int, ...] | None = None) -> dict[str, Any]:
     """Return the arguments that put a new layer on `source`, with its first pixel at `offset`."""
+    if isinstance(source, Channels):
+        own = placement(source.first, offset and source.without_channel(offset))
+        return own | {"channels": source}
     affine = np.array(source.affine.affine_matrix)
     if offset is not None:
         shift = np.subtract(source.data_to_world(offset), source.data_to_world([0] * source.ndim))
@@ -114,25 +164,30 @@ def placement(source: Image, offset: tuple[int, ...] | None = None) -> dict[str,
 
 
 def appearance(source: Image) -> dict[str, Any]:
+    if isinstance(source, Channels):
+        return {"looks": {number: appearance(layer) for number, layer in source.layers.items()}}
     look = {"contrast_limits": list(source.contrast_limits), "gamma": source.gamma}
     return look if source.rgb else look | {"colormap": source.colormap, "blending": source.blending}
 
 
 class ManagedLayer:
-    """A layer that is added when first shown, updated in place, and added again if deleted."""
+    """A layer that is added when first shown, updated in place, and added again if deleted.
+
+    Placed on an image of `Channels`, it is a layer for each channel.
+    """
 
     def __init__(self, viewer: Viewer, role: str = "aid") -> None:
         self._viewer, self._role = viewer, role
-        self._layer: ref[Image] | None = None
+        self._image: ref[Image] | None = None
 
     @property
     def layer(self) -> Image | None:
-        layer = None if self._layer is None else self._layer()
-        return layer if layer is not None and layer in self._viewer.layers else None
+        image = None if self._image is None else self._image()
+        return image if is_open(self._viewer, image) else None
 
     def owns(self, layer: Image) -> bool:
         """Whether `layer` is the managed one, even if it has just been deleted."""
-        return self._layer is not None and self._layer() is layer
+        return self._image is not None and was_part(layer, self._image())
 
     def show(self, data: Any, name: str, restyle: bool = False, **arguments: Any) -> Image:
         """Show an array, or a list of pyramid levels.
@@ -140,39 +195,90 @@ class ManagedLayer:
         The name and `arguments` apply when the layer is added, or with `restyle`.
         """
         arrays = data if isinstance(data, list) else [data]
-        multiscale, layer = len(arrays) > 1, self.layer
-        data, kind = arrays if multiscale else arrays[0], (multiscale, arguments["rgb"])
+        like, looks = arguments.pop("channels", None), arguments.pop("looks", {})
+        if like is not None and arrays[0].shape[like.axis] > 1:
+            return self._show_channels(arrays, name, restyle, like, arguments, looks)
+        if like is not None:
+            arrays = [along(level, like.axis, 0) for level in arrays]
+        layer = self.layer
+        if isinstance(layer, Channels) or not _can_hold(layer, arrays, arguments["rgb"]):
+            self.remove()
+            layer = None
+        layer = self._put(layer, arrays, restyle, arguments | {"name": name}, {})
+        self._image = ref(layer)
+        return layer
+
+    def raise_to_top(self) -> None:
+        stack, own = self._viewer.layers, self._open_layers()
+        for layer in own if own and list(stack)[-len(own) :] != own else ():
+            stack.move(stack.index(layer), len(stack))
+
+    def remove(self) -> None:
+        own, self._image = self._open_layers(), None
+        for layer in own:
+            self._viewer.layers.remove(layer)
+
+    def _open_layers(self) -> list[Image]:
+        own = [] if self.layer is None else parts(self.layer)
+        return [layer for layer in own if layer in self._viewer.layers]
+
+    def _show_channels(
+        self,
+        arrays: list[Any],
+        name: str,
+        restyle: bool,
+        like: Channels,
+        arguments: dict[str, Any],
+        looks: dict[int, dict[str, Any]],
+    ) -> Channels:
+        image, own = self.layer, self._open_layers()
+        kind = (like.axis, like.labels, arrays[0].ndim, len(arrays) > 1, len(like.labels))
         if (
-            layer is None
-            or (layer.multiscale, layer.rgb) != kind
-            or layer.ndim + layer.rgb != arrays[0].ndim
+            isinstance(image, Channels)
+            and (image.axis, image.labels, image.ndim, image.multiscale, len(own)) == kind
         ):
-            return self._add(data, name=name, multiscale=multiscale, **arguments)
+            image.set_levels(arrays)
+            if restyle:
+                image.name = name
+        else:
+            self.remove()
+            image, own = Channels(arrays, like.axis, name, like.labels), []
+        shown = {}
+        for number, part in enumerate(image.parts):
+            style = arguments | looks.get(number, {}) | {"name": image.name_of(number)}
+            style["blending"] = ADDING if number else COVERING
+            metadata = {CHANNEL: ChannelOf(image, number)}
+            shown[number] = self._put(own[number] if own else None, part, restyle, style, metadata)
+        image.adopt(shown)
+        self._image = ref(image)
+        return image
+
+    def _put(
+        self,
+        layer: Image | None,
+        arrays: list[Any],
+        restyle: bool,
+        style: dict[str, Any],
+        metadata: dict[str, Any],
+    ) -> Image:
+        """Put the arrays into `layer`, or into a new one."""
+        multiscale = len(arrays) > 1
+        data = arrays if multiscale else arrays[0]
+        if layer is None:
+            style = style | {"multiscale": multiscale, "metadata": metadata | {ROLE: self._role}}
+            with keeping_selection(self._viewer):
+                # napari's cache would go on showing what a store held before a tile was written.
+                return self._viewer.add_image(data, cache=False, **style)
         layer.data = data
-        for attribute, value in (arguments | {"name": name}).items() if restyle else ():
+        for attribute, value in style.items() if restyle else ():
             if attribute not in ("rgb", "visible") and not _same(getattr(layer, attribute), value):
                 setattr(layer, attribute, value)
         return layer
 
-    def raise_to_top(self) -> None:
-        stack = self._viewer.layers
-        if self.layer is not None and stack[-1] is not self.layer:
-            stack.move(stack.index(self.layer), len(stack))
 
-    def remove(self) -> None:
-        layer, self._layer = self.layer, None
-        if layer is not None:
-            self._viewer.layers.remove(layer)
-
-    def _add(self, data: Any, **arguments: Any) -> Image:
-        self.remove()
-        with keeping_selection(self._viewer):
-            # napari's dask cache would go on showing what a store held before a tile was written.
-            layer = self._viewer.add_image(
-                data, metadata={ROLE: self._role}, cache=False, **arguments
-            )
-        self._layer = ref(layer)
-        return layer
+def _can_hold(layer: Image | None, arrays: list[Any], rgb: bool) -> bool:
+    kind = (len(arrays) > 1, rgb, arrays[0].ndim)
+    return layer is not None and (layer.multiscale, layer.rgb, layer.ndim + layer.rgb) == kind
 
 
 def add_psf(viewer: Viewer, psf: Array, name: str, **arguments: Any) -> Image:
@@ -194,8 +300,8 @@ class Crop(NamedTuple):
 
     def read(self, data: Any) -> Any:
         """Read the box from `data`. That may be slow, so it is for workers."""
-        whole = all(side == slice(0, n) for side, n in zip(self.box, data.shape, strict=False))
-        return np.asarray(data if whole else data[self.box])
+        entire = all(side == slice(0, n) for side, n in zip(self.box, data.shape, strict=False))
+        return np.asarray(data if entire else data[self.box])
 
     def inside(self, at: tuple[int, ...]) -> tuple[int, ...]:
         """Convert a position in the layer to the nearest position in the crop."""
@@ -250,8 +356,8 @@ def visible_crop(viewer: Viewer, layer: Image, axes: str, context: Mapping[str, 
         region := visible_region(viewer, layer)
     ):
         box[-2:] = (
-            slice(max(side.start - MARGIN, 0), min(side.stop + MARGIN, whole.stop))
-            for side, whole in zip(region, box[-2:], strict=True)
+            slice(max(side.start - MARGIN, 0), min(side.stop + MARGIN, bounds.stop))
+            for side, bounds in zip(region, box[-2:], strict=True)
         )
     if prod(box_shape(tuple(box))) > MOST_LOADED_PIXELS:
         raise InputError(

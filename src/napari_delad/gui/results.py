@@ -3,7 +3,7 @@
 import os
 import re
 from dataclasses import replace
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,13 @@ from napari.layers import Image
 from napari_delad.errors import InputError
 from napari_delad.events import Result
 from napari_delad.gui import layers
+from napari_delad.gui.canvas import CanvasLabel
+from napari_delad.gui.channels import parts
 from napari_delad.gui.files import header_of, with_placement
+from napari_delad.gui.forms import as_text
 from napari_delad.gui.layers import ManagedLayer
 from napari_delad.gui.widgets import timer
-from napari_delad.image import Array, is_lazy
+from napari_delad.image import Array, StoredArray, is_lazy
 from napari_delad.io.recipes import recipe_to_toml
 from napari_delad.pipeline.outputs import result_header
 
@@ -26,7 +29,7 @@ DEFER_MS = 15
 UNFINISHED = "napari-delad, unfinished"
 NAME_MARKS = re.compile(r" \((iterate \d+|unfinished|iterate \d+, unfinished)\)")
 STORE_SUFFIX, UNFINISHED_MARK = ".ome.zarr", ".unfinished"
-LONGEST_NAME = 60
+LONGEST_NAME, MOST_DIFFERENCES = 60, 3
 
 
 class ResultLayers:
@@ -43,14 +46,21 @@ class ResultLayers:
         self.shown: Result | None = None
         self._step: int | None = None
         self._selected = self._hidden_too = False
+        self._choices: dict[str, Any] = {}
+        self._distinction = ""
+        """The end of this run's names, which tells them from those of earlier runs."""
+        self.label = CanvasLabel(viewer, "bottom_left")
         self._timer = timer(self._update_one)
 
-    def begin(self, source: Image) -> None:
+    def begin(self, source: Image, choices: dict[str, Any]) -> None:
         # Stage layers are marked stale and reused, since napari is slow to delete a layer.
-        for layer in filter(None, (stage.layer for stage in self.stages)):
-            if layer.visible and source is not self.source:
-                layer.visible = False
-            layer.metadata.pop(layers.SOURCE, None)
+        for image in filter(None, (stage.layer for stage in self.stages)):
+            for layer in parts(image):
+                if layer.visible and source is not self.source:
+                    layer.visible = False
+                layer.metadata.pop(layers.SOURCE, None)
+        self._choices, self._distinction = choices, _distinction(self._viewer, source, choices)
+        self.label.hide()
         self.source, self.shown, self._selected = source, None, False
         self.estimate = ManagedLayer(self._viewer, "result")
 
@@ -62,11 +72,14 @@ class ResultLayers:
         `step` numbers an iterate that is not the run's final result.
         """
         self.shown, self._step = result, step
-        layer = self._display(self.estimate, levels or result.image, "deconvolved")
+        layer = self._display(
+            self.estimate, levels or result.image, "deconvolved" + self._distinction
+        )
+        self.label.show("" if step is None else f"iterate {step}")
         if layers.HEADER in layer.metadata:  # or it could be saved with an earlier recipe
             self.attach_recipe()
         for number, managed in enumerate(self.stages[: len(result.stages)]):
-            if managed.layer is not None and managed.layer.visible:
+            if managed.layer is not None and any(each.visible for each in parts(managed.layer)):
                 self._display_stage(number)
 
     def update_later(self, hidden_too: bool = True) -> None:
@@ -94,19 +107,20 @@ class ResultLayers:
 
     def set_file(self, path: Path) -> None:
         if self.estimate.layer is not None:
-            self.estimate.layer.metadata[layers.FILE] = str(path)
+            self.estimate.layer.metadata = self.estimate.layer.metadata | {layers.FILE: str(path)}
 
     def finish(self) -> None:
         """After a run, attach the recipe and widen the contrast limits for the sharper peaks."""
         self.attach_recipe()
         self.update_later()
         if self.estimate.layer is not None and self.shown is not None:
-            self._widen_contrast(self.estimate.layer, self.shown.image)
+            self._widen_contrast(self.estimate.layer)
 
     def keep(self) -> None:
         """Copy the iterate on show to a layer of its own."""
         if self.shown is not None:
-            suffix = "kept" if self.shown.finished else "kept (unfinished)"
+            suffix = f"kept{self._distinction}" + f", iterate {self._step}" * bool(self._step)
+            suffix += "" if self.shown.finished else " (unfinished)"
             layer = self._display(
                 ManagedLayer(self._viewer, "result"), self.shown.image.copy(), suffix
             )
@@ -115,18 +129,20 @@ class ResultLayers:
     def show_psf(self, psf: Array) -> None:
         assert self.source is not None
         scale, units = self.source.scale[-2:], self.source.units[-2:]
-        name = f"{self.source.name} PSF"
+        name = f"{self.source.name} PSF{self._distinction}"
         layers.add_psf(self._viewer, psf, name, scale=scale, units=units, visible=False)
 
     def close(self) -> None:
         self._timer.stop()
+        self.label.hide()
         self.source = self.shown = None
 
     def _update_one(self) -> None:
         if self.shown is None or self.estimate.layer is None:
             return
         if not self._selected:
-            self._viewer.layers.selection.active, self._selected = self.estimate.layer, True
+            # All the channels, so that napari's Save writes them as one file.
+            self._viewer.layers.selection, self._selected = parts(self.estimate.layer), True
             self._timer.start(DEFER_MS)
             return
         for number, (managed, stage) in enumerate(
@@ -143,7 +159,7 @@ class ResultLayers:
         managed, stage = self.stages[number], self.shown.stages[number]
         restyle = managed.layer is not None and _is_stale(managed.layer)
         layer = self._display(managed, stage, f"x({number + 1})", visible=False, restyle=restyle)
-        layer.metadata[layers.SOURCE] = str(self.source.unique_id)
+        layer.metadata = layer.metadata | {layers.SOURCE: str(self.source.unique_id)}
 
     def _display(self, managed: ManagedLayer, image: Any, suffix: str, **options: bool) -> Image:
         source = self.source
@@ -160,6 +176,7 @@ class ResultLayers:
             layers.PSF: result.psf,
             layers.SOURCE: str(self.source.unique_id),
             layers.HEADER: header,
+            layers.CHOICES: self._choices,
             layers.SCALE: tuple(self.source.scale),
         }
         if not result.finished:  # no recipe would reproduce it
@@ -167,34 +184,66 @@ class ResultLayers:
             metadata[layers.HEADER] = replace(header, recipe=None, deconvolved=UNFINISHED)
         layer.metadata = metadata
 
-    def _widen_contrast(self, layer: Image, image: Array) -> None:
+    def _widen_contrast(self, estimate: Image) -> None:
         eight_bit = self.source is not None and self.source.dtype == np.uint8
-        if layer.rgb or is_lazy(image) or eight_bit:
+        if estimate.rgb or is_lazy(layers.full_data(estimate)) or eight_bit:
             return
-        sample = image.reshape(-1)[:: 1 + image.size // 2**18]
-        sample = sample[np.isfinite(sample)]
-        if sample.size:
-            low, high = np.percentile(sample, [0.1, 99.9])
+        images = filter(None, (estimate, *(stage.layer for stage in self.stages)))
+        for layer, *stages in zip(*map(parts, images), strict=False):
+            sample = layer.data.flat[:: 1 + layer.data.size // 2**18]
+            sample = sample[np.isfinite(sample)]
+            if not sample.size:
+                continue
+            # In a stack, what is in focus is a smaller share of the whole.
+            low, high = np.percentile(sample, [0.1, 99.9 if layer.ndim == 2 else 99.99])
             limits = (min(low, layer.contrast_limits[0]), max(high, layer.contrast_limits[1]))
-            if limits == tuple(layer.contrast_limits):
-                return
-            for other in (layer, *(stage.layer for stage in self.stages)):
-                if other is not None:
-                    other.contrast_limits = limits
+            for each in (layer, *stages) if limits != tuple(layer.contrast_limits) else ():
+                each.contrast_limits = limits
+
+
+def _distinction(viewer: Viewer, source: Image, choices: dict[str, Any]) -> str:
+    """Name the choices that differ from those of the image's first result: ", strength 2"."""
+    earlier = [
+        result
+        for result in layers.images(viewer, "result")
+        if result.metadata.get(layers.SOURCE) == str(source.unique_id)
+    ]
+    first = earlier[0].metadata.get(layers.CHOICES, choices) if earlier else choices
+    changed = [name for name in first | choices if first.get(name) != choices.get(name)]
+    words = [_in_words(name, choices.get(name)) for name in changed[:MOST_DIFFERENCES]]
+    text = "".join(f", {each}" for each in words)
+    taken = {NAME_MARKS.sub("", result.name) for result in layers.images(viewer, "result")}
+    endings = chain([text], (f"{text}, run {number}" for number in count(2)))
+    return next(each for each in endings if f"{source.name} deconvolved{each}" not in taken)
+
+
+def _in_words(name: str, value: Any) -> str:
+    if value is None:
+        return f"default {name}"
+    if name in ("preset", "method", "psf_model", "psf_file"):
+        return Path(value).name
+    if isinstance(value, StoredArray):
+        return f"other {name}"
+    return f"{name.removeprefix('channel_')} {as_text(value, rounded=True).replace(', ', '/')}"
 
 
 def _is_stale(stage: Image) -> bool:
     return layers.SOURCE not in stage.metadata
 
 
+def file_stem(name: str) -> str:
+    """Return a layer's name as every system allows it for a file."""
+    return re.sub(r'[<>:"/\\|?*\x00-\x1f]', "_", name).lstrip(". ")[:LONGEST_NAME]
+
+
 class ResultStore:
     """A new OME-Zarr for a result. Its name holds ".unfinished" until it is complete."""
 
     def __init__(self, folder: Path, source: Image, axes: str) -> None:
-        name = re.sub(r'[<>:"/\\|?*\x00-\x1f]', "_", source.name).lstrip(". ")[:LONGEST_NAME]
-        self._folder, self._stem = folder, f"{name}_deconvolved"
+        self._folder, self._stem = folder, f"{file_stem(source.name)}_deconvolved"
         self.path = self._unused_path(UNFINISHED_MARK + STORE_SUFFIX)
-        self.header = with_placement(header_of(source), axes, layers.placement(source))
+        placed = {name: getattr(source, name) for name in ("scale", "translate", "units")}
+        self.header = with_placement(header_of(source), axes, placed)
 
     def finish(self) -> list[Any]:
         """Give the store its final name, and return its pyramid levels.

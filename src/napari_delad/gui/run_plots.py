@@ -133,7 +133,7 @@ def _falls(losses: list[float]) -> bool:
 
 
 class PlanePlot(_Painted):
-    """A plane in its true proportions, under a title and above its size."""
+    """A plane in its true proportions, with a title and its size."""
 
     def __init__(
         self, tooltip: str, name: str, on_click: Callable[[float, float], None] | None = None
@@ -185,21 +185,27 @@ class PlanePlot(_Painted):
     @property
     def _area(self) -> QRectF:
         line = self.export.height()
-        room = QRectF(self.rect()).adjusted(0, line, 0, -line)
+        room = QRectF(self.rect()).adjusted(0, line, 0, 0 if self._is_wide else -line)
         width = min(room.width(), room.height() / self._aspect)
         area = QRectF(0, 0, width, width * self._aspect)
         area.moveCenter(room.center())
         return area
+
+    @property
+    def _is_wide(self) -> bool:
+        """Whether the size fits beside the title."""
+        text = self.fontMetrics().horizontalAdvance(f"{self.title}, {self.extent}")
+        return bool(text + self.export.width() < self.width())
 
     def _paint(self, painter: QPainter, line: int) -> None:
         if not self.plane.size:
             return
         area = self._area
         painter.drawImage(area, self._picture)
-        painter.drawText(QRectF(self.rect()), self.title)
-        painter.drawText(
-            QRectF(0, area.bottom(), self.width(), line), Align.AlignHCenter, self.extent
-        )
+        painter.drawText(QRectF(self.rect()), self.title + f", {self.extent}" * self._is_wide)
+        if not self._is_wide:
+            below = QRectF(0, area.bottom(), self.width(), line)
+            painter.drawText(below, Align.AlignHCenter, self.extent)
         if self.marked_row is not None:
             at = area.top() + area.height() * (self.marked_row + 0.5) / len(self.plane)
             painter.setPen(QPen(QColor(ORANGE), 1, Qt.PenStyle.DotLine))

@@ -11,6 +11,7 @@ from pydantic.fields import FieldInfo
 
 from napari_delad.errors import InputError
 from napari_delad.gui import layers
+from napari_delad.gui.channels import CHANNEL, whole
 from napari_delad.gui.files import attach_header, header_of
 from napari_delad.gui.layers import data_if_small, is_large
 from napari_delad.gui.napari_private import unwrapped
@@ -24,9 +25,12 @@ from napari_delad.settings.psf import BY_CHANNEL, FITTED_SETTING, MODEL_SETTINGS
 from napari_delad.settings.recipe import CHOSEN, FIELDS, PRESETS, SELF_CALIBRATED, Origin, Recipe
 
 PRESET_SETTINGS = {name for preset in PRESETS.values() for name in preset.settings}
+LIST_OF = BY_CHANNEL | {"strength": "channel_strengths"}
+SCALAR_OF = {listed: name for name, listed in LIST_OF.items()}
 WIDTHS = set(FITTED_SETTING.values())
 # Settings that describe one image or were tuned on it, and so are kept for each image.
 IMAGE_SETTINGS = {"axes", "pixel_um", "strength", "noise", "camera_offset"}
+IMAGE_SETTINGS |= {"channel_strengths", "skip_channels"}
 IMAGE_SETTINGS |= MODEL_SPECIFIC - WIDTHS - {"sweep"}
 # Fitted aberrations hold only while these stay as they are.
 FITTED_UNDER = MODEL_SPECIFIC | {"pixel_um", "axes", "stacks", "skip_channels"}
@@ -93,6 +97,8 @@ class ViewerState(FormModel):
         self.flat_layer: Image | None = None
         self.found_psf: Array | None = None
         """The PSF that a blind run estimated from this image."""
+        self.last_method: str | None = None
+        """The method with which this image was last restored."""
         self.warnings: tuple[str, ...] = ()
         self.error = ""
         """Why a run could not start with these settings, if it could not."""
@@ -101,11 +107,11 @@ class ViewerState(FormModel):
         self._by_image: dict[object, Entries] = {}
         self._excerpt: Excerpt | None = None
         self._excerpt_data: Any = None
-        images, active = layers.images(viewer, None), viewer.layers.selection.active
-        for layer in images + [active] * (active in images):
+        for layer in filter(None, [*layers.images(viewer, None), layers.selected(viewer, None)]):
             self._on_image_opened(layer)
         viewer.layers.events.inserted.connect(self._on_inserted)
         viewer.layers.events.removed.connect(self._on_removed)
+        viewer.layers.selection.events.active.connect(self._on_selected)
 
     @classmethod
     def acquire(cls, viewer: Viewer) -> "ViewerState":
@@ -123,14 +129,15 @@ class ViewerState(FormModel):
             _STATES.remove(self)
             self.viewer.layers.events.inserted.disconnect(self._on_inserted)
             self.viewer.layers.events.removed.disconnect(self._on_removed)
+            self.viewer.layers.selection.events.active.disconnect(self._on_selected)
 
     def set(self, origin: Origin = "typed", /, **values: Any) -> None:
         """Change settings. None clears one, so that the file's value or the default applies."""
         if origin == "typed" and values.keys() & FITTED_UNDER:
             values = dict.fromkeys(self.self_calibrated) | values
         for name, value in values.items():
-            if name in BY_CHANNEL and value is not None and BY_CHANNEL[name] not in values:
-                self._per_image.pop(BY_CHANNEL[name], None)
+            if name in LIST_OF and value is not None and LIST_OF[name] not in values:
+                self._per_image.pop(LIST_OF[name], None)
             self._per_image.pop(name, None)
             self._shared.pop(name, None)
             if value is not None:
@@ -173,7 +180,7 @@ class ViewerState(FormModel):
             return
         self._forget_blind_choice()
         early = self._by_image.pop(None, {})
-        self.image, self.found_psf = layer, None
+        self.image, self.found_psf, self.last_method = layer, None, None
         self._excerpt = self._excerpt_data = None
         self._per_image.update(early)
         if layer is not None and layers.PRESET in layer.metadata:
@@ -184,7 +191,8 @@ class ViewerState(FormModel):
 
     def choose_preset(self, name: str) -> None:
         self._apply_preset(name)
-        self._per_image.pop("strength", None)
+        for name in ("strength", "channel_strengths"):
+            self._per_image.pop(name, None)
         self.restarted.emit()
         self.refresh()
 
@@ -268,6 +276,14 @@ class ViewerState(FormModel):
     def chosen(self) -> dict[str, Any]:
         """Return the settings that were typed, and so hold for other files too."""
         return {name: value for name, (value, origin) in self._stored.items() if origin in CHOSEN}
+
+    def choices(self) -> dict[str, Any]:
+        """Return what the user has chosen for this run, with the preset and layers by name."""
+        named = {"preset": PRESETS[self.preset].title}
+        named |= {"PSF": self.psf_layer.name} if self.psf_layer is not None else {}
+        usual = {name: field.default for name, field in FIELDS.items()}
+        usual |= PRESETS[self.preset].settings
+        return named | {n: value for n, value in self.chosen().items() if value != usual[n]}
 
     def run_input(self, needs_image: bool = True) -> RunInput:
         """Check the current settings, and capture them for a worker."""
@@ -366,19 +382,25 @@ class ViewerState(FormModel):
             self.choose_image(layer)
 
     def _on_inserted(self, event: Any) -> None:
-        if event.value in layers.images(self.viewer, None):
-            self._on_image_opened(event.value)
+        if (image := whole(event.value)) in layers.images(self.viewer, None):
+            self._on_image_opened(image)
         self.changed.emit()
 
+    def _on_selected(self, event: Any) -> None:
+        if event.value is not None and CHANNEL in event.value.metadata:
+            self.changed.emit()  # some docks show the selected channel
+
     def _on_removed(self, event: Any) -> None:
-        if event.value is self.psf_layer:
-            self.psf_layer = None
-            self._forget_blind_choice()
-        if event.value is self.flat_layer:
-            self.flat_layer = None
-        if event.value is self.image:
-            self.choose_image(next(reversed(layers.images(self.viewer, None)), None))
-        self._by_image.pop(event.value.unique_id, None)
+        image, others = whole(event.value), layers.images(self.viewer, None)
+        if not layers.is_open(self.viewer, image):  # or another of its channels is left
+            if image is self.psf_layer:
+                self.psf_layer = None
+                self._forget_blind_choice()
+            if image is self.flat_layer:
+                self.flat_layer = None
+            if image is self.image:
+                self.choose_image(next(reversed(others), None))
+            self._by_image.pop(image.unique_id, None)
         self.refresh()
 
 

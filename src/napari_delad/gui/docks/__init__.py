@@ -9,8 +9,18 @@ from typing import Any
 
 from magicgui.widgets import Container, Widget
 from napari import Viewer
+from psygnal import EmitLoopError
 from qtpy.QtCore import QEvent, QSize, Qt, QTimer
-from qtpy.QtWidgets import QApplication, QComboBox, QDockWidget, QFrame, QScrollArea, QSizePolicy
+from qtpy.QtWidgets import (
+    QApplication,
+    QComboBox,
+    QDockWidget,
+    QFrame,
+    QMainWindow,
+    QScrollArea,
+    QSizePolicy,
+    QTabBar,
+)
 
 from napari_delad.errors import InputError
 from napari_delad.gui import layers
@@ -21,6 +31,7 @@ from napari_delad.gui.workers import LatestTaskRunner, T
 
 WIDTH, HEIGHT = 340, 560
 NESTED_LAYOUTS = 6  # each learns of a new size only after the one inside it
+TAB_STYLE = "QTabBar::tab { font-size: 8pt; padding: 4px; min-width: 0; }"
 OUR_DOCK = "napari_delad"  # a Qt property that marks the QDockWidgets of this plugin
 
 
@@ -136,7 +147,8 @@ class Dock(Container[Any]):
         if closers:
             QApplication.instance().aboutToQuit.disconnect(self.shut_down)
         for close in reversed(closers):
-            with suppress(RuntimeError):  # at exit, Qt may have deleted the object already
+            # At exit, Qt may have deleted the object, or the canvas that listens to it.
+            with suppress(RuntimeError, EmitLoopError):
                 close()
 
     def reset_choices(self, *_: Any) -> None:
@@ -159,7 +171,7 @@ class Dock(Container[Any]):
         napari leaves them to the garbage collector, which may run in a worker as Qt uses them.
         """
         callbacks, self._on_undock = self._on_undock, []
-        with suppress(RuntimeError):  # Qt has deleted them along with the window
+        with suppress(RuntimeError, EmitLoopError):  # Qt has deleted them along with the window
             for callback in callbacks if self.native.parent() is None else ():
                 callback()
             self.native.deleteLater()
@@ -184,4 +196,18 @@ def _share_a_tab_bar(new: QDockWidget) -> None:
                 window.tabifyDockWidget(other, new)
                 new.show()
                 new.raise_()
+                _fit_tabs(window)
                 return
+
+
+def _fit_tabs(window: QMainWindow) -> None:
+    """Drop the plugin's name from its tabs and narrow them, so that all fit the dock's width."""
+    titles = set()
+    for dock in window.findChildren(QDockWidget):
+        if dock.property(OUR_DOCK):
+            dock.setWindowTitle(title := dock.windowTitle().partition(" (")[0])
+            titles.add(title)
+    window.layout().activate()  # which makes the tabs
+    for bar in window.findChildren(QTabBar):
+        if titles & set(map(bar.tabText, range(bar.count()))):
+            bar.setStyleSheet(TAB_STYLE)

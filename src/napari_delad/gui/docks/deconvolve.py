@@ -9,7 +9,6 @@ from qtpy.QtWidgets import QApplication, QFileDialog
 from napari_delad.errors import InputError
 from napari_delad.gui import layers
 from napari_delad.gui.docks import Dock
-from napari_delad.gui.docks.compare_panel import ComparePanel
 from napari_delad.gui.docks.preview_panel import PreviewPanel
 from napari_delad.gui.docks.psf_panel import MORE_PSF_SETTINGS, PsfPanel
 from napari_delad.gui.docks.run_panel import RunPanel
@@ -25,11 +24,12 @@ from napari_delad.io.recipes import (
     save_recipe,
 )
 from napari_delad.pipeline.resolve import Resolver
+from napari_delad.settings.effects import METHODS
 from napari_delad.settings.recipe import CHOSEN, PRESETS, SECTIONS, Recipe
 
 GENERAL = ("method", "memory_gb", "background", "rolling_frames", "objects", "sparsity", "noise")
 SOLVERS = ("delad", "hs", "rl", "fast")
-SOLVER_OF = {name: solver for solver in SOLVERS for name in SECTIONS[solver].model_fields}
+OF_SOLVERS = [name for solver in SOLVERS for name in SECTIONS[solver].model_fields]
 LONGEST_COMMAND = 8000  # what Windows' command prompt takes
 
 
@@ -46,14 +46,11 @@ class DeconvolveDock(Dock):
         )
         self.psf = PsfPanel(self)
         self.runs = RunPanel(self)
-        self.compare = ComparePanel(
-            self, lambda: layers.input_and_result(self.viewer, self.runs.results.estimate.layer)
-        )
         self.preview = PreviewPanel(self)
         self.recipes = RecipePanel(self)
         self.runs.run_button.changed.connect(self.preview.end)
         main = Form(state, ("axes", "stacks", "strength"), self._applies)
-        more = Form(state, (*GENERAL, *SOLVER_OF, *MORE_PSF_SETTINGS, "device"), self._applies)
+        more = Form(state, (*GENERAL, *OF_SOLVERS, *MORE_PSF_SETTINGS, "device"), self._applies)
         self.on_change(presets.reset_choices, main.refresh, more.refresh)
         self.lay_out(
             self.image_menu().with_label(),
@@ -63,14 +60,15 @@ class DeconvolveDock(Dock):
             main.widget,
             self.preview.switch,
             self.runs.widget,
-            self.compare.widget,
             collapsible("More settings", "The method, background, and all else.", more.widget),
             collapsible("Recipe", "Save, load or copy the settings.", self.recipes.widget),
         )
 
     def _applies(self, name: str) -> bool:
         """Whether a setting matters to this image and method, and so is shown."""
-        state, method = self.state, str(self.state.values["method"])
+        state, values = self.state, self.state.values
+        if self.psf.channels.replaces(name):
+            return False
         if state.is_typed(name):
             return True
         if name == "axes":
@@ -78,15 +76,15 @@ class DeconvolveDock(Dock):
         if name == "stacks":
             return "Z" in state.axes
         if name == "rolling_frames":
-            return bool(state.values["background"] == "rolling")
+            return bool(values["background"] == "rolling")
         if name in MORE_PSF_SETTINGS:
             return self.psf.applies(name)
-        return {
-            "delad": method == "delad" or (method == "auto" and state.has_psf),
-            "hs": method == "hs" or not state.has_psf,
-            "rl": method == "rl" or (method == "auto" and state.has_psf),
-            "fast": method != "rl",
-        }.get(SOLVER_OF.get(name, ""), True)
+        if name in SECTIONS["hs"].model_fields:
+            return values["method"] == "hs" or not state.has_psf
+        # Until 'auto' has chosen, no method's settings are shown.
+        chosen = state.last_method if state.has_psf else "hs"
+        method = chosen if values["method"] == "auto" else values["method"]
+        return name not in METHODS or method in METHODS[name]
 
 
 class RecipePanel:
@@ -128,12 +126,11 @@ class RecipePanel:
     def from_layer(self) -> None:
         viewer = self._dock.viewer
         with self._dock.showing_errors():
-            layer = viewer.layers.selection.active
-            recipe = None
-            if layer in layers.images(viewer, None, "result"):
+            layer, recipe = layers.selected(viewer, None, "result"), None
+            if layer is not None:
                 text = layer.metadata.get(layers.RECIPE)
                 recipe = recipe_from_toml(text) if text else header_of(layer).recipe
-            if recipe is None:
+            if layer is None or recipe is None:
                 raise InputError("Select a result in the layer list first.")
             self._state.load(recipe)
             self._dock.message.info(f"Took the settings of {layer.name}.")

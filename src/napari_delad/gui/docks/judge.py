@@ -69,7 +69,8 @@ class JudgeDock(Dock):
     def _forget_deleted(self) -> None:
         """Drop the references to deleted layers, so that their memory is freed."""
         self._result, self._truth = (
-            layer if layer in self.viewer.layers else None for layer in (self._result, self._truth)
+            layer if layers.is_open(self.viewer, layer) else None
+            for layer in (self._result, self._truth)
         )
 
     def _chosen_result(self) -> Image | None:
@@ -172,7 +173,8 @@ class ProfilePanel:
         if line is None or line not in self._viewer.layers or not line.data:
             return
         with self._dock.showing_errors():
-            source, result = self._input_and_result()
+            pair = self._input_and_result()
+            source, result = (layers.layer_on_show(self._viewer, image) for image in pair)
             vertices, axes = self._vertices(line, source)
             for name, colour, layer in (("input", ORANGE, source), ("result", BLUE, result)):
                 levels = self._grey_levels(layer, vertices, axes)

@@ -1,6 +1,7 @@
 """The Objects dock: count and size the dark objects of a frame, and look at each in turn."""
 
 from collections.abc import Callable, Generator
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -127,7 +128,7 @@ class ObjectsDock(Dock):
 
     def _show(self, reply: tuple[Frame, "Objects"]) -> None:
         frame, found = reply
-        if frame.layer not in self.viewer.layers:
+        if not layers.is_open(self.viewer, frame.layer):
             self.message.info("")
             return
         self._show_labels(frame, found)
@@ -153,13 +154,13 @@ class ObjectsDock(Dock):
     def _show_labels(self, frame: Frame, found: "Objects") -> None:
         """Update the frame's layer. Another frame gets another, so that they can be compared."""
         source = frame.layer
-        data = found.labels[(None,) * (source.ndim - 2)]
+        place = layers.placement(source, frame.start)
+        place = {name: value for name, value in place.items() if name not in ("rgb", "channels")}
+        data = found.labels[(None,) * (len(place["scale"]) - 2)]
         features = found.table.assign(index=found.table["label"])  # napari looks labels up by it
         if self.labels is not None and frame == self._frame:
             self.labels.data, self.labels.features = data, features
         else:
-            place = layers.placement(source, frame.start)
-            del place["rgb"]
             with keeping_selection(self.viewer):
                 self.labels = self.viewer.add_labels(
                     data, name=f"{source.name} objects", features=features, opacity=0.4, **place
@@ -171,7 +172,7 @@ class ObjectsDock(Dock):
         assert self.found is not None and self._frame is not None and self.labels is not None
         (layer, start), chosen = self._frame, self.found.table.iloc[number]
         world = layer.data_to_world((*start[:-2], chosen["y"], chosen["x"]))
-        for axis in range(-layer.ndim, -2):
+        for axis in range(-len(world), -2):
             self.viewer.dims.set_point(self.viewer.dims.ndim + axis, world[axis])
         view = max(VIEW_LENGTHS * chosen["major_axis_px"], LEAST_VIEW_PX) * abs(layer.scale[-1])
         camera, point = self.viewer.scene.camera, [*self.viewer.dims.point[:-2], *world[-2:]]
@@ -216,10 +217,10 @@ class ObjectsDock(Dock):
         self._debounce.start(DEBOUNCE_MS)
 
     def _forget_deleted(self) -> None:
-        shown = self.viewer.layers
-        if self._chosen not in shown:
+        is_open = partial(layers.is_open, self.viewer)
+        if not is_open(self._chosen):
             self._chosen = None
-        if self._frame and not (self._frame.layer in shown and self.labels in shown):
+        if self._frame and not (is_open(self._frame.layer) and is_open(self.labels)):
             self._clear()
 
     def _clear(self) -> None:

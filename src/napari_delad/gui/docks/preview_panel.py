@@ -9,6 +9,7 @@ from napari.layers import Shapes
 
 from napari_delad.errors import InputError
 from napari_delad.gui import layers
+from napari_delad.gui.channels import Channels, parts
 from napari_delad.gui.docks import Dock
 from napari_delad.gui.docks.run_panel import METHOD_NAMES
 from napari_delad.gui.layers import Crop, ManagedLayer, Region, context_sizes, visible_crop
@@ -105,15 +106,22 @@ class PreviewPanel:
             if request != self._requested and region is not None:
                 crop = visible_crop(self._viewer, source, state.axes, context_sizes(state.values))
                 self._requested = request
-                self.runner.request(lambda: self._restore(inputs, crop, at, region))
+                axis = source.axis if isinstance(source, Channels) else None
+                self.runner.request(lambda: self._restore(inputs, crop, at, region, axis))
 
     def _layer_event(self, event: Any) -> None:
         if isinstance(event.source, Shapes) and event.type in ("data", "visible"):
             self._schedule()
 
     def _restore(
-        self, inputs: RunInput, crop: Crop, at: tuple[int, ...], region: Region
+        self,
+        inputs: RunInput,
+        crop: Crop,
+        at: tuple[int, ...],
+        region: Region,
+        channel_axis: int | None,
     ) -> Generator[PreviewUpdate | None, None, None]:
+        """Restore the region of the frame `at`, or of all the frames along a `channel_axis`."""
         # Imported in the worker, so that opening a dock does not wait for torch.
         from napari_delad.pipeline.dataset import arrange
         from napari_delad.pipeline.preview import preview, rough_preview
@@ -141,10 +149,19 @@ class PreviewPanel:
         if not stack.axes.rstrip("S").endswith("YX"):
             raise InputError("The preview needs Y and X to be the image's last axes.")
         offset = (*crop.frame_start(at, stack.axes, stack.volumes)[:-2], *corner)
-        for answer in preview(dataset, recipe, stack.index_of(at), (rows, columns)):
-            yield answer and PreviewUpdate(
-                answer.pixels, offset, fitted, answer.exact, answer.method
-            )
+        places = [at]
+        if channel_axis is not None:
+            before, after = at[:channel_axis], at[channel_axis + 1 :]
+            places = [(*before, n, *after) for n in range(stack.shape[channel_axis])]
+        done: list[Array] = []
+        for place in places:
+            for answer in preview(dataset, recipe, stack.index_of(place), (rows, columns)):
+                if answer is None or place is not places[-1]:
+                    done += [answer.pixels] if answer and answer.exact else []
+                    yield None
+                else:
+                    pixels = np.concatenate([*done, answer.pixels], channel_axis or 0)
+                    yield PreviewUpdate(pixels, offset, fitted, answer.exact, answer.method)
 
     def _show(self, update: PreviewUpdate) -> None:
         source = self._source
@@ -152,9 +169,9 @@ class PreviewPanel:
             return
         placement = layers.placement(source, update.offset)
         arguments = placement | layers.appearance(source)
-        layer = self.output.show(update.pixels, f"{source.name} preview", **arguments)
-        if not np.array_equal(layer.affine.affine_matrix, placement["affine"]):
-            layer.affine = placement["affine"]
+        for layer in parts(self.output.show(update.pixels, f"{source.name} preview", **arguments)):
+            if not np.array_equal(layer.affine.affine_matrix, placement["affine"]):
+                layer.affine = placement["affine"]
         text = f"Preview of {METHOD_NAMES[update.method]}."
         if layers.is_large(layers.full_data(source)):
             text += " This large image was measured only around the part on show."

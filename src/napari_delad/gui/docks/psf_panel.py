@@ -7,6 +7,7 @@ from typing import Any
 from qtpy.QtWidgets import QFileDialog
 
 from napari_delad.gui.docks import Dock
+from napari_delad.gui.docks.channel_table import ChannelTable
 from napari_delad.gui.forms import Form
 from napari_delad.gui.widgets import Dropdown, button
 from napari_delad.settings.effects import models_in_use
@@ -46,14 +47,19 @@ class PsfPanel:
         self.fit_button = button("Fit", "Fit this PSF's width to the image.", self.fit)
         self.fit_button.max_width = 40
         self.row = self.menu.with_label(self.fit_button)
+        self.channels = ChannelTable(self._state)
         self.form = Form(self._state, MAIN_PSF_SETTINGS, self.applies)
+        self.form.widget.append(self.channels.widget)
         self._fitting: object = None
         self.runner = dock.new_runner(self._fitted)
         dock.on_change(self.menu.reset_choices, self.form.refresh, self._refresh)
+        dock.on_change(self.channels.refresh)
 
     def applies(self, name: str) -> bool:
         """Whether a PSF setting matters to this image and PSF model, and so is shown."""
         state, values = self._state, self._state.values
+        if self.channels.replaces(name):
+            return False
         if state.is_typed(name):
             return True
         if name == "pixel_um" and values["psf_model"] == "edof":

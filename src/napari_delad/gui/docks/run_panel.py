@@ -13,13 +13,17 @@ from typing import Any
 
 import numpy as np
 from magicgui.widgets import PushButton, Slider
+from napari.layers import Image
 from qtpy.QtWidgets import QFileDialog
 
-from napari_delad.errors import is_warning
+from napari_delad.errors import InputError, is_warning
 from napari_delad.events import Result
 from napari_delad.gui import layers
 from napari_delad.gui.docks import Dock
-from napari_delad.gui.results import ResultLayers, ResultStore
+from napari_delad.gui.docks.compare_panel import ComparePanel
+from napari_delad.gui.export import ask_where_to_save
+from napari_delad.gui.files import saver
+from napari_delad.gui.results import ResultLayers, ResultStore, file_stem
 from napari_delad.gui.run_plots import LossPlot, PlanePlot
 from napari_delad.gui.state import FITTED_UNDER, ViewerState
 from napari_delad.gui.widgets import (
@@ -81,7 +85,12 @@ class RunPanel:
         """The settings as they were when Run was pressed."""
         self.plot = LossPlot()
         self.history = HistoryPanel(dock, self.results, self.plot.mark, self.more_button)
+        self.compare = ComparePanel(dock, self.input_and_result)
         self.store = StorePanel(self._state)
+        self.save_button = button(
+            "Save result…", "Save the result as one OME-TIFF, with its scale and recipe.", self.save
+        )
+        self.saving = dock.new_runner(dock.message.info)
         self.kernel = PlanePlot("The blur found so far, on a log scale.", "psf")
         self.findings = Message()
         """What the fit of the aberrations found, for as long as its values are in use."""
@@ -90,19 +99,20 @@ class RunPanel:
         plots.native.layout().setStretch(0, 3)
         plots.native.layout().addWidget(self.kernel, 2)
         self._reset_plots()
-        buttons = row(self.run_button, self.pause_button, self.stop_button)
+        buttons = row(self.run_button, self.pause_button, self.stop_button, self.save_button)
         self.widget = column(
             self.store.widget,
             self.warnings,
             buttons,
             self.progress,
+            self.compare.widget,
             self.history.widget,
             plots,
             self.findings,
             dock.message,
         )
         self._scrolling = dock.new_timer(self._scroll)
-        dock.on_change(self.store.refresh, self._show_warnings)
+        dock.on_change(self.store.refresh, self._show_warnings, self._update_buttons)
         dock.listen(self._state.restarted, self._clear)
         dock.listen(dock.viewer.layers.events.removed, self._layer_removed)
         dock.on_close(self._discard_run)
@@ -117,7 +127,8 @@ class RunPanel:
             self._run = MonitoredRun(self._state.run_input(), self.store.new())
             self._blind = not self._state.has_psf or self._state.values["method"] == "hs"
             self._reset_plots()
-            self.results.begin(self._state.image)
+            self.compare.end()
+            self.results.begin(self._state.image, self._state.choices())
             self._start(self._run.start)
 
     def go_on(self) -> None:
@@ -129,6 +140,7 @@ class RunPanel:
             if self._run.unpaused.is_set():
                 self._run.unpaused.clear()
             else:
+                self.history.set_entries([])
                 self._run.unpaused.set()
             self._update_buttons()
 
@@ -144,6 +156,43 @@ class RunPanel:
             self.history.set_entries(entries)
             self._run = run if run.destination else None
         self._update_buttons()
+
+    def input_and_result(self) -> tuple[Image, Image]:
+        """Return the selected result, or else the newest, after the image that it came from."""
+        chosen, estimate = self._chosen_result(), self.results.estimate.layer
+        if chosen is estimate and layers.is_open(
+            self._dock.viewer, estimate and self.results.source
+        ):
+            return self.results.source, estimate
+        return layers.input_and_result(self._dock.viewer, chosen)
+
+    def save(self) -> None:
+        with self._dock.showing_errors():
+            if (result := self._chosen_result()) is None:
+                raise InputError("There is no result to save yet.")
+            viewer = self._dock.viewer
+            files = [Path(f) for f in map(layers.file_of, layers.images(viewer, None)) if f]
+            name = f"{file_stem(result.name)}.ome.tif"
+            path = ask_where_to_save(self._dock.native, "Save the result", name)
+            if path is None:
+                return
+            if path.exists() and any(file.exists() and path.samefile(file) for file in files):
+                raise InputError(f"{path.name} is open as an input. Choose another name.")
+            write = saver(result, path)
+
+            def save() -> Generator[str, None, None]:
+                write()
+                yield f"Saved {path.name}."
+
+            self._dock.message.info("Saving…")
+            self.saving.request(save)
+
+    def _chosen_result(self) -> Image | None:
+        viewer = self._dock.viewer
+        newest = self.results.estimate.layer or next(
+            reversed(layers.images(viewer, "result")), None
+        )
+        return newest if self.active else layers.selected(viewer, "result") or newest
 
     def _show_warnings(self) -> None:
         error = [f"Cannot run: {self._state.error}"] if self._state.error else []
@@ -195,6 +244,8 @@ class RunPanel:
             self.results.show(update.picture, self._run.levels, step)
             if not self._run.unpaused.is_set():  # a paused iterate may be saved
                 self.results.attach_recipe()
+        if not self._run.unpaused.is_set():
+            self.history.set_entries(self._run.history.entries)
         self._repainted.start(REPAINT_MS)  # Qt paints first, so the cost includes that
 
     def _draw_kernel(self, kernel: Array) -> None:
@@ -256,6 +307,10 @@ class RunPanel:
         self._show_warnings()
         if run.destination is not None and not self._finished:
             self._dock.message.add(f"The finished tiles are in {run.destination.path}")
+        if self._state.image is self.results.source:
+            self._state.last_method = result.recipe.method
+            self._state.changed.emit()
+        self.compare.sides.offer()
         self._share_psf(result)
         self._share_fitted(result)
         self._scrolling.start(LAYOUT_MS)
@@ -294,7 +349,11 @@ class RunPanel:
 
     def _layer_removed(self, event: Any) -> None:
         """End the run, and free its memory, if its input or its result is deleted."""
-        if event.value is self.results.source or self.results.estimate.owns(event.value):
+        source = self.results.source
+        gone = layers.was_part(event.value, source) and not layers.is_open(
+            self._dock.viewer, source
+        )
+        if gone or self.results.estimate.owns(event.value):
             if self.active:
                 self._dock.message.info("The run was ended because its layer was deleted.")
             self._discard_run()
@@ -311,7 +370,9 @@ class RunPanel:
         busy, run = self.active, self._run
         self.run_button.enabled = not busy
         self.pause_button.enabled = self.stop_button.enabled = busy
-        self.pause_button.text = "Resume" if busy and run and not run.unpaused.is_set() else "Pause"
+        paused = busy and run is not None and not run.unpaused.is_set()
+        self.pause_button.text = "Resume" if paused else "Pause"
+        self.save_button.enabled = (paused or not busy) and self._chosen_result() is not None
         stored = bool(run and run.destination)
         more = stored or bool(run and run.more)
         self.more_button.enabled = more and not busy
@@ -370,7 +431,8 @@ class HistoryPanel:
             return
         planes = layers.position(self._dock.viewer, source)[:-2]
         frames = [layers.full_data(source), *(entry.result.image for entry in self.entries)]
-        limits = (self._results.estimate.layer or source).contrast_limits
+        shown = layers.layer_on_show(self._dock.viewer, self._results.estimate.layer or source)
+        limits = shown.contrast_limits
 
         def export() -> Generator[str, None, None]:
             write_gif([np.asarray(frame[planes]) for frame in frames], limits, Path(name))
