@@ -4,6 +4,7 @@ from .errors import InputError
 from .events import Result, Step
 from .io.recipes import load_recipe, save_recipe
 from .measure.objects import Objects, find_objects
+from .measure.resolution import measure_resolution
 from .pipeline.beads import fit_beads, measure_beads
 from .pipeline.run import deconvolve, iterate
 from .psf.build import gibson_lanni, simulate_psf
@@ -25,6 +26,7 @@ __all__ = [
     "iterate",
     "load_recipe",
     "measure_beads",
+    "measure_resolution",
     "run_batch",
     "save_recipe",
     "simulate_psf",

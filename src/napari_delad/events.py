@@ -4,8 +4,9 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from napari_delad.errors import is_warning
+from napari_delad.errors import InputError, is_warning
 from napari_delad.image import Array
+from napari_delad.settings.methods_text import methods_text
 from napari_delad.settings.psf import ZERNIKE_TERMS
 from napari_delad.settings.recipe import Recipe
 
@@ -64,6 +65,12 @@ class Result:
     def warnings(self) -> tuple[str, ...]:
         """The notes that cast doubt on the result."""
         return tuple(filter(is_warning, self.notes))
+
+    def methods_text(self) -> str:
+        """Return a paragraph for a paper: what was run, with which values, and what to cite."""
+        if not self.finished:
+            raise InputError("This result is unfinished: some frames are not restored yet.")
+        return methods_text(self.recipe)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from napari_delad.image import StoredArray
 from napari_delad.io.atomic import atomic_write
 from napari_delad.settings.effects import why_unused
 from napari_delad.settings.psf import BY_CHANNEL
-from napari_delad.settings.recipe import FIELDS, Origin, Recipe, with_preset
+from napari_delad.settings.recipe import FIELDS, Origin, Recipe, RunRecord, with_preset
 
 RecipeSource = Recipe | str | os.PathLike[str]
 VERSION = 3
@@ -40,6 +40,7 @@ def recipe_to_toml(recipe: Recipe) -> str:
 
     The table says where each value came from. It repeats the values that were not typed, so that
     one which is later edited in the file counts as typed. It also lists the typed defaults.
+    A result's recipe ends with the table `run`, its `RunRecord`.
     """
     settings, values = recipe.model_dump(mode="json", exclude_none=True), recipe.flat()
     plain = _flattened(settings)
@@ -48,7 +49,8 @@ def recipe_to_toml(recipe: Recipe) -> str:
         is_array = isinstance(values[name], StoredArray)
         if not is_array and (origin != "typed" or values[name] == FIELDS[name].default):
             origins.setdefault(origin, {})[name] = plain[name]
-    return tomli_w.dumps({"version": VERSION} | settings | {"origins": origins})
+    run = {} if recipe.record is None else {"run": recipe.record.model_dump(mode="json")}
+    return tomli_w.dumps({"version": VERSION} | settings | {"origins": origins} | run)
 
 
 def recipe_from_toml(text: str) -> Recipe:
@@ -66,6 +68,7 @@ def recipe_from_toml(text: str) -> Recipe:
             "Upgrade napari-delad."
         )
     table = values.pop("origins", None) if version > 1 else None
+    run = values.pop("run", None)
     recipe, written = Recipe.checked(values), _flattened(values)
     if version == 1:
         recipe = Recipe.of(recipe.flat(), _origins_of_version_1(recipe, written))
@@ -73,6 +76,8 @@ def recipe_from_toml(text: str) -> Recipe:
         recipe = Recipe.of(recipe.flat(), dict.fromkeys(written, "typed"))
     else:
         recipe = _with_origins(recipe, written, table)
+    with suppress(InputError):  # the settings are of use without it
+        recipe = recipe.with_record(None if run is None else RunRecord.checked(run))
     return recipe if version >= 3 else _with_psf_of_version_2(recipe)
 
 

@@ -8,6 +8,7 @@ over all splits is (P - N) / (P + N), so no split is drawn here. It falls to the
 A restored image has no white noise. docs/report.md says how that same correlation is then found.
 """
 
+from itertools import pairwise
 from math import inf, isfinite
 from typing import Any, Literal, NamedTuple
 
@@ -42,6 +43,19 @@ class Resolution(NamedTuple):
 
     lateral: float | None
     axial: float | None = None
+
+
+def describe_change(
+    before: Resolution, after: Resolution, pixel_um: float | None, z_step_um: float | None
+) -> dict[str, str]:
+    """Return "0.31 → 0.28 µm" or the like, under the name of each direction that was measured."""
+    lines = {}
+    units = {"Lateral": (pixel_um, "px"), "Axial": (z_step_um, "planes")}
+    for (name, (step, unit)), *periods in zip(units.items(), before, after, strict=True):
+        if any(periods):
+            sizes = (f"{period * (step or 1):.3g}" if period else "none" for period in periods)
+            lines[f"{name} resolution"] = f"{' → '.join(sizes)} {'µm' if step else unit}"
+    return lines or {"Resolution": "not measurable: the frame is too small, blank, or only noise"}
 
 
 class _Spectrum(NamedTuple):
@@ -114,10 +128,10 @@ def measure_resolution(
     image = as_source(image)
     if axial and (len(shape := _grey_shape(image)) < 3 or shape[0] < LEAST_PLANES):
         raise InputError(f"The axial resolution needs a stack of {LEAST_PLANES} planes or more.")
-    if (period := resolution_in_pixels(image, None if raw is None else as_source(raw))[axial]):
+    if period := resolution_in_pixels(image, None if raw is None else as_source(raw))[axial]:
         return period * step
     raise InputError(
-        f"The image has no {direction} resolution: it is blank, or no detail stands above its noise."
+        f"The image has no {direction} resolution: it is blank, or shows nothing but noise."
     )
 
 
@@ -151,7 +165,7 @@ def resolution_in_pixels(image: Any, raw: Any = None) -> Resolution:
     # A widefield microscope passes its finest axial detail away from the axis.
     levels, limits = np.rint(axial * planes).astype(int)[:, None], []
     white = _has_white_noise(lateral.power)
-    for low, high in zip(AXIAL_BANDS, AXIAL_BANDS[1:], strict=False):
+    for low, high in pairwise(AXIAL_BANDS):
         if (band := (radial >= low * limit) & (radial < high * limit)).any():
             spectrum = _averaged([t[:, band] for t in transforms], levels, planes, NYQUIST)
             limits.append(_limit(spectrum, axial=True, white=white))
@@ -179,7 +193,7 @@ def _clearest_box(image: Any) -> Box:
     depth, searched = central_box([planes], STACK_PLANES), central_box(shape, SEARCHED_SIDE)
     if max(shape) <= side:
         return (*depth, *searched)
-    factor, contrast = min(shape + [side]) // 32, np.zeros(())
+    factor, contrast = min(*shape, side) // 32, np.zeros(())
     for plane in {planes // 4, planes // 2, 3 * planes // 4}:
         small = binned(_grey(image, (slice(plane, plane + 1), *searched))[0], factor)
         contrast = contrast + np.abs(ndimage.laplace(small))

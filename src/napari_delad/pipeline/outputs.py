@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from importlib.metadata import version
 from itertools import islice
 from math import prod
 from pathlib import Path
@@ -10,13 +11,13 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from napari_delad.errors import InputError, WriteError
+from napari_delad.errors import InputError, WriteError, is_warning
 from napari_delad.events import Result, Step
 from napari_delad.image import Array, Box, box_shape, check_size
 from napari_delad.io.header import Header
 from napari_delad.pipeline.resolve import HEADER_LISTS, method_warnings
 from napari_delad.settings.psf import BY_CHANNEL
-from napari_delad.settings.recipe import CHOSEN, Recipe
+from napari_delad.settings.recipe import CHOSEN, ChannelRecord, Recipe, RunRecord
 
 if TYPE_CHECKING:  # the docks import this module, and must not wait for torch
     from napari_delad.pipeline.calibrate import Calibration
@@ -27,6 +28,7 @@ JOURNAL = ".finished"
 CALIBRATION_SHARE = 0.6  # of the progress, for a lone frame that is measured whole
 ALMOST_DONE = 0.999
 NOTED_LIGHT_CHANGE = 0.1
+DYES = ("the red dye", "the green dye", "the blue dye", "the alpha channel")
 
 
 class Rounding:
@@ -76,8 +78,8 @@ class Store(Protocol):
     def put(self, place: Box, pixels: Array, stages: Callable[[], list[Array]]) -> None:
         """Store a part of the result. `place` is on the image's own axes."""
 
-    def images(self, finished: bool) -> list[Any]:
-        """Return the result, followed by any stages."""
+    def images(self, finished: bool, recipe: Recipe) -> list[Any]:
+        """Return the result that `recipe` has made, followed by any stages."""
 
 
 class MemoryStore:
@@ -105,7 +107,7 @@ class MemoryStore:
         for image, part in zip(self._images, parts, strict=False):
             image[place] = part
 
-    def images(self, finished: bool) -> list[Any]:
+    def images(self, finished: bool, recipe: Recipe) -> list[Any]:
         return self._images if finished else [image.copy() for image in self._images]
 
 
@@ -141,9 +143,9 @@ class DiskStore:
         self.canvas[place] = self.rounding(pixels)
         self._record(_line(place))
 
-    def images(self, finished: bool) -> list[Any]:
+    def images(self, finished: bool, recipe: Recipe) -> list[Any]:
         if finished:
-            self.canvas.describe(self._header)
+            self.canvas.describe(replace(self._header, recipe=recipe))
         return [self.canvas.levels[0]]
 
     def _record(self, line: str) -> None:
@@ -172,6 +174,7 @@ class ResultWriter:
         self._start = 0.0
         """The share of the progress that calibrating took."""
         self._spikes: dict[Index, int] = {}
+        self._counts: dict[Index, dict[str, int]] = {}
         self._light = np.zeros(2)
         """The light in the restored parts of volumes, before and after."""
 
@@ -185,6 +188,10 @@ class ResultWriter:
     ) -> Iterator[Step]:
         """Yield a step for each report. Only the last step has a progress of 1."""
         self._recipe, self._psf = calibration.recipe, calibration.psf
+        self._channels = [
+            ("" if own.measurements.sharp else own.method, depths)
+            for own, depths in zip(calibration.channels, plan.depths, strict=True)
+        ]
         self._note(*method_warnings(self._recipe), *calibration.notes, *plan.notes)
         self._pixels_done = plan.resumed_pixels
         # With `map`, no variable keeps one tile's buffers alive beside those of the next.
@@ -199,6 +206,7 @@ class ResultWriter:
             return Step(report, self._progress())
         self._check(report.frame_index, report.summary)
         iterate, step = report.iterate, report.iterate.step
+        self._counts[report.frame_index] = step.counts
         size = prod(box_shape(iterate.core))
         if size == self._pixels and self._store.live:
             progress = 1 - (1 - self._start) * (1 - step.progress)
@@ -229,6 +237,7 @@ class ResultWriter:
         """Return an iterate of a run of one tile, with the recipe that would end on it."""
         self._store.put((), pixels := iterate.pixels(), iterate.stages)
         self._light = np.array(iterate.light(pixels))
+        self._counts = dict.fromkeys(self._counts, iterate.step.counts)
         # Any end but the planned one is the user's choice, and so holds for other images too.
         ending = self._recipe.fitted if planned else self._recipe.changed
         return self._result(ending(**iterate.step.stop_here), finished=True)
@@ -241,7 +250,8 @@ class ResultWriter:
         return replace(result, notes=(*result.notes, note))
 
     def _result(self, recipe: Recipe, finished: bool) -> Result:
-        image, *stages = self._store.images(finished)
+        recipe = recipe.with_record(self._record() if finished else None)
+        image, *stages = self._store.images(finished, recipe)
         notes = tuple(self._notes)
         if count := sum(self._spikes.values()):
             notes += (
@@ -256,6 +266,33 @@ class ResultWriter:
             )
         return Result(image, self._psf, tuple(stages), recipe, notes, finished)
 
+    def _record(self) -> RunRecord:
+        channels, notes = [], " ".join(self._notes)
+        for position, frames in enumerate(self._stack.channels()):
+            method, depths = self._channels[position]
+            number, dye = divmod(position, len(self._stack.colours_of(frames[0])))
+            # Blank frames have no counts, and those that an earlier run finished have no entry.
+            solved = [counts for index in frames if (counts := self._counts.get(index))]
+            blank = not solved and all(index in self._counts for index in frames)
+            spans = {kind: [each[kind] for each in solved] for kind in next(iter(solved), ())}
+            channel = ChannelRecord(
+                name=DYES[dye] if self._stack.dyes else f"channel {number}",
+                number=number,
+                method="" if blank else method,
+                iterations={kind: (min(span), max(span)) for kind, span in spans.items()},
+                depths=depths,
+                # A list that was read has one origin, and only the notes name its gaps.
+                assumed=tuple(n for n in BY_CHANNEL if f"{n} of channel {number} " in notes),
+            )
+            channels.append(channel)
+        warnings = (note.encode(errors="replace").decode() for note in self._notes)
+        return RunRecord(
+            version=_version(),
+            volumes=self._stack.volumes,
+            channels=tuple(channels),
+            warnings=tuple(filter(is_warning, warnings)),
+        )
+
     def _check(self, index: "Index", summary: "FrameSummary") -> None:
         self._spikes[index] = len(summary.spikes)
         self._store.rounding.check(summary.low, summary.high, self._stack.image.dtype)
@@ -268,6 +305,11 @@ class ResultWriter:
 
     def _note(self, *notes: str) -> None:
         self._notes |= dict.fromkeys(notes)
+
+
+@cache
+def _version() -> str:
+    return version("napari-delad")
 
 
 def has_finished_parts(path: Path) -> bool:

@@ -281,7 +281,7 @@ def _snapshot(dataset: Dataset, recipe: Recipe, kernel: Array) -> Result:
     frame, image = channel.frame(channel.raw.indices[0]), np.empty(stack.shape, np.float32)
     solver = TileSolver(recipe, kernel, channel.noise.measure(kernel, recipe), dataset.cache)
     for tile in solver.tiler.tiles(frame.shape, recipe, None):
-        for core, pixels in solver.solve(frame, tile):
+        for core, pixels, _ in solver.solve(frame, tile):
             image[stack.place(frame.index, core)] = pixels
     return Result(image, kernel, (), recipe, dataset.notes)
 

@@ -117,12 +117,12 @@ class TileSolver:
             release_device_memory()
             waiting.append(first)
 
-    def solve(self, frame: Frame, tile: Tile) -> list[tuple[Box, Array]]:
-        """Return the last iterate on the core of `tile`, in parts if it had to be split."""
+    def solve(self, frame: Frame, tile: Tile) -> list[tuple[Box, Array, dict[str, int]]]:
+        """Return the last iterate on the core of `tile` and its `counts`, in parts if it split."""
         parts = []
         for iterate in self.iterates(frame, tile):
             if iterate.step.progress == 1:
-                parts.append((iterate.core, iterate.pixels()))
+                parts.append((iterate.core, iterate.pixels(), iterate.step.counts))
                 if iterate.last:
                     break
         return parts
@@ -279,6 +279,8 @@ class TilePlan(NamedTuple):
     resumed_pixels: int
     """How many pixels an earlier, interrupted run has finished. No task covers those."""
     notes: tuple[str, ...]
+    depths: tuple[int, ...]
+    """How many PSFs each channel blends; 0 if its blur does not vary with depth."""
 
 
 class TileReport(NamedTuple):
@@ -302,7 +304,7 @@ def plan_tiles(
     budget: float | None,
 ) -> TilePlan:
     """List the tiles that are left to solve, each small enough for `budget` bytes."""
-    stack, tasks, resumed, notes = dataset.stack, [], 0, []
+    stack, tasks, resumed, notes, depths = dataset.stack, [], 0, [], []
     for channel, own in zip(dataset.channels, calibration.channels, strict=True):
         recipe = calibration.recipe.model_copy(update={"method": own.method})
         recipe = recipe.with_strength_of(channel.number)
@@ -311,6 +313,7 @@ def plan_tiles(
             key = (recipe.psf.of_channel(channel.number), stack.frame_shape[0])
             name = f"PSFs by plane of channel {channel.number}"
             by_plane = dataset.cache.get(name, key, partial(psfs_by_plane, *key))
+        depths.append(len(by_plane))
         if by_plane:
             notes.append(f"The PSF changes with depth, so {len(by_plane)} PSFs were blended.")
         solver = TileSolver(recipe, own.psf, own.measurements, dataset.cache, by_plane)
@@ -329,7 +332,7 @@ def plan_tiles(
                     tasks.append(Task(solver, channel, index, tile))
     if resumed:
         notes.append("An earlier run's finished parts were kept.")
-    return TilePlan(tuple(tasks), resumed, tuple(notes))
+    return TilePlan(tuple(tasks), resumed, tuple(notes), tuple(depths))
 
 
 def solve_tiles(tasks: Iterable[Task], pool: Pool | None) -> Iterator[TileReport | str]:
@@ -371,11 +374,13 @@ def _for_worker(task: Task) -> tuple[TileSolver, Frame, Tile]:
 
 def _solve_on_worker(
     solver: TileSolver, frame: Frame, tile: Tile
-) -> tuple[Index, FrameSummary, list[tuple[Box, Array, tuple[float, float]]]]:
-    parts = [(*part, solver.light(frame, *part)) for part in solver.solve(frame, tile)]
+) -> tuple[Index, FrameSummary, list[tuple[Box, Array, dict[str, int], tuple[float, float]]]]:
+    parts = [(*part, solver.light(frame, *part[:2])) for part in solver.solve(frame, tile)]
     return frame.index, frame.summary, parts
 
 
-def _from_worker(core: Box, pixels: Array, light: tuple[float, float]) -> TileIterate:
-    step = Iterate(ON_WORKERS, 1, None, partial(torch.empty, 0))
+def _from_worker(
+    core: Box, pixels: Array, counts: dict[str, int], light: tuple[float, float]
+) -> TileIterate:
+    step = Iterate(ON_WORKERS, 1, None, partial(torch.empty, 0), earlier=counts)
     return TileIterate(core, step, lambda: pixels, light=lambda _: light)

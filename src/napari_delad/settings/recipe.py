@@ -37,6 +37,31 @@ SECTIONS: dict[str, type[Settings]] = {
 }
 
 
+class ChannelRecord(Settings):
+    """What a run did to one channel."""
+
+    name: str
+    number: int
+    """Its place in the lists of settings by channel. The dyes of an RGB picture share one."""
+    method: str
+    """Empty if the channel was left unchanged."""
+    iterations: dict[str, tuple[int, int]] = Field(default_factory=dict)
+    """The least and the most of each kind that a frame got, under the name of their setting."""
+    depths: int = 0
+    """How many PSFs were blended, if the blur varied with depth."""
+    assumed: tuple[str, ...] = ()
+    """The optics that the file stated only for other channels."""
+
+
+class RunRecord(Settings):
+    """What a run did that its settings do not tell. It is saved with the result."""
+
+    version: str
+    volumes: bool
+    channels: tuple[ChannelRecord, ...]
+    warnings: tuple[str, ...] = ()
+
+
 class Recipe(Settings):
     """General settings."""
 
@@ -118,6 +143,7 @@ class Recipe(Settings):
 
     _origins: dict[str, Origin] = PrivateAttr(default_factory=dict)
     _image: str | None = PrivateAttr(None)
+    _record: RunRecord | None = PrivateAttr(None)
 
     def __eq__(self, other: object) -> bool:
         """Recipes are equal if their settings are, wherever those came from."""
@@ -186,6 +212,16 @@ class Recipe(Settings):
         """Return a copy whose read and fitted values belong to the image with this fingerprint."""
         copy = self.model_copy()
         copy._image = fingerprint
+        return copy
+
+    @property
+    def record(self) -> RunRecord | None:
+        """What the run did, if this is a result's recipe. Changing a setting drops it."""
+        return self._record
+
+    def with_record(self, record: RunRecord | None) -> Self:
+        copy = self.model_copy()
+        copy._record = record
         return copy
 
     def changed(self, **settings: Any) -> Self:

@@ -66,9 +66,8 @@ def admm_then_descent(
         for done in range(1, steps + 1):
             refiner.step()
             progress, refined = (1 + done / steps) / 2, partial(estimate, refiner)
-            yield Iterate(
-                REFINING_PHASE, progress, refiner.loss, refined, list, {"refinement": done}
-            )
+            counts = {"refinement": done}, {"iterations": iterations}
+            yield Iterate(REFINING_PHASE, progress, refiner.loss, refined, list, *counts)
 
 
 def _fast(problem: Problem, recipe: Recipe) -> Iterator[Iterate]:

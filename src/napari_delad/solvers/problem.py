@@ -101,6 +101,13 @@ class Iterate:
     stages: Callable[[], list[Tensor]] = list
     stop_here: Mapping[str, object] = field(default_factory=dict)
     """The settings with which a run would end on this iterate."""
+    earlier: Mapping[str, int] = field(default_factory=dict)
+    """The iterations of the solver that this one follows, under the name of their setting."""
+
+    @property
+    def counts(self) -> dict[str, Any]:
+        """How many iterations of each kind have led here."""
+        return {**self.earlier, **self.stop_here}
 
 
 def fitted(solver: str) -> dict[str, Any]:

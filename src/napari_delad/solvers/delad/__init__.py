@@ -59,12 +59,13 @@ def _iterates(problem: Problem, wanted: int, steps: int, edof: bool) -> Iterator
     for done, stage in enumerate(islice((_edof if edof else _general)(problem), wanted), 1):
         stages.append(stage)
         stop_here = {"landweber_stages": done, "steps": 0} if done < total else {"steps": 0}
-        yield Iterate(STAGE_PHASE, done / total, change, latest, shown, stop_here)
+        earlier = {"landweber_stages": done}
+        yield Iterate(STAGE_PHASE, done / total, change, latest, shown, stop_here, earlier)
     solver = descent.solver_for(problem, stages[-1], tether=EDOF_TETHER * edof)
     for step in count(1):
         solver.step()
         progress = min((len(stages) + step / 2) / total, 1)
-        yield Iterate(PHASE, progress, solver.loss, refined, shown, {"steps": step})
+        yield Iterate(PHASE, progress, solver.loss, refined, shown, {"steps": step}, earlier)
 
 
 def _helpful_steps(problem: Problem, edof: bool) -> int:
