@@ -6,6 +6,7 @@ from .io.recipes import load_recipe, save_recipe
 from .measure.objects import Objects, find_objects
 from .measure.resolution import measure_resolution
 from .pipeline.beads import fit_beads, measure_beads
+from .pipeline.html_report import save_report
 from .pipeline.run import deconvolve, iterate
 from .psf.build import gibson_lanni, simulate_psf
 from .settings.batch import BatchSettings
@@ -29,5 +30,6 @@ __all__ = [
     "measure_resolution",
     "run_batch",
     "save_recipe",
+    "save_report",
     "simulate_psf",
 ]

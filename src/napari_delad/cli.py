@@ -111,6 +111,12 @@ def _parser() -> argparse.ArgumentParser:
     for name in BEAD_IMAGE_SETTINGS:
         optics.add_argument(flag(name), default=argparse.SUPPRESS, **_as_flag(FIELDS[name]))
 
+    report = command("report", _report, "print a result's methods text, or write its HTML report")
+    report.add_argument("result", type=Path, metavar="RESULT", help="a file that a run wrote")
+    report.add_argument("--image", type=Path, metavar="FILE", help="the input of that run")
+    report.add_argument("-o", "--output", type=Path, help="an .html file; it needs --image")
+    report.add_argument("--overwrite", action="store_true", help="replace an earlier report")
+
     info = command("info", _info, "show what is read from image files")
     info.add_argument("files", nargs="+", type=Path, metavar="FILE")
 
@@ -279,6 +285,22 @@ def _beads(
 
     size = BeadSettings.checked({"bead_um": bead_um}).bead_um
     _print(str(report_on_beads(file, _recipe(recipe, None, settings), size, output, overwrite)))
+    return 0
+
+
+def _report(result: Path, image: Path | None, output: Path | None, overwrite: bool) -> int:
+    from napari_delad.io.images import read_header
+    from napari_delad.settings.methods_text import methods_text
+
+    if (image is None) != (output is None):
+        raise InputError("The HTML report needs both the run's input, as --image, and -o.")
+    if (recipe := read_header(result).recipe) is None:
+        raise InputError(f"{result} holds no recipe, so it is not a finished result of delad.")
+    if image and output:
+        from napari_delad.pipeline.html_report import save_report
+
+        save_report(image, result, output, overwrite)
+    _print(methods_text(recipe))
     return 0
 
 

@@ -69,7 +69,7 @@ def test_a_rough_preview_is_close_to_the_full_run():
 def judged(psf=PSF, strength=1.0, truth=None):
     result = deconvolve(IMAGE, psf, method="fast", strength=strength)
     scene = arrange(IMAGE, result.recipe)
-    return result, judge_frame(scene, result.image, result.psf, (), strength, truth)
+    return result, judge_frame(scene, result.image, result.psf, (), truth)
 
 
 def test_the_measures_match_independent_ones():
@@ -121,7 +121,7 @@ def test_a_stack_cut_from_a_specimen_is_judged_by_its_optics(psfs, microscope, m
     stack = rng.poisson(100 + light[4:-4, 8:-8, 8:-8].clip(0))
     result = deconvolve(stack, psfs[model], method="rl", iterations=5)
     scene = arrange(stack, result.recipe)
-    assert judge_frame(scene, result.image, result.psf, (), 1, None).verdict in verdicts
+    assert judge_frame(scene, result.image, result.psf, (), None).verdict in verdicts
 
 
 def test_a_line_profile_interpolates_and_leaves_the_outside_empty():

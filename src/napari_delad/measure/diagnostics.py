@@ -14,6 +14,7 @@ from scipy import ndimage
 from skimage.metrics import structural_similarity
 
 from napari_delad.image import Array
+from napari_delad.measure.resolution import Resolution, describe_change
 from napari_delad.model.operators import Convolution
 from napari_delad.model.spectrum import Periodogram
 
@@ -71,6 +72,11 @@ class Spectra(NamedTuple):
     before: Array
     after: Array
 
+    def frequencies(self, pixel_um: float | None) -> tuple[str, Array]:
+        """Return the label and the values of the frequency axis, in µm if that is known."""
+        unit = "µm" if pixel_um else "pixel"
+        return f"cycles per {unit}", self.cycles_per_pixel / (pixel_um or 1)
+
 
 @dataclass(frozen=True)
 class Judgement:
@@ -84,6 +90,20 @@ class Judgement:
     psnr: tuple[float, float] | None = None
     """Of the input and of the result, against the truth."""
     ssim: tuple[float, float] | None = None
+    resolution: tuple[Resolution, Resolution] = (Resolution(None), Resolution(None))
+    """Of the input and of the result."""
+
+    def measures(self, pixel_um: float | None, z_step_um: float | None) -> dict[str, str]:
+        """Return each measure as text, under its name."""
+        measures = describe_change(*self.resolution, pixel_um, z_step_um) | {
+            "Residual": f"{self.residual_to_noise:.2f} times the noise",
+            "Noise gain": f"{self.noise_gain:.2f}",
+            "Flux ratio": f"{self.flux_ratio:.3f}",
+        }
+        if self.psnr and self.ssim:
+            measures["PSNR"] = "{:.1f} → {:.1f} dB".format(*self.psnr)
+            measures["SSIM"] = "{:.3f} → {:.3f}".format(*self.ssim)
+        return measures
 
 
 def judge(

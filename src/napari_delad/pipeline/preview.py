@@ -20,6 +20,7 @@ from napari_delad.image import (
     whole_box,
 )
 from napari_delad.measure.diagnostics import InputSpectrum, Judgement, judge, psnr_and_ssim
+from napari_delad.measure.resolution import LEAST_SIDE, resolution_in_pixels
 from napari_delad.model.operators import ALIGNMENT
 from napari_delad.pipeline.dataset import Dataset, arrange, unset_width
 from napari_delad.pipeline.frames import Index
@@ -116,7 +117,6 @@ def judge_frame(
     restored: Array,
     psf: Array,
     index: Index,
-    strength: float,
     truth: Array | None,
 ) -> Judgement:
     """Judge one frame of `restored`, a result for the dataset's image, and score it on a truth."""
@@ -140,7 +140,12 @@ def judge_frame(
     power = periodogram.power / noise**2
     spectrum = InputSpectrum(periodogram.shape, power, periodogram.transfer(psf))
     noise *= abs(channel.noise.scale.span)
+    strength = dataset.recipe.with_strength_of(channel.number).strength
     judgement = judge(before.grey, after, psf, noise, spectrum, strength, before.unobserved)
+    if min(after.shape[-2:]) >= LEAST_SIDE:
+        raw = filled(before.grey)
+        resolution = resolution_in_pixels(raw), resolution_in_pixels(after, raw)
+        judgement = replace(judgement, resolution=resolution)
     if truth is not None:
         sharp = same_frame(truth, "truth")
         old, new = (psnr_and_ssim(image, sharp) for image in (filled(stack.grey(index)), after))

@@ -1,20 +1,25 @@
-"""The Judge dock: measure how well a result explains the data."""
+"""The Judge dock: measure a result against its input, and write it up for a paper."""
 
 from collections.abc import Callable, Generator
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from napari import Viewer
 from napari.layers import Image, Shapes
+from qtpy.QtWidgets import QApplication
 
 from napari_delad.errors import InputError
+from napari_delad.events import Result
 from napari_delad.gui import layers
 from napari_delad.gui.docks import Dock
+from napari_delad.gui.export import ask_where_to_save
 from napari_delad.gui.layers import ManagedLayer, context_sizes, visible_crop
 from napari_delad.gui.plots import LinePlot
-from napari_delad.gui.widgets import BLUE, ORANGE, Dropdown, as_widget, button, row
+from napari_delad.gui.widgets import BLUE, ORANGE, Dropdown, Message, as_widget, button, row
 from napari_delad.image import Array, as_array
-from napari_delad.measure.profile import line_profile
+from napari_delad.measure.profile import distances, line_profile, profile_fwhm
 
 if TYPE_CHECKING:
     from napari_delad.measure.diagnostics import Judgement
@@ -30,6 +35,7 @@ class JudgeDock(Dock):
         self._truth: Image | None = None
         self._residual_name = ""
         self._residual_place: dict[str, Any] = {}
+        self._steps_um: tuple[float | None, float | None] = (None, None)
         self.judgement: Judgement | None = None
         self.residual = ManagedLayer(self.viewer)
         self.runner = self.new_runner(self._show)
@@ -54,14 +60,17 @@ class JudgeDock(Dock):
         self.residual_button.enabled = False
         self.profile = ProfilePanel(self, self._input_and_result)
         self.spectrum = LinePlot(
-            "The power at each spatial frequency.", "cycles per pixel", 150, True
+            "The power at each spatial frequency.", "", 150, True, name="spectra"
         )
+        self.report = ReportPanel(self, self._input_and_result)
         self.on_change(self._forget_deleted, results.reset_choices, self.truths.reset_choices)
         self.lay_out(
             results.with_label(),
             self.truths.with_label(),
             row(self.judge_button, self.residual_button, self.profile.button),
+            self.report.buttons,
             self.message,
+            self.profile.widths,
             as_widget(self.profile.curves),
             as_widget(self.spectrum),
         )
@@ -91,10 +100,9 @@ class JudgeDock(Dock):
     def judge(self) -> None:
         with self.showing_errors():
             source, result = self._input_and_result()
-            recipe, psf = result.metadata[layers.HEADER].recipe, result.metadata[layers.PSF]
-            if recipe is None:
-                raise InputError("This result is unfinished: some frames are not restored yet.")
-            data, restored = layers.full_data(source), layers.full_data(result)
+            finished, data = _result_of(result), layers.full_data(source)
+            recipe, psf, restored = finished.recipe, finished.psf, finished.image
+            assert recipe.axes is not None
             truth = None if self._truth is None else layers.full_data(self._truth)
             for what, other in (("result", restored), ("truth", truth)):
                 if other is not None and other.shape != data.shape:
@@ -113,9 +121,11 @@ class JudgeDock(Dock):
                 dataset = arrange(crop.read(data), recipe)
                 sharp = None if truth is None else as_array(crop.read(truth), "truth")
                 index = dataset.stack.index_of(at)
-                yield judge_frame(dataset, crop.read(restored), psf, index, recipe.strength, sharp)
+                yield judge_frame(dataset, crop.read(restored), psf, index, sharp)
 
             start = crop.frame_start(at, recipe.axes, volume)
+            steps = _steps_um(source, result)
+            self._steps_um = steps.get("X"), steps.get("Z")
             self._residual_name = f"{source.name} residual"
             self._residual_place = layers.placement(source, start) | {"rgb": False}
             self.residual_button.enabled = False
@@ -126,16 +136,11 @@ class JudgeDock(Dock):
 
     def _show(self, judgement: "Judgement") -> None:
         self.judgement, self.residual_button.enabled = judgement, True
-        lines = [
-            judgement.verdict,
-            f"Residual: {judgement.residual_to_noise:.2f} times the noise",
-            f"Noise gain: {judgement.noise_gain:.2f}    Flux ratio: {judgement.flux_ratio:.3f}",
-        ]
-        if judgement.psnr and judgement.ssim:
-            lines.append("PSNR: {:.1f} → {:.1f} dB".format(*judgement.psnr))
-            lines[-1] += "    SSIM: {:.3f} → {:.3f}".format(*judgement.ssim)
-        self.message.info("\n".join(lines))
-        cycles, before, after = judgement.spectra
+        measures = judgement.measures(*self._steps_um)
+        self.message.info("\n".join([judgement.verdict, *map(": ".join, measures.items())]))
+        _, before, after = judgement.spectra
+        label, cycles = judgement.spectra.frequencies(self._steps_um[0])
+        self.spectrum.label_axes(label, "power")
         for name, colour, power in (("input", ORANGE, before), ("result", BLUE, after)):
             self.spectrum.draw(name, colour, cycles, np.where(power > 0, power, np.nan))
         if self.residual.layer is not None:
@@ -156,6 +161,55 @@ class JudgeDock(Dock):
         )
 
 
+def _result_of(layer: Image) -> Result:
+    """Return what a result layer holds, or raise an `InputError` if it is unfinished."""
+    if (recipe := layer.metadata[layers.HEADER].recipe) is None:
+        raise InputError("This result is unfinished: some frames are not restored yet.")
+    warnings = recipe.record.warnings if recipe.record else ()
+    return Result(layers.full_data(layer), layer.metadata[layers.PSF], (), recipe, warnings)
+
+
+def _steps_um(source: Image, result: Image) -> dict[str, float]:
+    """Return the known step along each of Z, Y and X: the run's, or else the layer's."""
+    header = result.metadata[layers.HEADER]
+    steps = dict(zip(header.axes or "", layers.spacing_um(source), strict=False)) | header.steps()
+    return {axis: step for axis, step in steps.items() if step and axis in "ZYX"}
+
+
+class ReportPanel:
+    """Copies the methods paragraph, and saves the HTML report."""
+
+    def __init__(self, dock: Dock, pair: Pair) -> None:
+        self._dock, self._input_and_result = dock, pair
+        self.runner = dock.new_runner(dock.message.info)
+        self.buttons = row(
+            button("Methods text", "Copy a paragraph on this run, for a paper.", self._copy),
+            button("Report…", "Save one page with pictures, measures and methods.", self._save),
+        )
+
+    def _copy(self) -> None:
+        with self._dock.showing_errors():
+            text = _result_of(self._input_and_result()[1]).methods_text()
+            QApplication.clipboard().setText(text)
+            self._dock.message.info(f"Copied to the clipboard:\n{text}")
+
+    def _save(self) -> None:
+        with self._dock.showing_errors():
+            source, layer = self._input_and_result()
+            data, result, name = layers.full_data(source), _result_of(layer), source.name
+            header = layer.metadata[layers.HEADER]
+
+            def write(path: Path) -> Generator[str, None, None]:
+                from napari_delad.pipeline.html_report import write_report
+
+                write_report(path, data, result, header, name, overwrite=True)
+                yield f"The report is saved as {path}."
+
+            if path := ask_where_to_save(self._dock.native, "Save the report", "report.html"):
+                self._dock.message.info("Writing the report…")
+                self.runner.request(partial(write, path))
+
+
 class ProfilePanel:
     """Plots the grey levels of the input and the result along a line that the user drags."""
 
@@ -163,7 +217,9 @@ class ProfilePanel:
         self._dock, self._viewer, self._input_and_result = dock, dock.viewer, pair
         self._line: Shapes | None = None
         self.button = button("Line profile", "Add a line to plot along; drag it.", self._add)
-        self.curves = LinePlot("Grey levels along the line.", "pixels along the line", 150)
+        self.curves = LinePlot("Grey levels along the line.", "", 150, name="profile")
+        self.widths = Message()
+        self.widths.native.hide()
         dock.listen(self._viewer.dims.events.point, self.plot)
         dock.on_change(self._forget_deleted_line)
         dock.on_close(self._disconnect_line)
@@ -176,9 +232,19 @@ class ProfilePanel:
             pair = self._input_and_result()
             source, result = (layers.layer_on_show(self._viewer, image) for image in pair)
             vertices, axes = self._vertices(line, source)
+            letters = getattr(result.metadata.get(layers.HEADER), "axes", None) or ""
+            known = _steps_um(source, result) if letters else {}
+            steps = [known.get(letters[axis : axis + 1], 0) for axis in axes]
+            unit, widths = "µm" if all(steps) else "px", []
+            self.curves.label_axes(f"distance ({unit})", "grey level")
             for name, colour, layer in (("input", ORANGE, source), ("result", BLUE, result)):
                 levels = self._grey_levels(layer, vertices, axes)
-                self.curves.draw(name, colour, np.arange(len(levels)), levels)
+                along = distances(vertices, steps if all(steps) else [1, 1], len(levels))
+                self.curves.draw(name, colour, along, levels)
+                width = profile_fwhm(along, levels)
+                widths.append("no peak" if width is None else f"{width:.3g} {unit}")
+            self.widths.info(f"FWHM: {' → '.join(widths)}")
+            self.widths.visible = True
 
     def _vertices(self, line: Shapes, layer: Image) -> tuple[Array, list[int]]:
         """Return the line's vertices in pixels of the layer's displayed axes, and those axes."""
@@ -233,6 +299,7 @@ class ProfilePanel:
         if self._line not in self._viewer.layers:
             self._disconnect_line()
             self.curves.hide()
+            self.widths.visible = False
 
     def _disconnect_line(self) -> None:
         line, self._line = self._line, None
