@@ -99,7 +99,8 @@ def test_a_restoration_is_credited_with_what_it_shares_with_the_scene():
 
 def test_a_large_frame_is_measured_where_its_detail_is():
     frame = np.zeros((1100, 2600))
-    frame[300 : 300 + SIDE, 2200 : 2200 + SIDE] = filtered(points(), CYCLES < 0.2)
+    faded = np.outer(np.hanning(SIDE), np.hanning(SIDE))  # a cut edge would be finer detail
+    frame[300 : 300 + SIDE, 2200 : 2200 + SIDE] = filtered(points(), CYCLES < 0.2) * faded
     frame[0, 0] = np.nan
     frame += np.random.default_rng(0).normal(0, 0.002, frame.shape)
     assert measure_resolution(frame) == pytest.approx(5, rel=0.15)
