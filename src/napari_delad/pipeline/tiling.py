@@ -24,7 +24,7 @@ from napari_delad.solvers.methods import Method
 LEAST_CORE = 16
 FADED = 0.01  # ringing has ended where it falls to this share of the filter's peak
 EXTRA_MARGIN, WIDEST_MARGIN = 8, 256
-FRAME_COPIES = 4  # raw, corrected, their background and the result
+FRAME_COPIES = 4  # raw, corrected, scaled and the result
 MOST_WORK = 6  # margins are narrowed if the tiles would take more than this many times the work
 SMALL_FRAME_PIXELS = 2**16  # up to this, spare room on the grid costs more time than it is worth
 
@@ -156,7 +156,8 @@ class Tiler:
 
     def tiles(self, shape: Shape, recipe: Recipe, budget: float | None) -> list[Tile]:
         """Cut a frame so that a tile fits `budget` bytes beside the frame's own copies."""
-        reserved, whole = 4 * FRAME_COPIES * min(prod(shape), IN_MEMORY_PIXELS), whole_box(shape)
+        copies = FRAME_COPIES + self._method.stages
+        reserved, whole = 4 * copies * min(prod(shape), IN_MEMORY_PIXELS), whole_box(shape)
         least = self.cost(self.smallest(shape)) + reserved
         if recipe.memory_gb is None:
             budget = budget or default_budget()

@@ -29,6 +29,8 @@ class Method(NamedTuple):
     """Whether it works on the blur's tight grid."""
     aligned: bool = False
     """Whether it halves the grid, so that the window must lie alike on every tile's."""
+    stages: int = 0
+    """How many more copies of the frame its result holds."""
 
 
 def admm_then_descent(
@@ -89,7 +91,7 @@ def _richardson_lucy(problem: Problem, recipe: Recipe) -> Iterator[Iterate]:
 
 
 METHODS = {
-    "delad": Method(_delad, (64, 72), open_ended=True, aligned=True),
+    "delad": Method(_delad, (64, 72), open_ended=True, aligned=True, stages=delad.SHOWN_STAGES),
     "fast": Method(_fast, (64, 56)),
     "hs": Method(_fast, (44, 56)),
     "rl": Method(_richardson_lucy, (18, 14), open_ended=True, tight=True),
