@@ -18,6 +18,7 @@ from napari_delad.model.spectrum import (
     ScenePrior,
     bin_means,
     fit_spectrum,
+    some_rows,
     whittle_loss,
 )
 from napari_delad.psf.measure import Core, measure_core
@@ -95,7 +96,7 @@ def measure_noise(
     no_floor = max(1 - 4 * fitted.noise**2 / np.sort(power)[len(power) // 20], 0)
     if not sparse and no_floor == 0:
         return fitted
-    calm = _calm_noise(*periodogram.middle_frame)
+    calm = _calm_noise(*periodogram.sampled_rows)
     least = max(calm)
     if not sparse:
         removed = 1 - np.average(transfer, weights=counts) if psf is not None else 0
@@ -175,14 +176,6 @@ def noise_bands(plane: Array, missing: Array | None = None) -> tuple[float, ...]
 
 def _haar_squares(frame: Array, missing: Array | None, scales: int) -> Iterator[Array]:
     """Yield the squared diagonal Haar details at each scale. A large frame is sampled in bands."""
-
-    def some_rows(array: Array) -> Array:
-        rows = array.reshape(-1, array.shape[-1])
-        if len(rows) <= 1024:
-            return rows
-        bands = rows[: len(rows) // 64 * 64].reshape(-1, 64, rows.shape[1])
-        return bands[:: len(bands) // 8].reshape(-1, rows.shape[1])
-
     plane = some_rows(frame)
     if missing is not None:
         plane = np.where(some_rows(missing), np.nan, plane)

@@ -53,13 +53,24 @@ def bin_means(labels: Array, *arrays: Array) -> list[Array]:
     return [counts[used], *(total / counts[used] for total in sums)]
 
 
+def some_rows(array: Array) -> Array:
+    """Return the rows of all planes, or about ten bands of them if they are many."""
+    rows = array.reshape(-1, array.shape[-1])
+    if len(rows) <= 1024:
+        return rows
+    bands = rows[: len(rows) // 64 * 64].reshape(-1, 64, rows.shape[1])
+    return bands[:: len(bands) // 8].reshape(-1, rows.shape[1])
+
+
 class Periodogram:
     """The mean power spectrum of overlapping, Hann-windowed patches of some frames."""
 
     def __init__(self, frames: Sequence[Array], missing: Sequence[Array | None] = ()) -> None:
         """The windows fade out towards the `missing` pixels of each frame."""
         masked = list(zip_longest(frames, missing))
-        self.middle_frame: tuple[Array, Array | None] = masked[len(frames) // 2]
+        frame, mask = masked[len(frames) // 2]
+        self.sampled_rows = some_rows(frame), None if mask is None else some_rows(mask)
+        """Of the middle frame and its mask, so that no whole frame stays in memory."""
         self.shape = tuple(min(n, PATCH_SIDE[frames[0].ndim]) for n in frames[0].shape)
         self._tapers = [np.hanning(n + 2)[1:-1] for n in self.shape]
         self.power = mean_power(self._patches(masked), self.shape)
