@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
-from qtpy.QtWidgets import QLineEdit, QTabBar
+from qtpy.QtWidgets import QLabel, QLineEdit, QTabBar
 from simulated import bell, blocks, blurred
 
 from napari_delad.gui.docks import WIDTH
+from napari_delad.gui.napari_private import canvas_widget
 
 IMAGE = blurred(blocks((128, 128)), bell((11, 11), 1.5))
 
@@ -54,7 +55,8 @@ def test_a_paused_run_is_scrubbed_and_the_canvas_names_the_iterate(user):
     user.qtbot.wait(300)
     history.scrubber.value = 1
     assert results.estimate.layer.data is history.entries[1].result.image
-    assert labels(user.viewer) == [f"iterate {history.entries[1].step}"]
+    label = canvas_widget(user.viewer).findChild(QLabel)
+    assert label.isVisible() and label.text() == f"iterate {history.entries[1].step}"
     user.click(dock, "Resume")
     assert not history.scrubber.enabled
 

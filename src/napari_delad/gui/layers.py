@@ -173,17 +173,24 @@ def appearance(source: Image) -> dict[str, Any]:
 class ManagedLayer:
     """A layer that is added when first shown, updated in place, and added again if deleted.
 
-    Placed on an image of `Channels`, it is a layer for each channel.
+    Placed on an image of `Channels`, it is a layer for each channel. If it is `gradual`, each
+    `show` adds only one of those, since adding two at once would stall the GUI.
     """
 
-    def __init__(self, viewer: Viewer, role: str = "aid") -> None:
-        self._viewer, self._role = viewer, role
+    def __init__(self, viewer: Viewer, role: str = "aid", gradual: bool = False) -> None:
+        self._viewer, self._role, self._gradual = viewer, role, gradual
         self._image: ref[Image] | None = None
 
     @property
     def layer(self) -> Image | None:
         image = None if self._image is None else self._image()
         return image if is_open(self._viewer, image) else None
+
+    @property
+    def complete(self) -> bool:
+        """Whether it is in the viewer, with all its channels."""
+        count = len(self.layer.parts) if isinstance(self.layer, Channels) else 1
+        return len(self._open_layers()) == count
 
     def owns(self, layer: Image) -> bool:
         """Whether `layer` is the managed one, even if it has just been deleted."""
@@ -231,24 +238,26 @@ class ManagedLayer:
         arguments: dict[str, Any],
         looks: dict[int, dict[str, Any]],
     ) -> Channels:
-        image, own = self.layer, self._open_layers()
-        kind = (like.axis, like.labels, arrays[0].ndim, len(arrays) > 1, len(like.labels))
+        image, kind = self.layer, (like.axis, like.labels, arrays[0].ndim, len(arrays) > 1)
         if (
             isinstance(image, Channels)
-            and (image.axis, image.labels, image.ndim, image.multiscale, len(own)) == kind
+            and (image.axis, image.labels, image.ndim, image.multiscale) == kind
         ):
+            shown = {n: layer for n, layer in image.layers.items() if layer in self._viewer.layers}
             image.set_levels(arrays)
+            shared = image.metadata
             if restyle:
                 image.name = name
         else:
             self.remove()
-            image, own = Channels(arrays, like.axis, name, like.labels), []
-        shown = {}
-        for number, part in enumerate(image.parts):
+            image, shown, shared = Channels(arrays, like.axis, name, like.labels), {}, {}
+        missing = [number for number in range(len(image.parts)) if number not in shown]
+        for number in [*shown, *missing[: 1 if self._gradual else None]]:
             style = arguments | looks.get(number, {}) | {"name": image.name_of(number)}
             style["blending"] = ADDING if number else COVERING
-            metadata = {CHANNEL: ChannelOf(image, number)}
-            shown[number] = self._put(own[number] if own else None, part, restyle, style, metadata)
+            metadata = shared | {CHANNEL: ChannelOf(image, number)}
+            part = image.parts[number]
+            shown[number] = self._put(shown.get(number), part, restyle, style, metadata)
         image.adopt(shown)
         self._image = ref(image)
         return image

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from napari import Viewer
 
@@ -36,5 +37,12 @@ def make_canvas_current(viewer: Viewer) -> None:
     napari then sends the canvas' pending commands to whichever context is current. After a dock
     has been repainted that is the window's, and the next draw would crash.
     """
+    if (canvas := canvas_widget(viewer)) is not None:
+        canvas.makeCurrent()
+
+
+def canvas_widget(viewer: Viewer) -> Any:
+    """Return the Qt widget in which napari draws."""
     with suppress(AttributeError):
-        viewer.window._qt_viewer.canvas.native.makeCurrent()
+        return viewer.window._qt_viewer.canvas.native
+    return None

@@ -14,7 +14,7 @@ from napari.layers import Image
 from napari_delad.errors import InputError
 from napari_delad.events import Result
 from napari_delad.gui import layers
-from napari_delad.gui.canvas import CanvasLabel
+from napari_delad.gui.canvas import LiveLabel
 from napari_delad.gui.channels import parts
 from napari_delad.gui.files import header_of, with_placement
 from napari_delad.gui.forms import as_text
@@ -41,16 +41,17 @@ class ResultLayers:
     def __init__(self, viewer: Viewer) -> None:
         self._viewer = viewer
         self.source: Image | None = None
-        self.estimate = ManagedLayer(viewer, "result")
-        self.stages = [ManagedLayer(viewer, "stage") for _ in range(STAGES)]
+        self.estimate = ManagedLayer(viewer, "result", gradual=True)
+        self.stages = [ManagedLayer(viewer, "stage", gradual=True) for _ in range(STAGES)]
         self.shown: Result | None = None
         self._step: int | None = None
         self._selected = self._hidden_too = False
+        self._widened = True
         self._choices: dict[str, Any] = {}
         self._distinction = ""
         """The end of this run's names, which tells them from those of earlier runs."""
-        self.label = CanvasLabel(viewer, "bottom_left")
-        self._timer = timer(self._update_one)
+        self.label = LiveLabel(viewer)
+        self._timer, self._completing = timer(self._update_one), timer(self._add_channel)
 
     def begin(self, source: Image, choices: dict[str, Any]) -> None:
         # Stage layers are marked stale and reused, since napari is slow to delete a layer.
@@ -61,8 +62,11 @@ class ResultLayers:
                 layer.metadata.pop(layers.SOURCE, None)
         self._choices, self._distinction = choices, _distinction(self._viewer, source, choices)
         self.label.hide()
+        if len(selection := self._viewer.layers.selection) > 1:
+            # napari rebuilds the controls of several layers whenever another is added.
+            selection.active = parts(source)[0]
         self.source, self.shown, self._selected = source, None, False
-        self.estimate = ManagedLayer(self._viewer, "result")
+        self.estimate = ManagedLayer(self._viewer, "result", gradual=True)
 
     def show(
         self, result: Result, levels: list[Any] | None = None, step: int | None = None
@@ -72,9 +76,10 @@ class ResultLayers:
         `step` numbers an iterate that is not the run's final result.
         """
         self.shown, self._step = result, step
-        layer = self._display(
-            self.estimate, levels or result.image, "deconvolved" + self._distinction
-        )
+        suffix = f"deconvolved{self._distinction}"
+        layer = self._display(self.estimate, levels or result.image, suffix)
+        if not self.estimate.complete:
+            self._completing.start(DEFER_MS)
         self.label.show("" if step is None else f"iterate {step}")
         if layers.HEADER in layer.metadata:  # or it could be saved with an earlier recipe
             self.attach_recipe()
@@ -92,7 +97,7 @@ class ResultLayers:
 
     @property
     def pending(self) -> bool:
-        return bool(self._timer.isActive())
+        return bool(self._timer.isActive() or self._completing.isActive())
 
     def attach_recipe(self) -> None:
         """Attach the recipe of the iterate on show, and put its step in the layer's name."""
@@ -113,8 +118,7 @@ class ResultLayers:
         """After a run, attach the recipe and widen the contrast limits for the sharper peaks."""
         self.attach_recipe()
         self.update_later()
-        if self.estimate.layer is not None and self.shown is not None:
-            self._widen_contrast(self.estimate.layer)
+        self._widened = False
 
     def keep(self) -> None:
         """Copy the iterate on show to a layer of its own."""
@@ -134,12 +138,23 @@ class ResultLayers:
 
     def close(self) -> None:
         self._timer.stop()
+        self._completing.stop()
         self.label.hide()
         self.source = self.shown = None
+
+    def _add_channel(self) -> None:
+        if self.shown is not None and (image := self.estimate.layer) is not None:
+            self.show(self.shown, layers.levels(image), self._step)
 
     def _update_one(self) -> None:
         if self.shown is None or self.estimate.layer is None:
             return
+        if self._completing.isActive():
+            self._timer.start(DEFER_MS)
+            return
+        if not self._widened:
+            self._widened = True
+            self._widen_contrast(self.estimate.layer)
         if not self._selected:
             # All the channels, so that napari's Save writes them as one file.
             self._viewer.layers.selection, self._selected = parts(self.estimate.layer), True
@@ -149,7 +164,8 @@ class ResultLayers:
             zip(self.stages, self.shown.stages, strict=False)
         ):
             layer = managed.layer
-            if layer is None or _is_stale(layer) or (self._hidden_too and layer.data is not stage):
+            outdated = layer is None or _is_stale(layer) or not managed.complete
+            if outdated or (self._hidden_too and layer and layer.data is not stage):
                 self._display_stage(number)
                 self._timer.start(DEFER_MS)  # one slow thing at a time
                 return
@@ -164,7 +180,7 @@ class ResultLayers:
     def _display(self, managed: ManagedLayer, image: Any, suffix: str, **options: bool) -> Image:
         source = self.source
         assert source is not None
-        like = self.estimate.layer or source
+        like = self.estimate.layer if self.estimate.complete else source
         arguments = layers.placement(source) | layers.appearance(like)
         return managed.show(image, f"{source.name} {suffix}", **options, **arguments)
 

@@ -106,7 +106,8 @@ class ComparePanel:
             along(level, axis, slice(max(1, level.shape[axis] * self.edge.value // CURTAIN_STEPS)))
             for level in layers.levels(source)
         ]
-        arguments = layers.placement(source) | layers.appearance(source) | {"blending": "opaque"}
+        arguments = layers.placement(source) | layers.appearance(source)
+        arguments["blending"] = "opaque"
         before = self.before.show(left, f"{source.name} before", **arguments)
         self.before.raise_to_top()
         return before

@@ -152,7 +152,7 @@ class SideViews:
         holder.destroyed.connect(partial(self._closed, strip))
 
     def _closed(self, strip: QWidget, *_: object) -> None:
-        if strip is self._strip:  # with its own button
+        if self._strip is not None and strip is self._strip:  # with its own button
             self._strip, self.plots = None, {}
             with suppress(RuntimeError):  # the window is closing
                 strip.deleteLater()
