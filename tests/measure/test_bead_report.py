@@ -102,6 +102,12 @@ def test_the_command_names_an_aberration_and_writes_the_table(tmp_path, capsys):
     assert main(["beads", str(beads), "-o", str(beads), "--overwrite"]) == 2
 
 
+@pytest.mark.parametrize("wrong", [{"pixel_um": 6.5}, {"z_step_um": 200}, {"bead_um": 5}])
+def test_impossible_optics_are_named_and_not_fitted(wrong):
+    report = measure_beads(gaussians(), **{"na": 1.2, "pixel_um": 0.1, "z_step_um": 0.3} | wrong)
+    assert "No model was fitted" in report.verdict and len(report.table) == 4 and not report.fits
+
+
 def test_an_image_without_beads_is_refused():
     for shape in ((32, 32), (2, 32, 32)):
         with pytest.raises(InputError, match="No bead stands out"):

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import ndimage, signal, spatial
 
+from napari_delad.errors import InputError
 from napari_delad.image import Array
 from napari_delad.psf.bead_fit import FittedPsf, blurred, fit_pupil
 from napari_delad.psf.beads import Beads, Spot, sampled
@@ -114,10 +115,16 @@ def measure_bead(volume: Array, centre: Array, guess: Array, aspect: float = 1) 
         depth, focus = _width_and_peak(around(far, near, near).mean((1, 2)))
         centre = np.add(centre, (focus * units[0], 0, 0))
     plane = around(near * (len(volume) > 1), far, far).mean(0)
+    # Coma skews the plane likewise, and the profiles are to cross at its peak.
+    core = np.nan_to_num(plane) * (np.hypot(far[:, None], far) <= PER_FWHM / 2)
+    top = np.maximum(core - TOP * core.max(), 0)
+    peak = np.reshape(ndimage.center_of_mass(top) if top.any() else [far[-1]] * 2, (2, 1, 1))
     across = []
     for turn in np.exp(1j * DIRECTIONS):
         points = (far + 1j * near[:, None]) * turn
-        lines = ndimage.map_coordinates(plane, np.add([points.imag, points.real], far[-1]), order=1)
+        lines = ndimage.map_coordinates(
+            plane, peak + np.array([points.imag, points.real]), order=1, cval=np.nan
+        )
         across.append(_width_and_peak(lines.mean(0))[0])
     x, rising, y, falling = inverse = np.power(across, -2.0)
     ellipse = np.array([x - y, rising - falling]) / (2 * inverse.mean())
@@ -197,7 +204,11 @@ class _Channel:
             self.reference = reference.number
             positions = self.rows[:, POSITION], reference.rows[:, POSITION]
             self.shifts = matched_shifts(*positions, beads.fwhm_px[1])
-        self.fit = None if optics is None else fit_pupil(beads, optics, bead_um or 0)
+        self.fit, self.refusal = None, ""
+        try:
+            self.fit = None if optics is None else fit_pupil(beads, optics, bead_um or 0)
+        except InputError as error:
+            optics, self.refusal = None, f"No model was fitted. {error}"
         unknown = np.full((2, 3), np.nan)
         self.theory, self.expected = unknown if optics is None else self._in_theory(optics)
         self.corrected = self._without_bead()
@@ -288,6 +299,8 @@ class _Channel:
         )
 
     def _faults(self) -> Iterator[str]:
+        if self.refusal:
+            yield self.refusal
         if _asymmetry(*self.ellipse)[0] > ASYMMETRIC:
             yield (
                 f"The PSF is asymmetric: {self._shape()}. Look for astigmatism, vibration, a DIC "
@@ -350,7 +363,7 @@ class _Channel:
 
     def _shape(self) -> str:
         share, angle = map(float, _asymmetry(*self.ellipse))
-        if not share > 0.03:
+        if not share > 0.05:
             return "the beads are round" if share >= 0 else "the beads' shape is not known"
         where = {0: "along x than along y", 3: "along y than along x"}.get(round(angle / 30) % 6)
         where = where or f"at {angle:.0f}° from x towards y than across"

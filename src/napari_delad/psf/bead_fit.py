@@ -19,6 +19,7 @@ from napari_delad.psf.beads import Beads, MeanBead, average
 from napari_delad.psf.build import DEEPEST_VOLUME_PSF, build_psf
 from napari_delad.psf.measure import describe_aberrations
 from napari_delad.psf.optics import optical_psf
+from napari_delad.psf.pupil import Pupil
 from napari_delad.settings.psf import ZERNIKE_TERMS, PsfSettings
 
 WINDOW_FWHMS = 4
@@ -29,6 +30,8 @@ POOR_MISFIT = 0.2
 NA_RANGE = (0.5, 1.15)  # over 1, since the wavelength may be a guess
 FIRST_SPHERICAL = (0, -0.4, 0.4, -0.8, 0.8)
 MOST_STEPS = 25
+# The FWHM of a bead in Airy radii, and in depths of field, outside which the optics must be wrong.
+PLAUSIBLE_WIDTHS, MOST_DEPTHS = (0.2, 4), 10
 
 # The places of the parameters. NA and sheet are logarithms of ratios to the stated values. Shifts
 # are in FWHMs and variances in their squares, along z, y and x.
@@ -91,6 +94,7 @@ def fit_pupil(beads: Beads, optics: PsfSettings, bead_um: float) -> FittedPsf:
     """Fit the model to beads of this diameter. `optics` must give the NA and the voxel size."""
     volume = len(beads.volume) > 1
     spacing = np.array([optics.z_step_um if volume else 1, optics.pixel_um, optics.pixel_um])
+    _check_plausible(beads.fwhm_px * spacing * (volume, 1, 1), optics, bead_um)
     model = _BeadModel(beads, optics, spacing, bead_um)
     found = model.fitted()
     optics, blur = model.optics_at(found), np.sqrt(found[VARIANCE]) * model.fwhm_um
@@ -106,6 +110,23 @@ def fit_pupil(beads: Beads, optics: PsfSettings, bead_um: float) -> FittedPsf:
         len(beads.usable),
         len(beads.spots),
     )
+
+
+def _check_plausible(fwhm_um: Array, optics: PsfSettings, bead_um: float) -> None:
+    """Refuse optics that are far from the beads, since fitting them would take many minutes."""
+    pupil = Pupil(optics, optics.wavelength_nm)
+    least, most = np.multiply(PLAUSIBLE_WIDTHS, pupil.airy_radius)
+    if not max(least, bead_um / 2) < fwhm_um[1] < most + bead_um:
+        raise InputError(
+            f"The beads look about {fwhm_um[1]:.2g} µm wide, where these optics give about "
+            f"{np.hypot(0.84 * pupil.airy_radius, 0.7 * bead_um):.2g}. Check the pixel size, the "
+            "NA and the beads' size."
+        )
+    if fwhm_um[0] > MOST_DEPTHS * pupil.depth_of_field + bead_um:
+        raise InputError(
+            f"The beads look about {fwhm_um[0]:.2g} µm deep, where the depth of field is "
+            f"{pupil.depth_of_field:.2g}. Check the z step and the NA."
+        )
 
 
 def blurred(

@@ -273,4 +273,4 @@ def _fitted(image: "BeadImage", channel: int, bead_um: float | None) -> BeadPsf:
 
 
 def _which(image: "BeadImage", channel: int) -> list[str]:
-    return [f"Channel {channel}."] if image.channel_count > 1 else []
+    return [f"This PSF is that of channel {channel} alone."] if image.channel_count > 1 else []
