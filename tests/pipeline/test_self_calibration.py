@@ -98,16 +98,22 @@ def test_each_channel_of_a_movie_is_fitted_once():
     assert result.psf.shape[0] == 2
 
 
-def test_like_files_share_one_fit(tmp_path):
+@pytest.mark.parametrize("fit", ["auto", "once"])
+def test_like_files_share_one_fit_which_a_rerun_reuses(tmp_path, fit):
     (tmp_path / "in").mkdir()
-    for seed in range(2):
-        image = photographed(spots(seed=seed), [psf(**FAULTS)], seed)[0]
-        write_image(image.astype(np.uint16), tmp_path / f"in/{seed}.tif", Header())
     recipe = Recipe().changed(method="rl", rl_iterations=2, **OPTICS)
-    list(run_batch([tmp_path / "in"], tmp_path / "out", recipe, BatchSettings(fit="once")))
-    first, second = (read_image(path).header.recipe.psf for path in tmp_path.glob("out/*.tif"))
-    assert first.zernike == second.zernike
-    assert first.spherical == pytest.approx(-0.6, abs=0.08)
+    # The last file comes later, and has no aberration that it could show.
+    for seed, faults in enumerate([FAULTS, FAULTS, {}]):
+        image = photographed(spots(seed=seed), [psf(**faults)], seed)[0]
+        write_image(image.astype(np.uint16), tmp_path / f"in/{seed}.tif", Header())
+        if seed:
+            run = run_batch([tmp_path / "in"], tmp_path / "out", recipe, BatchSettings(fit=fit))
+            *_, last = (report.outcome for report in run if report.outcome)
+    found = [read_image(path).header.recipe.psf.zernike for path in tmp_path.glob("out/*.tif")]
+    assert found == [found[0]] * 3
+    assert found[0][0] == pytest.approx(-0.6, abs=0.08)
+    assert "spherical aberration" in last.message
+    assert ("the strength are those of the series" in last.message) == (fit == "once")
 
 
 @pytest.fixture(scope="module")

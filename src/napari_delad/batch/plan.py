@@ -42,6 +42,8 @@ class Group:
     dtype: str
     pixels: int
     fit_once: bool
+    shares_aberrations: bool
+    """Whether its stacks share a fit of the aberrations, and nothing else."""
 
 
 class Task(NamedTuple):
@@ -155,10 +157,13 @@ class Plan:
                 )
             series = recipe.psf.psf_model == "edof" or recipe.ground.background == "rolling"
             once = self._options.fit == "once" or (self._options.fit == "auto" and series)
+            optics = recipe.psf
+            unknown = optics.is_optical and optics.z_step_um and optics.aberrations == "auto"
+            shares = self._options.fit == "auto" and not once and bool(unknown)
             dtype = _output_type(self._options.dtype, pixels, target)
-            hashed = resume.recipe_hash(recipe, self._files_hash, dtype, once)
+            hashed = resume.recipe_hash(recipe, self._files_hash, dtype, once, shares)
             name = resume.digest(key, hashed)
-            self._groups[key] = Group(name, recipe, notes, hashed, dtype, pixels.size, once)
+            self._groups[key] = Group(name, recipe, notes, hashed, dtype, pixels.size, once, shares)
         return self._groups[key]
 
     def _classify(self, task: Task) -> None:

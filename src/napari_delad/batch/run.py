@@ -189,9 +189,15 @@ def _calibrated_tasks(plan: Plan) -> Generator[Progress, None, list[Task]]:
     """Return the pending tasks, each with its neighbours and its series' calibration."""
     groups = dict.fromkeys(task.group for task in plan.pending)
     series = {group: Series(group, plan.sources[group]) for group in groups}
-    calibrations = {}
+    calibrations, fitted = {}, {}
     for group in groups:
-        if group.fit_once and len(plan.sources[group]) > 1 and plan.folder is not None:
+        if len(plan.sources[group]) == 1 or plan.folder is None:
+            continue
+        if group.shares_aberrations:
+            with suppress(InputError):  # each file then reports its own fault, or is fitted alone
+                fit = series[group].with_aberrations(plan.folder, group in plan.resumed)
+                fitted[group] = yield from relayed(fit, lambda _: Progress(PHASE, 0))
+        elif group.fit_once:
             try:
                 steps = series[group].calibration(plan.folder, group in plan.resumed)
                 calibrations[group] = yield from relayed(steps, lambda _: Progress(PHASE, 0))
@@ -201,6 +207,7 @@ def _calibrated_tasks(plan: Plan) -> Generator[Progress, None, list[Task]]:
                 yield from (Progress(PHASE, 0, outcome=outcome) for outcome in failed)
     return [
         task._replace(
+            group=fitted.get(task.group, task.group),
             neighbours=series[task.group].neighbours(task.source),
             calibration=calibrations.get(task.group),
         )

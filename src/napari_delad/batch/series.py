@@ -1,7 +1,7 @@
 """Files that are frames of one series: the neighbours of each, and one calibration for all.
 
 The calibration (the blur and the strength) is saved among the outputs, so that a rerun or a frame
-that is added later is treated alike.
+that is added later is treated alike. So are the aberrations, if like stacks share only those.
 """
 
 from collections.abc import Generator, Sequence
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from napari_delad.background.wavelet import polynomial_trend
 from napari_delad.batch.paths import in_natural_order
@@ -24,13 +25,15 @@ from napari_delad.io.atomic import atomic_write
 from napari_delad.io.header import Header
 from napari_delad.io.images import open_image
 from napari_delad.pipeline.calibrate import Calibration, calibrate
-from napari_delad.pipeline.dataset import REFERENCE_FRAMES, Dataset, arrange
+from napari_delad.pipeline.dataset import REFERENCE_FRAMES, Dataset, arrange, psf_without_search
 from napari_delad.pipeline.frames import IN_MEMORY_PIXELS
+from napari_delad.pipeline.self_calibration import SelfCalibration, self_calibrate
 from napari_delad.settings.recipe import Recipe
 
 CANDIDATES = 16  # frames, of which those with most contrast are measured
 THUMBNAIL_SIDE = 256
 PHASE = "Measuring the series"
+_SAVED_FIT = TypeAdapter(SelfCalibration)
 
 
 def neighbour_count(recipe: Recipe) -> int:
@@ -87,15 +90,35 @@ class Series:
         if resumed:
             with suppress(OSError, ValueError):
                 return Calibration.from_json(path.read_bytes(), group.recipe)
-        found = yield from self._measure()
+        found, _ = yield from calibrate((yield from self._references()), group.recipe)
         if not found.blurred:
             return None
+        note = "The blur and the strength are those of the series."
+        found = replace(found, notes=(*found.notes, note))
         with atomic_write(path, overwrite=True) as scratch:
             scratch.write_text(found.to_json(group.recipe), encoding="utf-8")
         return found
 
-    def _measure(self) -> Generator[Step, None, Calibration]:
-        """Calibrate on the frames with most contrast, since most of a plankton series is empty."""
+    def with_aberrations(self, folder: Path, resumed: bool) -> Generator[Step, None, Group]:
+        """Return the group with aberrations fitted to a few stacks, or by the `resumed` run."""
+        group, found = self._group, None
+        path = folder / f".delad-aberrations-{group.name}.json"
+        if resumed:
+            with suppress(OSError, ValueError):
+                found = _SAVED_FIT.validate_json(path.read_bytes())
+        if found is None:
+            dataset = yield from self._references()
+            dataset = dataset.with_psf(psf_without_search(dataset, group.recipe))
+            found = yield from self_calibrate(dataset, group.recipe)
+            if not found.settings:
+                return group
+            with atomic_write(path, overwrite=True) as scratch:
+                scratch.write_bytes(_SAVED_FIT.dump_json(found))
+        notes = (*group.notes, *found.notes, "Like files share this fit of the aberrations.")
+        return replace(group, recipe=group.recipe.fitted(**found.settings), notes=notes)
+
+    def _references(self) -> Generator[Step, None, Dataset]:
+        """Choose the frames with most contrast, since most of a plankton series is empty."""
         recipe, cache = self._group.recipe, ImageCache(self._group.recipe)
         places = np.unique(np.linspace(0, len(self._sources) - 1, CANDIDATES).round().astype(int))
         thumbnails: dict[Source, Array] = {}
@@ -114,9 +137,7 @@ class Series:
         dataset, *others = (
             cache.dataset(each, self.neighbours(each), recipe)[0] for each in chosen
         )
-        found, _ = yield from calibrate(dataset.with_references(others), recipe)
-        note = "The blur and the strength are those of the series."
-        return replace(found, notes=(*found.notes, note))
+        return dataset.with_references(others)
 
 
 def _thumbnail(dataset: Dataset) -> Array:

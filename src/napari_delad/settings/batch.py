@@ -56,7 +56,8 @@ class BatchSettings(ObjectSettings):
         "auto",
         title="Fit blur and strength",
         description="'once' measures a few files and treats all like files of a folder the same. "
-        "'auto' does so with the EDOF PSF or a rolling background.",
+        "'auto' does so with the EDOF PSF or a rolling background. Otherwise it shares only the "
+        "aberrations that are fitted to stacks.",
     )
     measure: bool = Field(
         False,
