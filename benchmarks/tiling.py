@@ -59,5 +59,5 @@ def _compare(
     return Row(
         f"{name}, {'x'.join(map(str, image.shape))}, {method}, {count} tiles",
         f"{found}, {np.sqrt(np.mean(error**2)):.3%} rms; {times[1] / times[0]:.2f} times the time",
-        "0.5%" + "; 1.5 times" * (image.ndim == 2),
+        "3%, 1%" if "widefield" in name else "0.5%" + "; 1.5 times" * (image.ndim == 2),
     )

@@ -1,5 +1,6 @@
 """Richardson-Lucy on volumes: quality, speed and memory, beside whichever peers are installed."""
 
+import os
 import shutil
 import subprocess
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ from skimage.restoration import richardson_lucy
 from benchmarks.baselines import fft_pair_seconds
 from benchmarks.cases import DATA, volume_psnr
 from benchmarks.report import Row, seconds
+from benchmarks.specimens import tool
 from napari_delad import deconvolve, gibson_lanni, iterate
 from napari_delad.model.operators import Convolution
 from napari_delad.samples.fluorescence import simulate_volume
@@ -38,6 +40,7 @@ SIMULATED = {
     ),
     "confocal": (OIL | {"psf_model": "confocal", "pixel_um": 0.07, "z_step_um": 0.2}, (30, 3000)),
 }
+DECONWOLF_COUNTS = (12, 18, 27, 40, 60, 90, 135)
 HAND_STRENGTHS = (0.25, 0.5, 1, 2, 4)
 HAND_ITERATIONS, BRIEF = 120, 24
 restore = partial(deconvolve, method="rl", device="cpu")
@@ -46,6 +49,8 @@ restore = partial(deconvolve, method="rl", device="cpu")
 def rows() -> Iterator[Row]:
     if PHANTOM.is_dir():
         yield from _phantom()
+        if shutil.which("dw"):
+            yield from _against_deconwolf()
     yield from _automatic_settings()
     yield from _flux_and_position()
     yield from _psf_speed()
@@ -123,6 +128,55 @@ def _deconwolf(image: np.ndarray, psf: np.ndarray, *options: str) -> np.ndarray:
             tifffile.imwrite(Path(folder) / name, pixels)
         subprocess.run([*command, *files], check=True, capture_output=True, cwd=folder)
         return tifffile.imread(out) - DECONWOLF_OFFSET
+
+
+def _against_deconwolf() -> Iterator[Row]:
+    """Deconwolf gets the true PSF and no offset. Our run gets the optics, and fits nothing."""
+    image, psf, truth = _read_phantom()
+    yield _race("phantom3d", image, psf, 0, partial(volume_psnr, truth=truth), psf=psf, method="rl")
+    specimens = tool("specimens")
+    for case in specimens.stacks(DATA / "specimens"):
+
+        def score(result: np.ndarray, case: object = case) -> float:
+            return specimens.psnr_at_best_gain(result, case)["dB"]
+
+        settings = case.settings | {"aberrations": "none"}
+        yield _race(case.name, case.image, case.psf, specimens.OFFSET, score, **settings)
+
+
+def _race(
+    name: str,
+    image: np.ndarray,
+    true_psf: np.ndarray,
+    offset: float,
+    score: Callable[[np.ndarray], float],
+    **settings: object,
+) -> Row:
+    """Compare CPU times to Deconwolf's best PSNR. Its count grows for as long as it gains."""
+
+    def timed(work: Callable[[], np.ndarray]) -> tuple[float, float]:
+        start = sum(os.times()[:4])  # with the time of child processes
+        result = work()
+        took = sum(os.times()[:4]) - start
+        return score(result), took
+
+    light, best = np.maximum(image.astype(np.float32) - offset, 0), (-np.inf, 0.0, 0)
+    for count in DECONWOLF_COUNTS:
+        found = timed(lambda n=count: _deconwolf(light, true_psf, "--iter", str(n)) + offset)
+        if found[0] < best[0]:
+            break
+        best = (*found, count)
+    wanted, theirs, count = best
+    ours = partial(deconvolve, image, device="cpu", **settings)
+    steps = iterate(image, device="cpu", rl_iterations=HAND_ITERATIONS, **settings)
+    results = (step.snapshot() for step in steps if step.snapshot)
+    enough = next((r.recipe.rl.rl_iterations for r in results if score(r.image) >= wanted), None)
+    steps.close()
+    parts = [f"Deconwolf {wanted:.2f} dB at {count} iterations in {theirs:.1f} s"]
+    for label, iterations in ((f"{enough} iterations", enough), ("the default", None)):
+        decibels, took = timed(lambda n=iterations: ours(rl_iterations=n).image)
+        parts.append(f"{label} {decibels:.2f} dB in {took / theirs:.2f} of that")
+    return Row(f"{name}, to Deconwolf's best", "; ".join(parts), "0.2 of its time")
 
 
 def _automatic_settings() -> Iterator[Row]:

@@ -7,9 +7,10 @@ import torch
 import zarr
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import ndimage, signal
 from simulated import bell, blocks, blurred
 
-from napari_delad import InputError, deconvolve, iterate
+from napari_delad import InputError, deconvolve, gibson_lanni, iterate
 from napari_delad.image import box_shape, whole_box
 from napari_delad.io.images import read_image
 from napari_delad.pipeline import frames
@@ -17,6 +18,7 @@ from napari_delad.pipeline.tiling import Tile, smallest_tile, split
 from napari_delad.solvers import methods
 
 PSF = bell((11, 11), 1.5)
+LENS = {"na": 1.4, "wavelength_nm": 520, "n_immersion": 1.515}
 
 
 def crossed(shape=(200, 230)):
@@ -65,6 +67,38 @@ def test_tiles_leave_no_seam(method, shape):
     whole = deconvolve(image, psf, method=method)
     assert difference(tiled.image, whole.image) < 0.005
     assert len(tiled.stages) == len(whole.stages)
+
+
+def hazy(shape, **optics):
+    """Beads, and a bright body whose haze lies across the cuts."""
+    rng = np.random.default_rng(0)
+    scene = ndimage.gaussian_filter(2e5 * (rng.random(shape) < 5e-4), 1)
+    scene[tuple(slice(n // 3, 2 * n // 3) for n in shape)] += 2000
+    psf = gibson_lanni((23, 63, 63), (0.2, 0.09, 0.09), **LENS, **optics)
+    return rng.poisson(signal.fftconvolve(scene, psf, "same").clip(0)), psf
+
+
+def test_a_widefield_stacks_tiles_match_the_whole():
+    image, psf = hazy((12, 32, 200))
+    tiled, whole = (deconvolve(image, psf, method="rl", memory_gb=gb) for gb in (0.02, None))
+    assert any("tiles" in note for note in tiled.notes)
+    assert difference(tiled.image, whole.image) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("shape", "n_sample", "gb"), [((16, 16, 260), 1.34, 0.053), ((150, 16, 16), 1.45, 0.053)]
+)
+def test_a_blur_by_depth_is_the_same_in_tiles_side_by_side_or_along_z(shape, n_sample, gb):
+    image = hazy(shape, n_sample=n_sample, depth_um=2)[0]
+    optics = LENS | {
+        "pixel_um": 0.09,
+        "z_step_um": 0.2,
+        "n_sample": n_sample,
+        "aberrations": "none",
+    }
+    tiled, whole = (deconvolve(image, axes="ZYX", memory_gb=m, **optics) for m in (gb, None))
+    assert all(any(words in note for note in tiled.notes) for words in ("tiles", "blended"))
+    assert difference(tiled.image, whole.image) < 0.01
 
 
 def test_blind_deconvolution_tiles_with_one_psf():

@@ -284,7 +284,7 @@ class DepthVaryingBlur(Operator):
             if (weights := np.interp(planes, list(by_plane), hat)).any():
                 # It is stored with z innermost, as an FFT across planes leaves its result.
                 otf = self.transfer(own).flatten(1).T.contiguous().T
-                self._terms.append((psf.new_tensor(weights)[:, None], otf))
+                self._terms.append((otf.new_tensor(weights)[:, None], otf))
 
     def forward(self, x: Tensor) -> Tensor:
         return self._applied(x, adjoint=False)
@@ -298,9 +298,11 @@ class DepthVaryingBlur(Operator):
             columns = flat[:, part].T.contiguous().T
             total = torch.zeros_like(columns)
             if adjoint:
-                spectrum = torch.fft.fft(columns, dim=0)
+                # The sum is taken of the conjugates, which spares conjugating every transfer.
+                spectrum = torch.fft.ifft(columns.conj(), dim=0)
                 for w, otf in self._terms:
-                    total.addcmul_(torch.fft.ifft(spectrum * otf[:, part].conj(), dim=0), w)
+                    total.addcmul_(torch.fft.fft(spectrum * otf[:, part], dim=0), w)
+                total = total.conj()
             else:
                 for w, otf in self._terms:
                     total.addcmul_(torch.fft.fft(columns * w, dim=0), otf[:, part])
@@ -365,14 +367,17 @@ class Slabs:
     def adjoint(self) -> None:
         self.operator.across_planes(self._only(self.operator.window[0]), self.planes, adjoint=True)
 
-    def wiener(self, x: Tensor, damping: float) -> None:
-        """Wiener-filter the whole grid `x` by the mean PSF, keeping its light. Then `get` slabs."""
+    def wiener(self, x: Tensor, damping: float, lateral: Tensor) -> None:
+        """Wiener-filter the whole grid `x` by the mean PSF, keeping its light. Then `get` slabs.
+
+        Each plane's spectrum is also multiplied by `lateral`.
+        """
 
         def transfer(otf: Tensor) -> Tensor:
             return otf.conj() * squared(otf).add_(damping).reciprocal_().mul_(1 + damping)
 
         for slab in _parts(slice(0, len(x)), self.slabs[0].stop):
-            self._spectra[slab] = torch.fft.rfftn(x[slab], dim=self.operator.dims[1:])
+            self._spectra[slab] = torch.fft.rfftn(x[slab], dim=self.operator.dims[1:]).mul_(lateral)
         filter_columns(self._spectra, self.planes, self.operator.otf, transfer)
 
     def _only(self, given: slice) -> Tensor:

@@ -205,7 +205,12 @@ class Tiler:
     def spare(self, shape: Shape) -> list[int]:
         """Return extra FFT padding, in which ringing fades before it wraps to the other edge."""
         volume = len(shape) == 3
-        if (volume and self._method.tight) or prod(shape) <= SMALL_FRAME_PIXELS:
+        if volume and self._method.tight:
+            # Haze that wraps from one edge to the other differs between a tile and the whole. An
+            # axis that is too short to be cut wraps alike in both.
+            sides = zip(shape[1:], self._psf.shape[1:], self._least[1:], strict=True)
+            return [0, *(k // 3 * (k > COMPACT and n > 2 * least) for n, k, least in sides)]
+        if prod(shape) <= SMALL_FRAME_PIXELS:
             return [0] * len(shape)
         most = [n // 8 for n in shape]
         if volume:

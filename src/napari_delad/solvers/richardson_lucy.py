@@ -12,6 +12,7 @@ from torch.nn.functional import avg_pool2d
 
 from napari_delad.image import Box, box_shape, whole_box
 from napari_delad.model.data_terms import Poisson
+from napari_delad.model.differences import power
 from napari_delad.model.noise import USUAL_SLOPE, Camera, photon_limited
 from napari_delad.model.operators import Slabs, dot
 from napari_delad.model.priors import Curvature, Prior
@@ -25,6 +26,7 @@ USUAL_PHOTONS, MOST_PHOTONS = 300, 1e5
 USUAL_NORM, USUAL_WIDTH, WIDEST, STEEPEST_SLOPE = 0.03, 3, 8, 2.5
 LARGEST_MISFIT = 5  # noise deviations; a regular pattern in the scene can pass for far more
 FEWEST_ITERATIONS, MOST_ITERATIONS = 30, 120
+WIDEFIELD_HAZE = 0.85  # a PSF with more of its light out of focus is a widefield one
 AXIAL_STRETCH = 2.3  # about how much longer than wide a PSF's core is in the specimen
 LONGEST_FINE_STEP = 30
 LEAST_SEEN = 0.005  # keeps the step finite where the frame sees next to none of a voxel's light
@@ -53,13 +55,22 @@ class Parameters:
     iterations: float = 38
     iterations_by_norm: float = -0.08
     iterations_by_photons: float = 0.17
+    iterations_saved: float = 0.2
+    """The share that a widefield stack saves, as its start leaves the haze out."""
     start_damping: float = 3
     """Of the Wiener filter that gives the start, over the PSF's root sum of squares."""
     start_share: float = 0.1
     """Of the observed light, which the start keeps where that filter rings."""
+    haze_frequency: float = 0.26
+    """In radians over the width of the PSF's core. Under it, the start leaves the haze out."""
     longest_step: float = 3.3
     friction: float = 3
     most_momentum: float = 0.93
+    brake: float = 0.2
+    """In haze, bright points overshoot and would swing for long, out of step in a tile and in the
+    whole stack. So for the first `braked_steps`, a voxel that moves against its force keeps only
+    ``(1 - brake) / (1 + brake)`` of its momentum."""
+    braked_steps: int = 16
     reweight_every: int = 5
     smooth_steps: int = 7
     """Clipped pixels get no brighter than this many iterations make them."""
@@ -83,7 +94,8 @@ class RichardsonLucy:
     With no momentum or prior and steps of 1, this is the classic ``x <- x (1 + g)`` for x = u^2, to
     first order. No eigenvalue of its Hessian exceeds 1, so it is stable to ``omega = 2 (1 + mu)``.
     Only changes that scale whole neighbourhoods of u come near that bound. C picks those out, and
-    the rest take the longer step `fine`, which depends on the PSF's `core`.
+    the rest take the longer step `fine`, which depends on the PSF's `core`. The start leaves out
+    the share `haze` of a stack's coarse light.
     """
 
     def __init__(
@@ -93,13 +105,15 @@ class RichardsonLucy:
         priors: Sequence[Prior],
         core: Core,
         parameters: Parameters = PARAMETERS,
+        haze: float = 0,
     ) -> None:
         self.blur, self.data, self.priors, self.parameters = blur, data, priors, parameters
-        self.u = u = self._start(core).sqrt_()
+        self.u = u = self._start(core, haze).sqrt_()
         self._inverse_seen = self._seen().add_(LEAST_SEEN).reciprocal_()
         self._v, self._force = torch.zeros_like(u), torch.empty_like(u)
         self._scratch, self._least_root = blur.scratch(blur.shape), u.new_full((), LEAST_ROOT)
         self._unit, self._done = 1.0, 0  # v is kept in a unit in which 2 F adds to it as it is
+        self._brake = parameters.brake * haze
         halvings = [axis for axis, times in enumerate(core.halvings) for _ in range(times)]
         self._light, self._scaling = Coarse(self._scratch, halvings), Coarse(self._force, halvings)
 
@@ -127,6 +141,9 @@ class RichardsonLucy:
         mu = min(done / (done + parameters.friction), parameters.most_momentum)
         omega = 1 + (parameters.longest_step - 1) * mu
         unit, share = omega * self._fine / 2, self._coarse / self._fine
+        if self._brake and done < parameters.braked_steps:
+            v.addcmul_(v, torch.mul(v, force, out=scratch).sign_(), value=self._brake)
+            mu /= 1 + self._brake
         torch.add(force, v, alpha=mu * self._unit / unit, out=v)
         # C F = u interpolated(gathered(u F) / gathered(u^2))
         torch.mul(u, u, out=scratch)
@@ -162,12 +179,19 @@ class RichardsonLucy:
             brightening += dot(u[slab], torch.mul(g, u[slab], out=self._force[slab]))
         return brightening
 
-    def _start(self, core: Core) -> Tensor:
-        """A mild Wiener estimate, which saves the iterations that would clear the coarsest haze."""
+    def _start(self, core: Core, haze: float) -> Tensor:
+        """A mild Wiener estimate without the haze.
+
+        No filter can tell from which depth a widefield stack's coarse light comes. Left out of the
+        start, it grows back on the structures, and need not first be cleared from between them.
+        """
         blur, grid = self.blur, self.blur.operator
         light = grid.extended(self.data.observation.y - self.data.dark_level)
         least = light[grid.window].mean().mul_(DIMMEST_START).clamp_(min=LEAST_ROOT**2)
-        blur.wiener(light, (self.parameters.start_damping * core.norm) ** 2)
+        frequency = self.parameters.haze_frequency / core.widths[-1]
+        k2 = power(blur.shape[1:], [1] * (light.ndim - 1), light)
+        lateral = k2.div_(-(frequency**2)).exp_().mul_(-haze).add_(1)
+        blur.wiener(light, (self.parameters.start_damping * core.norm) ** 2, lateral)
         start = light[blur.planes].mul(self.parameters.start_share).clamp_(min=least)
         for slab in blur.slabs:
             start[slab].clamp_(min=blur.get(slab))
@@ -231,15 +255,17 @@ def restore(
         variance = camera.noise**2 + misfit**2
     photon = variance / (camera.light + camera.pedestal)  # the light that one photon stands for
     photons = min(camera.peak / photon, MOST_PHOTONS) / USUAL_PHOTONS
+    haze = _haze(problem.blur.psf, camera.core)
     if iterations is None:
         wanted = parameters.iterations * photons**parameters.iterations_by_photons
         wanted *= (camera.core.norm / USUAL_NORM) ** parameters.iterations_by_norm
-        iterations = round(min(max(wanted, FEWEST_ITERATIONS), MOST_ITERATIONS))
+        wanted = min(max(wanted, FEWEST_ITERATIONS), MOST_ITERATIONS)
+        iterations = round(wanted * (1 - parameters.iterations_saved * (haze > WIDEFIELD_HAZE)))
 
     pedestal = (dark_level.mean() - camera.offset).clamp_(min=0).add_(camera.pedestal)
     data = Poisson(problem.observation, dark_level, pedestal)
     priors = [_curvature(problem, parameters, photon, photons, blur.scratch(blur.shape))]
-    solver = RichardsonLucy(blur, data, priors, camera.core, parameters)
+    solver = RichardsonLucy(blur, data, priors, camera.core, parameters, haze)
 
     def estimate() -> Tensor:
         scene, u = blur.scratch(problem.blur.grid).zero_(), solver.u[blur.window]
@@ -256,6 +282,14 @@ def restore(
         yield Iterate(
             PHASE, min(done / iterations, 1), loss, estimate, list, {"rl_iterations": done}
         )
+
+
+def _haze(psf: Tensor, core: Core) -> float:
+    """The share of a volume's PSF that lies beyond its core's depth: nearly 1 in widefield."""
+    if psf.ndim == 2:
+        return 0
+    by_plane = psf.sum((1, 2))
+    return max(1 - core.widths[0] * float(by_plane.max() / by_plane.sum()), 0)
 
 
 def _curvature(
