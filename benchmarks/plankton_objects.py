@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from time import process_time
+from time import process_time, thread_time
+from unittest.mock import patch
 
 import numpy as np
 from PIL import Image
@@ -13,10 +14,11 @@ from benchmarks.objects import diameters
 from benchmarks.report import Row
 from benchmarks.specimens import tool
 from napari_delad import BatchSettings, Recipe, deconvolve, find_objects, run_batch
+from napari_delad.batch.objects import ObjectRecords
 from napari_delad.settings.recipe import with_preset
 
 SEEDS, LIGHT, LEAST_AREA = range(4), 215, 15
-SIDE, FRAMES = 2560, 6
+SIDE, FRAMES = 2560, 4
 WATERS = {"clear": (2, 15), "crowded": (60, 900), "a bloom": (60, 15_000)}  # animals, particles
 
 
@@ -47,29 +49,39 @@ def counts() -> Iterator[Row]:
 
 
 def times() -> Iterator[Row]:
+    specimens = tool("specimens")
     for name, (animals, particles) in WATERS.items():
+        rng, water = np.random.default_rng(0), {"animals": animals, "particles": particles}
+        image, _ = specimens.edof_frame(DATA / "specimens", rng, side=SIDE, **water)
         with TemporaryDirectory() as temporary:
             (inputs := Path(temporary, "in")).mkdir()
-            for seed in range(FRAMES):
-                rng, water = (
-                    np.random.default_rng(seed),
-                    {"animals": animals, "particles": particles},
-                )
-                image, _ = tool("specimens").edof_frame(DATA / "specimens", rng, side=SIDE, **water)
-                Image.fromarray(image).save(inputs / f"{seed}.png", compress_level=1)
-            plain, measured, exported = (
-                _frame_seconds(inputs, Path(temporary, f"out{number}"), options)
-                for number, options in enumerate([{}, {"measure": True}, {"ecotaxa": True}])
+            for turns in range(FRAMES):
+                Image.fromarray(np.rot90(image, turns)).save(inputs / f"{turns}.png")
+            (plain, measured), (again, exported) = (
+                _seconds(inputs, Path(temporary, option), option)
+                for option in ("measure", "ecotaxa")
             )
-            count = Path(temporary, "out1/delad-objects.csv").read_bytes().count(b"\n") // FRAMES
-        added = f"`--measure` {measured / plain - 1:+.0%}, `--ecotaxa` {exported / plain - 1:+.0%}"
+            count = Path(temporary, "measure/delad-objects.csv").read_bytes().count(b"\n") // FRAMES
+        added = f"`--measure` {measured / plain:+.0%}, `--ecotaxa` {exported / again:+.0%}"
         yield Row(f"{name}, {count:,} objects a frame", f"{plain:.2f} s; {added}", "25%")
 
 
-def _frame_seconds(inputs: Path, output: Path, options: dict[str, bool]) -> float:
-    """The processor's time for a frame, from the end of the series' fit to the last archive."""
-    recipe, began = with_preset(Recipe(), "series"), None
-    for report in run_batch([inputs], output, recipe, BatchSettings(format="png", **options)):
-        if began is None and report.phase.endswith("images"):
-            began = process_time()
-    return (process_time() - began) / FRAMES
+def _seconds(inputs: Path, output: Path, option: str) -> tuple[float, float]:
+    """The processor's time to restore a frame, and to measure it and gather its objects.
+
+    Both come from one run, since two runs differ by more than measuring takes.
+    """
+    measure, added, began = ObjectRecords.measure, [], {}
+
+    def timed(*arguments: object) -> None:
+        start = thread_time()
+        measure(*arguments)
+        added.append(thread_time() - start)
+
+    recipe = with_preset(Recipe(), "series").changed(pixel_um=22.5)
+    with patch.object(ObjectRecords, "measure", timed):
+        options = BatchSettings(format="png", **{option: True})
+        for report in run_batch([inputs], output, recipe, options):
+            began.setdefault(report.phase.split()[-1], process_time())
+    restoring = began["objects"] - began["images"] - sum(added)
+    return restoring / FRAMES, (sum(added) + began["Done"] - began["objects"]) / FRAMES

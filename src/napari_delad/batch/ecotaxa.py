@@ -9,6 +9,7 @@ import re
 import shutil
 from base64 import b64decode
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import NamedTuple
@@ -25,6 +26,7 @@ from napari_delad.measure.objects import BOX
 
 MOST_OBJECTS = 50_000  # in one archive
 MARGIN_PX = 8
+PIXELS_PER_CALL = 5000  # that can be converted in the time that one small crop takes
 IMAGES = ("restored", "raw")  # EcoTaxa shows the first
 LONGEST_NAME = 100
 RENAMED = {"depth_m": ("depth_min", "depth_max"), "time": ("date", "time")}
@@ -46,11 +48,18 @@ def archive_name(number: int) -> str:
 
 def crops(plane: Array, table: pd.DataFrame, level: float) -> Iterator[bytes]:
     """Yield an 8-bit PNG of each object, in which one grey level is `level` of the plane's."""
+
+    def eight_bit(grey: Array) -> Array:
+        if grey.dtype == np.uint8:
+            return grey
+        # Unlike a clip, fmin also makes NaN white.
+        return np.asarray(np.fmin(np.rint(grey / level), 255).clip(0), np.uint8)
+
+    plane = eight_bit(plane) if len(table) * PIXELS_PER_CALL > plane.size else plane
     for top, left, bottom, right in table[list(BOX)].to_numpy().tolist():
         rows = slice(max(top - MARGIN_PX, 0), bottom + MARGIN_PX)
         crop = plane[rows, max(left - MARGIN_PX, 0) : right + MARGIN_PX]
-        # Unlike a clip, fmin also makes NaN white.
-        yield encoded_png(np.fmin(np.rint(crop / level), 255).clip(0).astype(np.uint8))
+        yield encoded_png(np.ascontiguousarray(eight_bit(crop)))
 
 
 def write_archive(path: Path, entries: Iterable[Entry], columns: Sequence[str]) -> Iterator[None]:
@@ -68,7 +77,8 @@ def write_archive(path: Path, entries: Iterable[Entry], columns: Sequence[str]) 
         writer.writerow(["img_file_name", "img_rank", "object_id", "sample_id", *fields])
         writer.writerow(["[t]", "[f]", "[t]", "[t]", *types])
         for entry in entries:
-            name, cells = _object_id(entry), _cells(entry.row)
+            frame, row = _frame_id(entry.stem, entry.sample), entry.row
+            name, cells = f"{frame}_{row['plane']}_{row['label']}", _cells(row)
             first = first or name
             for rank, (kind, crop) in enumerate(zip(IMAGES, entry.crops, strict=True)):
                 archive.writestr(ZipInfo(image := f"{name}_{kind}.png"), b64decode(crop))
@@ -82,15 +92,15 @@ def write_archive(path: Path, entries: Iterable[Entry], columns: Sequence[str]) 
             shutil.copyfileobj(table.buffer, file)
 
 
-def _object_id(entry: Entry) -> str:
-    """Return a name that is safe for a file, and differs from those of other samples' objects."""
-    frame = re.sub(r"^[.-]|[^A-Za-z0-9.-]", "_", entry.stem[-LONGEST_NAME:])
-    tag = digest(entry.sample, entry.stem)[:8]
-    return f"{frame}_{tag}_{entry.row['plane']}_{entry.row['label']}"
+@lru_cache(1)
+def _frame_id(stem: str, sample: str) -> str:
+    """Return a name that is safe for a file, and differs from those of other samples' frames."""
+    frame = re.sub(r"^[.-]|[^A-Za-z0-9.-]", "_", stem[-LONGEST_NAME:])
+    return f"{frame}_{digest(sample, stem)[:8]}"
 
 
 def _cells(row: dict[str, str]) -> list[str]:
     """Return a row with the depth twice, and with the time as YYYYMMDD and HHMMSS."""
-    digits = re.sub(r"\D", "", row["time"])
-    parts = {"time": [digits[:8], digits[8:14]], "depth_m": [row["depth_m"]] * 2}
+    date, time = row["time"][:10].replace("-", ""), row["time"][11:19].replace(":", "")
+    parts = {"time": [date, time], "depth_m": [row["depth_m"]] * 2}
     return [cell for name, value in row.items() for cell in parts.get(name, [value])]

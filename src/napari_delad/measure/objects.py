@@ -195,7 +195,7 @@ def _labelled(dark: Array, inner: Array, settings: ObjectSettings) -> Array:
         grown[:, 1:] |= grown[:, :-1]
     parts = label(grown, connectivity=2)[dark]
     large = np.bincount(parts, minlength=1) >= settings.min_area_px
-    large &= np.bincount(parts, inner[dark], minlength=1) > 0
+    large &= np.bincount(parts[inner[dark]], minlength=len(large)) > 0
     labels = np.zeros(dark.shape, np.int32)
     labels[dark] = (np.cumsum(large) * large)[parts]
     return labels
