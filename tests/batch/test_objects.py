@@ -47,7 +47,7 @@ def run(inputs="in", output="out", recipe=RECIPE, **options):
 def tsv(path):
     with ZipFile(path) as archive:
         (name,) = (name for name in archive.namelist() if name.endswith(".tsv"))
-        assert name.startswith("ecotaxa_")
+        assert name.startswith("ecotaxa_") and archive.read(name).decode()[0] == "\ufeff"
         cells = pd.read_csv(archive.open(name), sep="\t", dtype=str, keep_default_na=False)
         assert {*archive.namelist()} == {name, *cells["img_file_name"][1:]}
     return cells.iloc[0], cells[1:]

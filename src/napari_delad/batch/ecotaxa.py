@@ -6,8 +6,8 @@ An object with two images has two rows, with one `object_id` and another `img_ra
 
 import csv
 import re
-import shutil
 from base64 import b64decode
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -66,11 +66,10 @@ def write_archive(path: Path, entries: Iterable[Entry], columns: Sequence[str]) 
     """Write an archive of `entries`, whose rows have these `columns`, and yield after each."""
     fields = [f"object_{new}" for name in columns for new in RENAMED.get(name, [name])]
     types = ["[t]" if field in TEXT_COLUMNS else "[f]" for field in fields]
-    # Without a byte-order mark, EcoTaxa would read the table as Latin-1.
     with (
         ZipFile(path, "w") as archive,
         TemporaryFile(
-            "w+", encoding="utf-8-sig", errors="backslashreplace", newline="", dir=path.parent
+            "w+", encoding="utf-8", errors="backslashreplace", newline="", dir=path.parent
         ) as table,
     ):
         writer, first = csv.writer(table, delimiter="\t"), ""
@@ -89,7 +88,8 @@ def write_archive(path: Path, entries: Iterable[Entry], columns: Sequence[str]) 
         member = ZipInfo(f"ecotaxa_{first or 'empty'}.tsv")
         member.compress_type = ZIP_DEFLATED
         with archive.open(member, "w") as file:
-            shutil.copyfileobj(table.buffer, file)
+            file.write(BOM_UTF8)  # without it, EcoTaxa reads Latin-1
+            file.writelines(line.encode() for line in table)
 
 
 @lru_cache(1)

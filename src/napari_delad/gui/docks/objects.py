@@ -57,7 +57,7 @@ class ObjectsDock(Dock):
         super().__init__(napari_viewer)
         self._chosen: Image | None = None
         self._frame: Frame | None = None
-        self.labels: Labels | None = None
+        self.label_layer: Labels | None = None
         self.found: Objects | None = None
         self.runner = self.new_runner(self._show)
         self._saver = self.new_runner(self.message.info)
@@ -88,17 +88,17 @@ class ObjectsDock(Dock):
         self._clear()
         self.on_change(self._forget_deleted, self.frames.reset_choices)
         self.on_change(*(form.refresh for form in (*forms, more)))
+        plots = as_widget(self.spectrum), as_widget(self.table)
         self.lay_out(
             self.frames.with_label(),
             *(form.widget for form in forms),
             collapsible("More settings", "The least area, and the gaps to bridge.", more.widget),
             row(self.find_button, self.save_button),
             self.message,
-            as_widget(self.spectrum),
-            as_widget(self.table),
+            *plots,
         )
-        for weight, part in enumerate((self.spectrum, self.table), 2):
-            self._body.native.layout().setStretchFactor(part.parentWidget(), weight)
+        for weight, part in enumerate(plots, 2):
+            self._body.native.layout().setStretchFactor(part.native, weight)
 
     def find(self) -> None:
         with self.showing_errors():
@@ -149,6 +149,7 @@ class ObjectsDock(Dock):
             self.spectrum.label_axes(f"equivalent diameter ({unit})", "objects")
             edges = np.append(spectrum[:, 0], spectrum[-1, 1])
             self.spectrum.draw("size spectrum", BLUE, edges, spectrum[:, 2])
+            self.spectrum.getAxis("bottom").setTicks([_round_ticks(edges[0], edges[-1])])
         self.table.show_objects(table, suffix, unit)
 
     def _show_labels(self, frame: Frame, found: "Objects") -> None:
@@ -158,18 +159,18 @@ class ObjectsDock(Dock):
         place = {name: value for name, value in place.items() if name not in ("rgb", "channels")}
         data = found.labels[(None,) * (len(place["scale"]) - 2)]
         features = found.table.assign(index=found.table["label"])  # napari looks labels up by it
-        if self.labels is not None and frame == self._frame:
-            self.labels.data, self.labels.features = data, features
+        if self.label_layer is not None and frame == self._frame:
+            self.label_layer.data, self.label_layer.features = data, features
         else:
             with keeping_selection(self.viewer):
-                self.labels = self.viewer.add_labels(
+                self.label_layer = self.viewer.add_labels(
                     data, name=f"{source.name} objects", features=features, opacity=0.4, **place
                 )
-        self.labels.editable = False  # painting would leave the measures behind
+        self.label_layer.editable = False  # painting would leave the measures behind
 
     def _centre(self, number: int) -> None:
         """Move the camera to the object in this row of the table."""
-        assert self.found is not None and self._frame is not None and self.labels is not None
+        assert self.found is not None and self._frame is not None and self.label_layer is not None
         (layer, start), chosen = self._frame, self.found.table.iloc[number]
         world = layer.data_to_world((*start[:-2], chosen["y"], chosen["x"]))
         for axis in range(-len(world), -2):
@@ -178,7 +179,7 @@ class ObjectsDock(Dock):
         camera, point = self.viewer.scene.camera, [*self.viewer.dims.point[:-2], *world[-2:]]
         camera.center = [point[axis] for axis in self.viewer.dims.displayed]
         camera.zoom = min(self.viewer.canvas.viewbox_size(self.viewer.layers)) / view
-        self.labels.selected_label = int(chosen["label"])
+        self.label_layer.selected_label = int(chosen["label"])
 
     def _save(self) -> None:
         assert self.found is not None
@@ -220,15 +221,23 @@ class ObjectsDock(Dock):
         is_open = partial(layers.is_open, self.viewer)
         if not is_open(self._chosen):
             self._chosen = None
-        if self._frame and not (is_open(self._frame.layer) and is_open(self.labels)):
+        if self._frame and not (is_open(self._frame.layer) and is_open(self.label_layer)):
             self._clear()
 
     def _clear(self) -> None:
-        self._frame = self.labels = self.found = None
+        self._frame = self.label_layer = self.found = None
         self.save_button.enabled = False
         self.message.info("")
         self.spectrum.clear_curves()
         self.table.hide()
+
+
+def _round_ticks(low: float, high: float) -> list[tuple[float, str]]:
+    """Return a few ticks for a logarithmic axis, on which pyqtgraph's own labels would overlap."""
+    decades = range(int(np.floor(np.log10(low))), int(np.log10(high)) + 1)
+    steps = range(1, 10) if high < 3 * low else (1, 2, 5) if high < 50 * low else (1, 3)
+    values = (step * 10.0**decade for decade in decades for step in steps)
+    return [(np.log10(value), f"{value:g}") for value in values]
 
 
 class ObjectTable(QTableView):  # type: ignore[misc]
