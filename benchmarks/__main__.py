@@ -15,6 +15,7 @@ USUAL = [
     "volumes",
     "aberrations",
     "cruise",
+    "plankton_objects",
     "tiling",
     "docks",
     "board",
