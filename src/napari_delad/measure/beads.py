@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from math import hypot
 from textwrap import fill
 from typing import NamedTuple
 
@@ -209,8 +210,8 @@ class _Channel:
             self.fit = None if optics is None else fit_pupil(beads, optics, bead_um or 0)
         except InputError as error:
             optics, self.refusal = None, f"No model was fitted. {error}"
-        unknown = np.full((2, 3), np.nan)
-        self.theory, self.expected = unknown if optics is None else self._in_theory(optics)
+        unknown: Array = np.full(3, np.nan)
+        self.theory, self.expected = self._in_theory(optics) if optics else (unknown, unknown)
         self.corrected = self._without_bead()
 
     def _measure(self, bead: Spot) -> Array:
@@ -250,7 +251,9 @@ class _Channel:
     def ratios(self) -> Array:
         """The widths over those of theory: of a point if they are known, and else of a bead."""
         known = np.isfinite(self.corrected)
-        return np.where(known, self.corrected / self.theory, self.widths / self.expected)
+        return np.asarray(
+            np.where(known, self.corrected / self.theory, self.widths / self.expected)
+        )
 
     def table(self) -> pd.DataFrame:
         centres, widths = self.rows[:, POSITION], self.rows[:, WIDTHS]
@@ -322,7 +325,7 @@ class _Channel:
             yield "The model does not explain the beads, so their aberrations are not known."
         elif self.fit is not None:
             terms = self.fit.optics.zernike
-            sizes = np.abs(terms[0]), np.hypot(*terms[1:3]), np.hypot(*terms[3:])
+            sizes = abs(terms[0]), hypot(*terms[1:3]), hypot(*terms[3:])
             named = zip(("spherical aberration", "astigmatism", "coma"), sizes, strict=True)
             if large := [
                 f"{name} ({size:.2f} rad)" for name, size in named if size > NOTICEABLE_RAD

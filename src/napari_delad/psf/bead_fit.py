@@ -201,7 +201,8 @@ class _BeadModel:
         """Return the parameters of least weighted squares."""
         low, high = np.zeros((2, VARIANCE.stop))
         low[TERMS], high[TERMS] = -3, 3
-        highest = min(NA_RANGE[1], 0.999 * self.optics.n_immersion / self.na)
+        # Without the cones, a higher NA with more blur looks the same.
+        highest = min(NA_RANGE[1] if self.volume else 1, 0.999 * self.optics.n_immersion / self.na)
         low[NA], high[NA] = np.log([NA_RANGE[0], highest])
         low[SHEET], high[SHEET] = -2.5, 2.5
         low[SHIFT], high[SHIFT], high[VARIANCE] = -3, 3, 0.2
