@@ -14,6 +14,7 @@ USUAL = [
     "fitting",
     "volumes",
     "aberrations",
+    "beads",
     "cruise",
     "plankton_objects",
     "tiling",

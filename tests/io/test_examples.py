@@ -23,7 +23,7 @@ def test_docstrings(name, tmp_path, monkeypatch):
 
 def test_the_page_on_files(tmp_path, monkeypatch):
     text = (Path(__file__).parents[2] / "docs/files.md").read_text("utf-8")
-    whole, by_box, _beads = re.findall("```python\n(.*?)```", text, re.DOTALL)
+    whole, by_box = re.findall("```python\n(.*?)```", text, re.DOTALL)
     monkeypatch.chdir(tmp_path)
     names = {}
     exec(whole + by_box.replace("3000", "300"), names)
