@@ -1,8 +1,8 @@
 """The accuracy and the time of `measure_resolution`.
 
-Each figure is the measured period over a reference, so under 1 claims too much. The reference is the
-cut-off where the signal reaches it. Otherwise it is the period at which the image's correlation with
-the true scene falls to 1/2.
+Each figure is the measured period over a reference, so under 1 claims too much. The reference is
+the cut-off where the signal reaches it. Otherwise it is the period at which the image's correlation
+with the true scene falls to 1/2.
 """
 
 from collections.abc import Iterator
@@ -57,7 +57,7 @@ def _hard_cut_offs() -> Iterator[Row]:
 def _microscope_cut_offs() -> Iterator[Row]:
     """Beads have detail up to the optics' cut-off, which most specimens lack."""
     imaging, specimens, across, along = tool("imaging"), tool("specimens"), [], []
-    for optics, photons in product((specimens.OIL, specimens.WATER), (1e3, 1e4, 1e5)):
+    for optics, photons in product((specimens.OIL, specimens.WATER), (300, 3000, 30000)):
         na, n, nm = optics["na"], optics["n_immersion"], optics["wavelength_nm"]
         psf = imaging.widefield_psf((47, 95), 0.15, **optics)
         for scene, kernel in ((_points((256, 256)), psf[23]), (_points((48, 96, 96)), psf)):
@@ -109,7 +109,9 @@ def _amplified(raw, psf) -> dict[str, np.ndarray]:
     return {
         "added noise": _noisy(raw, 0.3),
         "unsharp mask": raw + 3 * (raw - ndimage.gaussian_filter(raw, 1.5)),
-        "100 plain Richardson-Lucy iterations": richardson_lucy(padded - 90, psf, 100, False)[inner],
+        "100 plain Richardson-Lucy iterations": richardson_lucy(padded - 90, psf, 100, False)[
+            inner
+        ],
         **{name: fft.irfft2(spectrum * gain, padded.shape)[inner] for name, gain in gains.items()},
         "Gaussian smoothing": ndimage.gaussian_filter(raw, 1),
     }
@@ -154,4 +156,6 @@ def _noisy(image, share: float) -> np.ndarray:
 def _row(what: str, ratios: list[float]) -> Row:
     low, middle, high = np.nanpercentile(ratios, (0, 50, 100))
     within = sum(abs(ratio - 1) <= 0.15 for ratio in ratios)
-    return Row(what, f"{middle:.2f} ({low:.2f} to {high:.2f}); {within} of {len(ratios)} within 15%")
+    return Row(
+        what, f"{middle:.2f} ({low:.2f} to {high:.2f}); {within} of {len(ratios)} within 15%"
+    )

@@ -132,7 +132,8 @@ def test_the_fwhm_of_a_peak_or_dip_on_oblong_pixels(height):
     assert profile_fwhm(along, levels) == pytest.approx(2.355 * 0.6, rel=0.01)
 
 
-def test_noise_and_a_flat_line_have_no_fwhm():
+def test_noise_a_step_and_a_flat_line_have_no_fwhm():
     along = np.arange(60.0)
     assert profile_fwhm(along, np.random.default_rng(0).normal(size=60)) is None
     assert profile_fwhm(along, np.ones(60)) is None
+    assert profile_fwhm(along, np.repeat([3.0, 0, 9, 8], 15)) is None

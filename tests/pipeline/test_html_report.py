@@ -4,6 +4,7 @@ import base64
 import io
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import dask.array
 import numpy as np
@@ -73,3 +74,29 @@ def test_of_a_large_lazy_result_only_the_middle_is_read(tmp_path, monkeypatch):
     save_report(movie, replace(result, image=movie, recipe=recipe), tmp_path / "page.html")
     assert read == {(19, 19), (19, 20), (20, 19), (20, 20)}
     assert "Y 912 to 1007" in (tmp_path / "page.html").read_text("utf-8")
+
+
+def test_the_documented_example_runs(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/report.md").read_text("utf-8")
+    monkeypatch.chdir(tmp_path)
+    exec(re.search("```python\n(.*?)```", page, re.DOTALL)[1], names := {})
+    assert names["before"] / 1.3 <= names["after"] <= names["before"]
+    assert len(pictures(Path("report.html").read_text("utf-8"))) == 3
+
+
+@pytest.mark.parametrize(
+    ("image", "settings", "count"),
+    [
+        (STACK[0], {"axes": "ZYX", "stacks": "planes"}, 5),
+        (STACK[0, :5], {"axes": "TYX", "background": "rolling"}, 3),
+        (np.moveaxis(STACK[0, [2, 6, 10]], 0, -1), {}, 9),
+        (STACK[0, 5, :9, :20], {}, 3),
+        (np.where(STACK[0, 5] == 20, np.nan, STACK[0, 5]), {}, 3),
+        (np.ones((40, 40)), {}, 0),
+    ],
+    ids=["planes", "movie", "dyes", "tiny", "damaged", "blank"],
+)
+def test_every_kind_of_image_gets_a_page(tmp_path, image, settings, count):
+    result = deconvolve(image, sigma_px=1.5, method="rl", rl_iterations=2, **settings)
+    save_report(image, result, tmp_path / "page.html")
+    assert len(pictures((tmp_path / "page.html").read_text("utf-8"))) == count

@@ -37,12 +37,13 @@ def cited(text):
 def test_it_states_the_iterations_that_ran_and_cites_only_their_method(
     settings, phases, says, cites
 ):
-    steps = list(iterate(photographed(64, 64), sigma_px=2.5, **settings))
+    steps = list(iterate(photographed(64, 64), sigma_px=2.5, pixel_um=0.1, **settings))
     count = sum(step.phase.startswith(*phases) and step.loss is not None for step in steps)
     text = steps[-1].snapshot().methods_text()
     assert says.format(count) in text
     assert f"napari-delad {version('napari-delad')}" in text
     assert "Gaussian model (set by the user: sigma 2.5 px)" in text
+    assert "pixel size 0.1 µm (set by the user)" in text
     assert cited(text) == cites
 
 

@@ -37,9 +37,12 @@ class ExportButton(QToolButton):  # type: ignore[misc]
     def __init__(self, plot: QWidget, name: str, columns: Callable[[], Columns]) -> None:
         super().__init__(plot)
         self._name, self._columns = name, columns
-        self.setText("Save")
+        self.setText("Save…")
         self.setToolTip("Save this plot's picture or its numbers.")
-        self.setStyleSheet("padding: 0 2px; font-size: 8pt; color: gray; background: transparent;")
+        self.setStyleSheet(
+            "QToolButton { padding: 0 2px; font-size: 8pt; color: gray; background: transparent; }"
+            "QToolButton::menu-indicator { image: none; }"
+        )
         self.setPopupMode(QToolButton.ToolButtonPopupMode.InstantPopup)
         menu = QMenu(self)
         menu.addAction("Picture (PNG)…", self.save_picture)

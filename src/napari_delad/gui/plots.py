@@ -25,6 +25,7 @@ class _Plot(pg.PlotWidget):  # type: ignore[misc]
         self.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Expanding)
         self.setMouseEnabled(False, False)
         self.hideButtons()
+        self.getPlotItem().layout.setContentsMargins(1, 1, 4, 5)  # or the lowest label is cut
         self.setStyleSheet("QGraphicsView { background: transparent; border: none; }")
         for side in ("left", "bottom"):
             self.getAxis(side).setPen(AXIS_COLOUR)

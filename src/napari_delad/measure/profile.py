@@ -41,16 +41,18 @@ def _lengths(vertices: Array) -> Array:
 def profile_fwhm(along: Array, levels: Array) -> float | None:
     """Return the full width at half maximum of a profile's main peak or dip, in `along`'s unit.
 
-    The base is the median of the profile's two ends. Return None if the line does not reach
-    beyond half the height on both sides, or if the peak does not stand clear of the noise.
+    The base is the mean of the profile's two ends. Return None if those differ by half the peak's
+    height, or if the peak does not stand clear of the noise.
     """
     along, levels = along[np.isfinite(levels)], levels[np.isfinite(levels)]
     if len(levels) < 5:
         return None
     end = max(len(levels) // 10, 1)
-    heights = levels - np.median([levels[:end], levels[-end:]])
+    first, last = levels[:end].mean(), levels[-end:].mean()
+    heights = levels - (first + last) / 2
     peak = int(np.abs(heights).argmax())
-    if abs(heights[peak]) <= LEAST_PEAK * robust_sigma(np.diff(levels, 2)) / 6**0.5:
+    noise = robust_sigma(np.diff(levels, 2)) / 6**0.5
+    if abs(heights[peak]) <= max(LEAST_PEAK * noise, 2 * abs(first - last)):
         return None
     edges = []
     for side in (np.s_[peak:], np.s_[peak::-1]):

@@ -38,11 +38,16 @@ h2 { border-bottom: 1px solid #ccc; margin-top: 1.5em }
 .pair { display: flex; gap: 1em; margin: 1em 0 }
 figure { flex: 0 1 50%; margin: 0; min-width: 0; break-inside: avoid }
 figure img { display: block; width: 100%; image-rendering: pixelated }
-figcaption { color: #555; font-size: 13px }
+figcaption, .aside { color: #555; font-size: 13px }
 .bar { height: 4px; background: #222; margin-top: 4px }
 .warning { color: #9a4b00 }
 th { text-align: left; padding-right: 1.5em; white-space: nowrap; vertical-align: top }
 """
+RESOLUTION = (
+    "Resolution is the finest period that stands above the noise, by single-image Fourier ring "
+    "correlation (after Rieger et al., Opt. Express 32, 21767, 2024). Restoring raises the "
+    "contrast of detail far more than it moves this limit."
+)
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
 
@@ -188,7 +193,8 @@ def _channel(
         yield '<div class="pair">'
         for when, frame in frames.items():
             low, high = np.percentile(frame[cut], SHOWN_PERCENTILES)
-            caption = f"{when}, {view}. Grey levels {low:.4g} to {high:.4g}."
+            span = " to ".join(f"{float(f'{level:.4g}'):g}" for level in (low, high))
+            caption = f"{when}, {view}. Grey levels {span}."
             yield _figure((frame[cut] - low) / ((high - low) or 1), caption, pixel_um, stretch)
         yield "</div>"
 
@@ -199,7 +205,7 @@ def _channel(
         measures = {name: value for name, value in measures.items() if "esolution" in name}
     measures["PSF"] = describe(psf, optics.of_channel(channel.number))
     measures |= {"Verdict": judgement.verdict} if with_residual else {}
-    yield _table(measures)
+    yield _table(measures) + _tag("p", RESOLUTION, "aside")
 
     cuts = {"XY": (psf, 1.0)}
     if psf.ndim == 3:

@@ -90,6 +90,8 @@ def methods_text(recipe: Recipe) -> str:
         for text, own in names.items():
             whose = "" if len(own) == len(channels) else f"for {_listed(own)}, "
             sentences += [_sentence(whose + text)] if text else []
+    if not recipe.psf.is_optical and (steps := _steps(recipe)):
+        sentences.append(f"The sampling was: {steps}.")
     if unchanged := [channel.name for channel in channels if not channel.method]:
         verb = "was" if len(unchanged) == 1 else "were"
         sentences.append(_sentence(f"{_listed(unchanged)} {verb} left unchanged"))
@@ -108,6 +110,14 @@ def _unrecorded_channels(recipe: Recipe) -> tuple[ChannelRecord, ...]:
             name=f"channel {n}", number=n, method="" if psf.passes_through(n) else recipe.method
         )
         for n in range(psf.channel_count)
+    )
+
+
+def _steps(recipe: Recipe) -> str:
+    values, origins = recipe.flat(), recipe.origins
+    known = [name for name in ("pixel_um", "z_step_um") if values[name]]
+    return ", ".join(
+        f"{VALUES[name].format(_number(values[name]))} ({SOURCES[origins[name]]})" for name in known
     )
 
 
