@@ -77,6 +77,7 @@ def test_amplified_noise_is_not_rewarded(scene):
         raw + 3 * (raw - ndimage.gaussian_filter(raw, 1.5)),
         filtered(raw, 1 / np.maximum(transfer, 1e-3)),
         filtered(raw, transfer / (transfer**2 + 1e-5)),
+        filtered(raw, transfer / (transfer**2 + 1e-2)),
     ]
     for image in amplified:
         assert measure_resolution(image) > 0.87 * before

@@ -30,6 +30,8 @@ GAP = 1.25  # a dip that ends within this factor in frequency is a zero of the o
 RISE = 1.5  # power that rises by this factor towards finer detail is amplified noise
 NOTICEABLE = 0.02  # the least share of the gradient's energy that counts as such noise
 FLAT = 1.6  # white noise varies by less than this factor
+LEVEL = 1.2  # a specimen's power falls by more than this factor within `GAP`
+SHELF_FROM = 0.35  # below this share of the detail's limit, a specimen's own power may be level
 CLIFF = 50  # a cut-off takes the power down by this factor within `GAP`
 FALL = 4  # power that ends so many times lower than it starts is not sharpened white noise
 DETAIL_SHARE = 0.9  # of the gradient's energy, which a denoised image's resolved rings hold
@@ -247,9 +249,13 @@ def _limit(spectrum: _Spectrum, axial: bool = False, white: bool = False) -> flo
     edge = NYQUIST / spectrum.step
     if raw_power is not None:
         ring = min(ring or inf, _supported(spectrum))
-    elif not (white or _has_white_noise(power) or ((cliff or amplified) and ring < edge)):
+    elif not (white or _has_white_noise(power)):
         energy = np.cumsum(_gradient_energy(power, 1 if axial else 2))
-        ring = min(ring, float(np.searchsorted(energy, DETAIL_SHARE * energy[-1]) + 1))
+        detail = float(np.searchsorted(energy, DETAIL_SHARE * energy[-1]) + 1)
+        if not (cliff and detail * 1.1 > ring):  # only a hard cut-off has its energy at the edge
+            ring = min(ring, _shelf(power[: int(ring)], int(detail * SHELF_FROM)))
+        if not ((cliff or amplified) and ring < edge):
+            ring = min(ring, detail)
     least = LEAST_RINGS if len(power) > LEAST_SIDE / 2 else 1
     return min(ring, edge) * spectrum.step if ring >= least else None
 
@@ -310,6 +316,16 @@ def _amplified_from(power: Array, error: Array) -> int | None:
     envelope = [upper[int(n / GAP) : int((n + 1) * GAP) + 1].max() for n in range(len(power))]
     risen = np.flatnonzero(power > RISE * np.minimum.accumulate(envelope))
     return int(risen[0]) if energy[risen].sum() > NOTICEABLE * energy.sum() else None
+
+
+def _shelf(power: Array, start: int) -> float:
+    """Return the ring at which a falling spectrum levels out: that is noise, filtered later on."""
+    for ring in range(max(start, 4 * LEAST_RINGS), int(len(power) / GAP**2)):
+        middle = round(ring * GAP)
+        near, far = power[ring:middle].mean(), power[middle : round(middle * GAP)].mean()
+        if near < LEVEL * far and power[:LEAST_RINGS].mean() > CLIFF * near:
+            return ring
+    return inf
 
 
 def _supported(spectrum: _Spectrum) -> float:
