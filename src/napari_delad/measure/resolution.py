@@ -26,6 +26,7 @@ SPREAD, LEAKAGE = 4, 4  # from so many rings away, the window leaks under LEAKAG
 TINY = 1e-30
 # These were chosen by trial, with benchmarks/resolution.py.
 ERRORS, LEAST_EXCESS = 4, 0.05  # signal must exceed the noise by so many errors, and by this share
+SMOOTHING = 0.03  # rings within this share of their frequency are averaged
 GAP = 1.25  # a dip that ends within this factor in frequency is a zero of the objects' own shape
 RISE = 1.5  # power that rises by this factor towards finer detail is amplified noise
 NOTICEABLE = 0.02  # the least share of the gradient's energy that counts as such noise
@@ -33,7 +34,7 @@ FLAT = 1.6  # white noise varies by less than this factor
 LEVEL = 1.2  # a specimen's power falls by more than this factor within `GAP`
 SHELF_FROM = 0.35  # below this share of the detail's limit, a specimen's own power may be level
 CLIFF = 50  # a cut-off takes the power down by this factor within `GAP`
-FALL = 4  # power that ends so many times lower than it starts is not sharpened white noise
+FALL = 4  # a fall in power by this factor is no ripple
 DETAIL_SHARE = 0.9  # of the gradient's energy, which a denoised image's resolved rings hold
 GREATEST_GAIN = 1.3  # a restoration is never credited with more
 LATERAL_BAND = 0.05  # a stack is measured laterally below this axial frequency
@@ -220,9 +221,12 @@ def _transform(stack: Array) -> Array:
 
 
 def _averaged(transforms: list[Array], rings: Array, length: int, highest: float) -> _Spectrum:
-    """Average an image's transform, and any raw image's, over each ring and those within 3%."""
+    """Average an image's transform, and any raw image's, over each ring and those near it."""
     numbers = np.arange(1, int(highest * length) + 1)
-    reach, rings = (0.03 * numbers).astype(int), np.broadcast_to(rings, transforms[0].shape).ravel()
+    reach, rings = (
+        (SMOOTHING * numbers).astype(int),
+        np.broadcast_to(rings, transforms[0].shape).ravel(),
+    )
 
     def sums(values: Array | None) -> Array:
         each = np.bincount(rings, values, 2 * length)[: numbers[-1] + 1]
@@ -252,7 +256,8 @@ def _limit(spectrum: _Spectrum, axial: bool = False, white: bool = False) -> flo
     elif not (white or _has_white_noise(power)):
         energy = np.cumsum(_gradient_energy(power, 1 if axial else 2))
         detail = float(np.searchsorted(energy, DETAIL_SHARE * energy[-1]) + 1)
-        if not (cliff and detail * 1.1 > ring):  # only a hard cut-off has its energy at the edge
+        inside = int((1 - SMOOTHING) * ring) - SPREAD
+        if not (cliff and FALL * power[inside] > power[int(inside / GAP)]):  # a hard cut-off
             ring = min(ring, _shelf(power[: int(ring)], int(detail * SHELF_FROM)))
         if not ((cliff or amplified) and ring < edge):
             ring = min(ring, detail)

@@ -204,7 +204,7 @@ def _solver(recipe: Recipe, channel: ChannelRecord) -> str:
     counts = {name: sorted(set(span)) for name, span in channel.iterations.items()}
     if recipe.record is None:  # its `iterations` may have been lengthened for a wide PSF
         typed = ("rl_iterations", "landweber_stages", "steps", "refinement")
-        counts = {n: [values[n]] for n in typed if values[n] and not why_unused(n, values)}
+        counts = {n: [int(values[n])] for n in typed if values[n] and not why_unused(n, values)}
 
     def count(name: str, noun: str, before: str = "") -> str:
         if not any(span := counts.get(name, ())):
