@@ -15,6 +15,7 @@ USUAL = [
     "volumes",
     "aberrations",
     "beads",
+    "resolution",
     "cruise",
     "plankton_objects",
     "tiling",
