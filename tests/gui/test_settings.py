@@ -142,3 +142,9 @@ def test_only_running_out_of_memory_is_reported_as_such(caplog):
     assert "not enough memory" in error_message(MemoryError())
     assert "ValueError: bad memoryview" in error_message(ValueError("bad memoryview"))
     assert caplog.records.pop().message == "A worker failed"
+
+
+def test_a_dll_that_fails_to_start_on_windows_is_explained():
+    error = OSError("A dynamic link library (DLL) initialization routine failed")
+    error.winerror = 1114
+    assert "import torch before napari" in error_message(error)
