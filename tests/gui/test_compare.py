@@ -56,7 +56,7 @@ def test_a_paused_run_is_scrubbed_and_the_canvas_names_the_iterate(user):
     history.scrubber.value = 1
     assert results.estimate.layer.data is history.entries[1].result.image
     label = canvas_widget(user.viewer).findChild(QLabel)
-    assert label.isVisible() and label.text() == f"iterate {history.entries[1].step}"
+    assert label.isVisible() and label.text() == f"result at iterate {history.entries[1].step}"
     user.click(dock, "Resume")
     assert not history.scrubber.enabled
 

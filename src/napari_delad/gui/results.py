@@ -80,7 +80,7 @@ class ResultLayers:
         layer = self._display(self.estimate, levels or result.image, suffix)
         if not self.estimate.complete:
             self._completing.start(DEFER_MS)
-        self.label.show("" if step is None else f"iterate {step}")
+        self.label.show("" if step is None else f"result at iterate {step}")
         if layers.HEADER in layer.metadata:  # or it could be saved with an earlier recipe
             self.attach_recipe()
         for number, managed in enumerate(self.stages[: len(result.stages)]):

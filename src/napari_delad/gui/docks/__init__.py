@@ -31,7 +31,7 @@ from napari_delad.gui.workers import LatestTaskRunner, T
 
 WIDTH, HEIGHT = 340, 560
 NESTED_LAYOUTS = 6  # each learns of a new size only after the one inside it
-TAB_STYLE = "QTabBar::tab { font-size: 8pt; padding: 4px; min-width: 0; }"
+TAB_STYLE = "* { font-size: 8pt; } QTabBar::tab { font-size: 8pt; padding: 4px 2px; min-width: 0; }"
 OUR_DOCK = "napari_delad"  # a Qt property that marks the QDockWidgets of this plugin
 
 
@@ -65,7 +65,9 @@ class Dock(Container[Any]):
 
     def lay_out(self, *widgets: Widget) -> None:
         self._body = column(*widgets)
-        self._body.native.layout().addStretch()  # of no weight, so plots get the free height
+        self._body.native.layout().setAlignment(
+            Qt.AlignmentFlag.AlignTop
+        )  # plots get any more room
         self._body.margins = (2, 0, 4, 0)
         self._scroller = scroller = _ScrollArea()
         scroller.setFrameShape(QFrame.Shape.NoFrame)
@@ -211,3 +213,4 @@ def _fit_tabs(window: QMainWindow) -> None:
     for bar in window.findChildren(QTabBar):
         if titles & set(map(bar.tabText, range(bar.count()))):
             bar.setStyleSheet(TAB_STYLE)
+            bar.setElideMode(Qt.TextElideMode.ElideNone)

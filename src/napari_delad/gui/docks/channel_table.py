@@ -1,6 +1,7 @@
 """The table of what belongs to each channel: its mode, wavelength, pinhole, strength and skip."""
 
 from functools import partial
+from html import escape
 from math import prod
 from typing import Any, get_args
 
@@ -123,6 +124,8 @@ class ChannelTable:
         for number, text in enumerate(labels):
             label = QLabel(text)
             label.setTextFormat(Qt.TextFormat.PlainText)
+            label.setStyleSheet("font-size: 8pt;")
+            label.setToolTip(f"<p>Channel {number}: {escape(text)}</p>")
             label.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Preferred)
             self._grid.addWidget(label, number + 1, 0)
             for column, name in enumerate(HEADINGS, 1):

@@ -16,7 +16,7 @@ from napari_delad.gui.layers import ManagedLayer
 from napari_delad.gui.widgets import row
 
 LINKED = ("contrast_limits", "gamma")
-CURTAIN_STEPS = 1000
+CURTAIN_STEPS, NAME_POINTS = 1000, 8
 
 
 class ComparePanel:
@@ -133,7 +133,7 @@ class ComparePanel:
         if stages and order.index(result) < order.index(stages[-1]):
             order.move(order.index(result), order.index(stages[-1]) + 1)
         for layer in shown:
-            self._set_for_now(layer.name_overlay, visible=True)
+            self._set_for_now(layer.name_overlay, font_size=NAME_POINTS, visible=True)
         if stages:  # which are told apart only on one scale
             self._link([result, *stages], LINKED)
         grid = self._viewer.canvas.grid

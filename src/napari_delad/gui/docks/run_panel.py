@@ -95,7 +95,7 @@ class RunPanel:
         self.findings = Message()
         """What the fit of the aberrations found, for as long as its values are in use."""
         self.findings.visible = False
-        plots = as_widget(self.plot)
+        self._plots = plots = as_widget(self.plot)
         plots.native.layout().setStretch(0, 3)
         plots.native.layout().addWidget(self.kernel, 2)
         self._reset_plots()
@@ -119,6 +119,7 @@ class RunPanel:
         self._update_buttons()
 
     def run(self) -> None:
+        self._finished = False
         self._scrolling.start(LAYOUT_MS)
         with self._dock.showing_errors():
             self._run_warnings = ()
@@ -200,7 +201,9 @@ class RunPanel:
         self.findings.visible = bool(self.findings.value and self._state.self_calibrated)
 
     def _scroll(self) -> None:
-        self._dock.scroll_to(self.widget, self._dock.message)
+        """Show the run's controls, plots and findings. The notes below them may be long."""
+        last = self.findings if self.findings.visible else self._plots
+        self._dock.scroll_to(self.widget, last if self._finished else self._dock.message)
 
     def _clear(self) -> None:
         """Clear the last run's messages and plots when another image or preset is chosen."""
@@ -233,7 +236,7 @@ class RunPanel:
         self.plot.extend(update.losses)
         self.plot.mark(update.step)
         if update.losses:
-            self.plot.show()
+            self._reveal(self.plot)
         place = f"\nWriting {self._run.destination.path}" if self._run.destination else ""
         # No step count here, since each new text makes Qt lay out and repaint the window.
         self._dock.message.info(f"{update.phase}…{place}")
@@ -245,13 +248,19 @@ class RunPanel:
             if not self._run.unpaused.is_set():  # a paused iterate may be saved
                 self.results.attach_recipe()
         if not self._run.unpaused.is_set():
+            self._dock.message.info("Paused.")
             self.history.set_entries(self._run.history.entries)
         self._repainted.start(REPAINT_MS)  # Qt paints first, so the cost includes that
 
     def _draw_kernel(self, kernel: Array) -> None:
         values = self._state.values
         self.kernel.draw_psf(kernel, values["z_step_um"], values["pixel_um"])
-        self.kernel.show()
+        self._reveal(self.kernel)
+
+    def _reveal(self, plot: LossPlot | PlanePlot) -> None:
+        if plot.isHidden():
+            plot.show()
+            self._scrolling.start(LAYOUT_MS)
 
     def _reset_plots(self) -> None:
         self.plot.reset()
@@ -274,6 +283,7 @@ class RunPanel:
         self.active = False
         self.results.finish()
         self._dock.message.error(message)
+        self._scrolling.start(LAYOUT_MS)
 
     def _ended(self) -> None:
         if (run := self._run) is not None and self.active:
