@@ -31,7 +31,7 @@ from napari_delad.gui.workers import LatestTaskRunner, T
 
 WIDTH, HEIGHT = 340, 560
 NESTED_LAYOUTS = 6  # each learns of a new size only after the one inside it
-TAB_STYLE = "* { font-size: 8pt; } QTabBar::tab { font-size: 8pt; padding: 4px 2px; min-width: 0; }"
+TAB_STYLE = "* { font-size: 8pt; } QTabBar::tab { font-size: 8pt; padding: 4px; min-width: 0; }"
 OUR_DOCK = "napari_delad"  # a Qt property that marks the QDockWidgets of this plugin
 
 

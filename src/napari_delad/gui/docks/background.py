@@ -13,7 +13,7 @@ from napari_delad.gui.forms import Form
 from napari_delad.gui.layers import Crop, ManagedLayer, context_sizes
 from napari_delad.gui.plots import ImagePlot
 from napari_delad.gui.state import RunInput
-from napari_delad.gui.widgets import Dropdown, as_widget, button, row
+from napari_delad.gui.widgets import Dropdown, as_widget, button
 from napari_delad.image import Array
 from napari_delad.settings.psf import PsfSettings
 
@@ -72,7 +72,8 @@ class BackgroundDock(Dock):
             self.image_menu().with_label(),
             form.widget,
             self._flat_row,
-            row(as_widget(self.background), as_widget(self.corrected)),
+            as_widget(self.background),
+            as_widget(self.corrected),
             self.message,
             self.add_button,
         )
@@ -122,7 +123,7 @@ class BackgroundDock(Dock):
         self.view, stride = view, 1 + max(view.background.shape) // THUMBNAIL_SIDE
         background, corrected = (plane[::stride, ::stride] for plane in view[:2])
         for plot, small in ((self.background, background), (self.corrected, corrected)):
-            plot.draw(small, (small.min(), max(small.max(), small.min() + 1e-6)))
+            plot.draw(small, (small.min(), max(small.max(), small.min() + 1e-6)), step=stride)
         text = f"The background runs from {background.min():.4g} to {background.max():.4g}, under "
         text += "dark objects." if view.frame.dark else "bright objects."
         if self.state.values["background"] == "none":

@@ -16,7 +16,7 @@ from napari_delad.gui.layers import ManagedLayer
 from napari_delad.gui.widgets import row
 
 LINKED = ("contrast_limits", "gamma")
-CURTAIN_STEPS, NAME_POINTS = 1000, 8
+CURTAIN_STEPS, NAME_POINTS = 1000, 6.5
 
 
 class ComparePanel:
