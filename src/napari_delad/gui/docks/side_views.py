@@ -182,7 +182,7 @@ def _read(stacks: dict[str, Any], kept: str, cuts: _Cuts) -> Generator[_Cuts, No
         order = [left.index(axis) for axis in f"Z{across}CS" if axis in left]
         for side, stack in stacks.items():
             planes[across, side] = np.array(stack[box], np.float32).transpose(order)
-    yield cuts._replace(planes=planes)
+    yield _Cuts(planes, cuts.axes, cuts.middle, cuts.spans)
 
 
 def _coloured(plane: Array, image: Image, result: Image) -> Array:
