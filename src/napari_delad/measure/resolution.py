@@ -256,7 +256,7 @@ def _limit(spectrum: _Spectrum, axial: bool = False, white: bool = False) -> flo
     elif not (white or _has_white_noise(power)):
         energy = np.cumsum(_gradient_energy(power, 1 if axial else 2))
         detail = float(np.searchsorted(energy, DETAIL_SHARE * energy[-1]) + 1)
-        inside = int((1 - SMOOTHING) * ring) - SPREAD
+        inside = int((1 - SMOOTHING) * ring) - SPREAD // 2
         if not (cliff and FALL * power[inside] > power[int(inside / GAP)]):  # a hard cut-off
             ring = min(ring, _shelf(power[: int(ring)], int(detail * SHELF_FROM)))
         if not ((cliff or amplified) and ring < edge):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from napari import Viewer
 from napari.layers import Image, Shapes
+from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QApplication
 
 from napari_delad.errors import InputError
@@ -74,6 +75,9 @@ class JudgeDock(Dock):
             as_widget(self.profile.curves),
             as_widget(self.spectrum),
         )
+        layout = self._body.native.layout()
+        layout.takeAt(layout.count() - 1)  # the closing spacer would share the plots' free height
+        layout.setAlignment(Qt.AlignmentFlag.AlignTop)
 
     def _forget_deleted(self) -> None:
         """Drop the references to deleted layers, so that their memory is freed."""
@@ -242,7 +246,7 @@ class ProfilePanel:
                 along = distances(vertices, steps if all(steps) else [1, 1], len(levels))
                 self.curves.draw(name, colour, along, levels)
                 width = profile_fwhm(along, levels)
-                widths.append("no peak" if width is None else f"{width:.3g} {unit}")
+                widths.append("no lone peak" if width is None else f"{width:.3g} {unit}")
             self.widths.info(f"FWHM: {' → '.join(widths)}")
             self.widths.visible = True
 
