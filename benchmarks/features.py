@@ -15,10 +15,18 @@ import tifffile
 import zarr
 from PIL import Image
 from scipy import ndimage, signal
-from skimage import data
+from skimage import data, measure
 from skimage.restoration import richardson_lucy
 
-from napari_delad import Recipe, deconvolve, estimate_background, simulate_psf
+from napari_delad import (
+    Recipe,
+    deconvolve,
+    estimate_background,
+    find_objects,
+    measure_resolution,
+    save_report,
+    simulate_psf,
+)
 from napari_delad.background.correct import flat_field_correction, rolling_background
 from napari_delad.io.header import Header
 from napari_delad.io.images import read_image, write_image
@@ -28,6 +36,7 @@ from napari_delad.pipeline.psf_search import fitted_width
 from napari_delad.psf.beads import distil_psf
 from napari_delad.samples.fluorescence import simulate_volume
 from napari_delad.samples.plankton import simulate_plankton
+from napari_delad.settings.psf import MODE_MODELS
 from napari_delad.settings.recipe import PRESETS
 
 OPTICS = {"na": 1.3, "n_immersion": 1.515, "wavelength_nm": 590}
@@ -53,6 +62,7 @@ def features(times: int, folder: Path) -> Iterator[Feature]:
     plankton = simulate_plankton(77, round(640 * wider), 40).image
     yield from _engines(wider, plankton)
     yield from _psfs(wider, plankton)
+    yield from _measures(wider, plankton, folder)
     yield from _backgrounds(plankton)
     yield from _files(plankton, folder)
 
@@ -78,6 +88,10 @@ def _engines(wider: float, plankton: np.ndarray) -> Iterator[Feature]:
     picture = _picture(round(400 * wider), disc)
     for method in ("fast", "delad", "rl"):
         yield run(method, picture, disc, method=method, psf_model="defocus", radius_px=5)
+    yield run("auto", picture, disc, psf_model="defocus", radius_px=5)
+    damaged = picture.copy()
+    damaged[:, :9], damaged[::37, ::41] = 0, 4000
+    yield run("auto, with a mask", damaged, disc, psf_model="defocus", radius_px=5)
     yield run("hs", picture, None, method="hs")
     halo, edof = simulate_psf("edof", radius_px=40), PRESETS["edof"].settings | {"radius_px": 40}
     for method in ("fast", "delad"):
@@ -89,7 +103,10 @@ def _engines(wider: float, plankton: np.ndarray) -> Iterator[Feature]:
     }
     for method in ("rl", "fast"):
         psf = deconvolve(volume[:, :8, :8], method="rl", rl_iterations=1, **optics).psf
-        yield run(f"{method}, 3D", volume, psf, method=method, **optics)
+        yield run(f"{method}, 3D", volume, psf, method=method, aberrations="none", **optics)
+    yield run("blur by depth", volume, psf, n_sample=1.47, aberrations="none", **optics)
+    aberrated = simulate_volume(77, (24, side, side), spherical=0.6, coma=0.2).image
+    yield run("self-calibration and rl", aberrated, psf, **optics)
 
     recipe = Recipe().changed(**edof)
     dataset, region = arrange(plankton, recipe), (slice(100, 612), slice(100, 612))
@@ -104,21 +121,22 @@ def _psfs(wider: float, plankton: np.ndarray) -> Iterator[Feature]:
         model: {name: (8 if model == "gaussian" else 32) * wider} for model, name in widths.items()
     }
     fine = OPTICS | {"pixel_um": 0.08 / wider}
-    models |= {"gibson-lanni": fine, "confocal": fine, "focus-sweep": fine | {"sweep_um": 4}}
-    for model, values in models.items():
+    models |= dict.fromkeys(MODE_MODELS.values(), fine) | {"focus-sweep": fine | {"sweep_um": 4}}
+    for label, values in (models | {"gibson-lanni, with coma": fine | {"coma": 0.3}}).items():
+        model = label.partition(",")[0]
         work = partial(simulate_psf, model, **values)
         shape, peer = work().shape, None
-        if model == "gibson-lanni" and find_spec("psfmodels"):
+        if label == "gibson-lanni" and find_spec("psfmodels"):
             from psfmodels import make_psf
 
             peer = (
                 "psfmodels",
                 partial(
-                    make_psf, 1, shape[0], dxy=fine["pixel_um"], NA=1.3, wvl=0.59, model="scalar"
+                    make_psf, 1, shape[0], dxy=fine["pixel_um"], NA=1.3, wvl=0.59, model="vectorial"
                 ),
             )
         settings = {"psf_model": model} | values
-        yield Feature(f"{model} PSF", work, shape, None, settings, ("psf",), "simulate", peer)
+        yield Feature(f"{label} PSF", work, shape, None, settings, ("psf",), "simulate", peer)
 
     rng, side = np.random.default_rng(5), round(200 * wider)
     beads = np.zeros((31, side, side), np.float32)
@@ -146,6 +164,22 @@ def _psfs(wider: float, plankton: np.ndarray) -> Iterator[Feature]:
 
         words = ("psf", "--image", "IN", *("--preset", "edof") * (image is plankton))
         yield Feature(f"fitting {name}", fit, image.shape, image, settings, words, "fit")
+
+
+def _measures(wider: float, plankton: np.ndarray, folder: Path) -> Iterator[Feature]:
+    def by_scikit_image() -> object:
+        properties = ("centroid", "area", "axis_major_length", "axis_minor_length")
+        return measure.regionprops_table(measure.label(frame < light - 10), frame, properties)
+
+    frame = deconvolve(plankton, preset="edof", radius_px=40).image
+    light, peer = np.median(frame), ("scikit-image's regionprops", by_scikit_image)
+    yield Feature("objects", partial(find_objects, frame), frame.shape, frame, {}, (), "find", peer)
+    picture = _picture(round(400 * wider), simulate_psf("gaussian", sigma_px=2))
+    yield Feature("resolution", partial(measure_resolution, picture), picture.shape)
+    result, page = deconvolve(picture, sigma_px=2), folder / "report.html"
+    yield Feature(
+        "report", partial(save_report, picture, result, page, overwrite=True), picture.shape
+    )
 
 
 def _backgrounds(frame: np.ndarray) -> Iterator[Feature]:

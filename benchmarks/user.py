@@ -51,6 +51,10 @@ class User:
         dock = self._open("PSF", image, settings)
         return self._timed(dock.beads.distil, dock.beads.runner)
 
+    def find(self, image: np.ndarray, settings: dict[str, Any]) -> float:
+        dock = self._open("Objects", image, settings)
+        return self._timed(dock.find, dock.runner)
+
     def simulate(self, image: None, settings: dict[str, Any]) -> float:
         dock = self._open("PSF", np.zeros((64, 64)), {})
         return self._timed(lambda: dock.state.set(**settings), dock.runner)

@@ -140,7 +140,7 @@ def fit_terms(
     core = measure_core(region.psf(middle), region.data.observation.y.shape)
 
     def padded(terms: Array) -> Array:
-        return np.r_[terms, none[len(terms) :]]
+        return np.concatenate([terms, none[len(terms) :]])
 
     def psf(terms: Array, smooth: bool = False) -> Array:
         return region.psf(middle.with_zernike(padded(terms)), smooth)
@@ -158,7 +158,7 @@ def fit_terms(
         elif np.abs(terms - before).max() < SETTLED:
             break
     steady = abs(terms[0] - before[0]) < 2 * SETTLED
-    return padded(terms).round(3) + 0 if steady else none
+    return np.asarray(padded(terms).round(3) + 0) if steady else none
 
 
 def gains(
@@ -168,7 +168,7 @@ def gains(
 
     Dense specimens show astigmatism and coma poorly, so those may do more harm than good.
     """
-    plain, found = held_out.misfit(optics), []
+    plain, found = held_out.misfit(optics), list[tuple[Array, float]]()
     for candidate in np.unique([terms, np.r_[terms[0], 0 * terms[1:]] + 0], axis=0):
         own = optics.with_zernike(candidate)
         yield 0.8 + 0.1 * len(found), partial(held_out.psf, held_out.middle(own))
