@@ -30,6 +30,9 @@ contributions:
     - id: napari-delad.volume
       title: Open the simulated volume
       python_name: napari_delad.gui.samples:volume
+    - id: napari-delad.channels
+      title: Open the simulated two-channel stack
+      python_name: napari_delad.gui.samples:channels
     - id: napari-delad.read
       title: Open a microscope file
       python_name: napari_delad.gui.files:get_reader
@@ -85,6 +88,9 @@ contributions:
     - command: napari-delad.volume
       key: volume
       display_name: Widefield volume (simulated)
+    - command: napari-delad.channels
+      key: channels
+      display_name: Two-channel stack (simulated)
   menus:
     napari/layers/filter:
       - command: napari-delad.deconvolve

@@ -65,7 +65,12 @@ def read_layers(path: Paths) -> list[layers.LayerData]:
     images = read_pyramids(files[0]) if len(files) == 1 else _stacked(files)
     stem = files[0].stem.removesuffix(".ome")
     names = [stem] if len(images) == 1 else [f"{stem}: {image.name}" for image in images]
-    return [channel for layer in map(_layer, images, names) for channel in _by_channel(layer)]
+    return [layer for each in map(as_layers, images, names) for layer in each]
+
+
+def as_layers(image: Pyramid, name: str) -> list[layers.LayerData]:
+    """Return a layer for each channel of an image."""
+    return _by_channel(_layer(image, name))
 
 
 def _stacked(files: list[Path]) -> list[Pyramid]:

@@ -1,12 +1,22 @@
 """The sample images as napari layers, and the demo that opens one."""
 
+from dataclasses import replace
+from typing import Any, cast
+
 import napari
+import numpy as np
 from qtpy.QtWidgets import QApplication
 
 from napari_delad.gui import layers
+from napari_delad.gui.files import as_layers
 from napari_delad.gui.layers import LayerData
+from napari_delad.io.header import Header
+from napari_delad.io.images import Pyramid
 from napari_delad.samples import FOLDER, Sample, load_sample
 from napari_delad.settings.recipe import PRESETS, Recipe
+
+EMISSIONS_NM = {"GFP": 520.0, "RFP": 600.0}
+SPHERICAL_NM = -400  # over a wavelength, this is the aberration in radians
 
 
 def plankton() -> list[LayerData]:
@@ -21,6 +31,21 @@ def volume() -> list[LayerData]:
     from napari_delad.samples.fluorescence import simulate_volume
 
     return _as_layers(simulate_volume(seed=1), "volume", "widefield", None)
+
+
+def channels() -> list[LayerData]:
+    """A stack with its optics in a header, as from a file, and an aberration for a run to find."""
+    from napari_delad.samples.fluorescence import VOLUME_OPTICS, simulate_volume
+
+    stacks = [
+        simulate_volume(seed, (24, 128, 160), wavelength_nm=nm, spherical=SPHERICAL_NM / nm).image
+        for seed, nm in enumerate(EMISSIONS_NM.values(), 1)
+    ]
+    header = Header(
+        "CZYX", channel_names=tuple(EMISSIONS_NM), wavelengths_nm=tuple(EMISSIONS_NM.values())
+    )
+    header = replace(header, confocal=False, **cast(dict[str, Any], VOLUME_OPTICS))
+    return as_layers(Pyramid("", [np.stack(stacks)], header), "simulated stack")
 
 
 def _as_layers(sample: Sample, name: str, preset: str, file: str | None) -> list[LayerData]:
