@@ -161,6 +161,7 @@ def _race(
         return score(result), took
 
     light, best = np.maximum(image.astype(np.float32) - offset, 0), (-np.inf, 0.0, 0)
+    _deconwolf(light, true_psf, "--iter", "1")  # it plans its FFTs once, and keeps the plans
     for count in DECONWOLF_COUNTS:
         found = timed(lambda n=count: _deconwolf(light, true_psf, "--iter", str(n)) + offset)
         if found[0] < best[0]:

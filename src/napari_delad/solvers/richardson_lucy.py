@@ -55,7 +55,7 @@ class Parameters:
     iterations: float = 38
     iterations_by_norm: float = -0.08
     iterations_by_photons: float = 0.17
-    iterations_saved: float = 0.2
+    iterations_saved: float = 0.15
     """The share that a widefield stack saves, as its start leaves the haze out."""
     start_damping: float = 3
     """Of the Wiener filter that gives the start, over the PSF's root sum of squares."""
@@ -67,10 +67,10 @@ class Parameters:
     friction: float = 3
     most_momentum: float = 0.93
     brake: float = 0.2
-    """In haze, bright points overshoot and would swing for long, out of step in a tile and in the
+    """In widefield, bright points overshoot and swing for long, out of step in a tile and in the
     whole stack. So for the first `braked_steps`, a voxel that moves against its force keeps only
     ``(1 - brake) / (1 + brake)`` of its momentum."""
-    braked_steps: int = 16
+    braked_steps: int = 36
     reweight_every: int = 5
     smooth_steps: int = 7
     """Clipped pixels get no brighter than this many iterations make them."""
@@ -113,7 +113,7 @@ class RichardsonLucy:
         self._v, self._force = torch.zeros_like(u), torch.empty_like(u)
         self._scratch, self._least_root = blur.scratch(blur.shape), u.new_full((), LEAST_ROOT)
         self._unit, self._done = 1.0, 0  # v is kept in a unit in which 2 F adds to it as it is
-        self._brake = parameters.brake * haze
+        self._braked_steps = parameters.braked_steps if haze > WIDEFIELD_HAZE else 0
         halvings = [axis for axis, times in enumerate(core.halvings) for _ in range(times)]
         self._light, self._scaling = Coarse(self._scratch, halvings), Coarse(self._force, halvings)
 
@@ -141,9 +141,9 @@ class RichardsonLucy:
         mu = min(done / (done + parameters.friction), parameters.most_momentum)
         omega = 1 + (parameters.longest_step - 1) * mu
         unit, share = omega * self._fine / 2, self._coarse / self._fine
-        if self._brake and done < parameters.braked_steps:
-            v.addcmul_(v, torch.mul(v, force, out=scratch).sign_(), value=self._brake)
-            mu /= 1 + self._brake
+        if done < self._braked_steps:
+            v.addcmul_(v, torch.mul(v, force, out=scratch).sign_(), value=parameters.brake)
+            mu /= 1 + parameters.brake
         torch.add(force, v, alpha=mu * self._unit / unit, out=v)
         # C F = u interpolated(gathered(u F) / gathered(u^2))
         torch.mul(u, u, out=scratch)
