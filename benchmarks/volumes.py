@@ -174,7 +174,8 @@ def _race(
     enough = next((r.recipe.rl.rl_iterations for r in results if score(r.image) >= wanted), None)
     steps.close()
     parts = [f"Deconwolf {wanted:.2f} dB at {count} iterations in {theirs:.1f} s"]
-    for label, iterations in ((f"{enough} iterations", enough), ("the default", None)):
+    runs = {f"{enough} iterations": enough, "the default": None}
+    for label, iterations in (runs if enough else {"never reached; the default": None}).items():
         decibels, took = timed(lambda n=iterations: ours(rl_iterations=n).image)
         parts.append(f"{label} {decibels:.2f} dB in {took / theirs:.2f} of that")
     return Row(f"{name}, to Deconwolf's best", "; ".join(parts), "0.2 of its time")
