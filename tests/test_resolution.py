@@ -138,3 +138,25 @@ def test_noise_a_step_and_a_flat_line_have_no_fwhm():
     assert profile_fwhm(along, np.random.default_rng(0).normal(size=60)) is None
     assert profile_fwhm(along, np.ones(60)) is None
     assert profile_fwhm(along, np.repeat([3.0, 0, 9, 8], 15)) is None
+
+
+@pytest.mark.parametrize("damping", [0.003, 0.01, 0.03])
+@pytest.mark.parametrize("noise", [0.01, 0.02, 0.05])
+def test_an_inverse_filter_gives_nothing_past_the_cut_off(damping, noise):
+    q = np.minimum(CYCLES / 0.25, 1)
+    transfer = 2 / np.pi * (np.arccos(q) - q * np.sqrt(1 - q**2))
+    clean = filtered(cells(), transfer)
+    raw = np.random.default_rng(0).normal(clean, noise * clean.std())
+    assert measure_resolution(filtered(raw, 1 / (transfer + damping))) > 0.85 * 4
+
+
+@pytest.mark.parametrize("spacing", [20, 40, 70])
+def test_evenly_spaced_cells_are_not_taken_for_amplified_noise(spacing):
+    rng, scene = np.random.default_rng(0), np.zeros((420, 420))
+    count = len(scene[::spacing])
+    places = np.indices((count, count)) * spacing + rng.integers(0, spacing // 4, (2, count, count))
+    scene[tuple(places)] = 1
+    cells = ndimage.distance_transform_edt(scene == 0) < spacing / 3
+    image = rng.normal(ndimage.gaussian_filter(100.0 * cells, 2), 1.5)
+    # The blur leaves 1% of the contrast at a period of 4.1 px, and 30% at 8 px.
+    assert 4.1 < measure_resolution(image) < 8

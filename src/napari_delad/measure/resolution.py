@@ -316,11 +316,21 @@ def _has_white_noise(power: Array) -> bool:
 
 
 def _amplified_from(power: Array, error: Array) -> int | None:
-    """Return the first ring at which the power has risen as no specimen's does, if there is one."""
+    """Return the first ring at which the power has risen as no specimen's does, if there is one.
+
+    Evenly spaced cells make it rise too, but far below the ring at which it sinks into white noise.
+    """
     upper, energy = power * (1 + ERRORS * error), _gradient_energy(power)
+    white = _has_white_noise(power)
+    raised = white and power[-LEAST_RINGS:].mean() > LEVEL * _floor(power, error)
+    if white and not raised:
+        upper[: int(SHELF_FROM * _noise_crossing(power, error)[0])] = inf
     envelope = [upper[int(n / GAP) : int((n + 1) * GAP) + 1].max() for n in range(len(power))]
     risen = np.flatnonzero(power > RISE * np.minimum.accumulate(envelope))
-    return int(risen[0]) if energy[risen].sum() > NOTICEABLE * energy.sum() else None
+    if energy[risen].sum() > NOTICEABLE * energy.sum():
+        return int(risen[0])
+    # However narrow a dip is, white noise lies above it only if it was amplified.
+    return int(upper.argmin()) + 1 if raised else None
 
 
 def _shelf(power: Array, start: int) -> float:
