@@ -59,6 +59,16 @@ def test_one_click_sharpens_each_sample(user, key, fewer):
     assert str(result.units[-1]) == "micrometer"
 
 
+def test_the_stack_sample_brings_its_own_optics_and_preset(user):
+    dock = user.open()
+    dock.state.choose_preset("edof")
+    opened = user.viewer.open_sample("napari-delad", "channels")
+    assert [layer.colormap.name for layer in opened] == ["green", "magenta"]
+    assert dock.state.values["psf_model"] == "gibson-lanni"
+    assert dock.state.values["channel_wavelengths_nm"] == (520, 600)
+    assert not dock.state.warnings and not dock.state.error
+
+
 def test_the_result_is_the_apis_and_lies_on_its_source(user):
     placed = {"scale": (0.5, 0.5), "translate": (30, -7), "rotate": 20, "units": ("um", "um")}
     source, dock = prepared(user, affine=np.diag([1, -1, 1]), **placed)

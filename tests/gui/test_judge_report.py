@@ -22,6 +22,7 @@ def test_the_judge_measures_in_um_and_writes_up_the_run(user, monkeypatch, tmp_p
     user.click(dock, "Judge")
     user.finish(dock.runner)
     assert f"Lateral resolution: {measure_resolution(image, 0.1):.3g} → " in dock.message.value
+    assert dock.spectrum.isVisible() and dock.spectrum.height() > 150
 
     user.click(dock, "Line profile")
     user.viewer.layers["Line profile"].data = [np.array([(4.8, 3.0), (4.8, 6.6)])]

@@ -45,7 +45,10 @@ def channels() -> list[LayerData]:
         "CZYX", channel_names=tuple(EMISSIONS_NM), wavelengths_nm=tuple(EMISSIONS_NM.values())
     )
     header = replace(header, confocal=False, **cast(dict[str, Any], VOLUME_OPTICS))
-    return as_layers(Pyramid("", [np.stack(stacks)], header), "simulated stack")
+    found = as_layers(Pyramid("", [np.stack(stacks)], header), "simulated stack")
+    for _, attributes, _ in found:
+        attributes["metadata"][layers.PRESET] = "standard"
+    return found
 
 
 def _as_layers(sample: Sample, name: str, preset: str, file: str | None) -> list[LayerData]:

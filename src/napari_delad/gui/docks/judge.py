@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from napari import Viewer
 from napari.layers import Image, Shapes
-from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QApplication
 
 from napari_delad.errors import InputError
 from napari_delad.events import Result
 from napari_delad.gui import layers
+from napari_delad.gui.channels import CHANNEL, Channels
 from napari_delad.gui.docks import Dock
 from napari_delad.gui.export import ask_where_to_save
 from napari_delad.gui.layers import ManagedLayer, context_sizes, visible_crop
@@ -34,7 +34,8 @@ class JudgeDock(Dock):
         super().__init__(napari_viewer)
         self._result: Image | None = None
         self._truth: Image | None = None
-        self._residual_name = ""
+        self._channel = 0
+        self._heading = self._residual_name = ""
         self._residual_place: dict[str, Any] = {}
         self._steps_um: tuple[float | None, float | None] = (None, None)
         self.judgement: Judgement | None = None
@@ -47,6 +48,14 @@ class JudgeDock(Dock):
             self._chosen_result,
             self._choose_result,
         )
+        self.channels = Dropdown(
+            "Channel",
+            "The channel to measure. Selecting its layer chooses it too.",
+            self._channel_options,
+            lambda: self._channel,
+            self._choose_channel,
+        )
+        self._channel_row = self.channels.with_label()
         self.truths = Dropdown(
             "Truth",
             "A sharp image of the same scene, if there is one, for PSNR and SSIM.",
@@ -59,14 +68,18 @@ class JudgeDock(Dock):
             "Residual", "Add what the result leaves unexplained as a layer.", self._add_residual
         )
         self.residual_button.enabled = False
-        self.profile = ProfilePanel(self, self._input_and_result)
+        self.profile = ProfilePanel(self, self._input_and_result, lambda: self._channel)
         self.spectrum = LinePlot(
             "The power at each spatial frequency.", "", 150, True, name="spectra"
         )
         self.report = ReportPanel(self, self._input_and_result)
         self.on_change(self._forget_deleted, results.reset_choices, self.truths.reset_choices)
+        self.on_change(self._show_channels)
+        self.listen(self.viewer.layers.selection.events.active, self._follow_selection)
+        self._follow_selection()
         self.lay_out(
             results.with_label(),
+            self._channel_row,
             self.truths.with_label(),
             row(self.judge_button, self.residual_button, self.profile.button),
             self.report.buttons,
@@ -75,9 +88,6 @@ class JudgeDock(Dock):
             as_widget(self.profile.curves),
             as_widget(self.spectrum),
         )
-        layout = self._body.native.layout()
-        layout.takeAt(layout.count() - 1)  # the closing spacer would share the plots' free height
-        layout.setAlignment(Qt.AlignmentFlag.AlignTop)
 
     def _forget_deleted(self) -> None:
         """Drop the references to deleted layers, so that their memory is freed."""
@@ -93,6 +103,31 @@ class JudgeDock(Dock):
     def _choose_result(self, layer: Image) -> None:
         self._result = layer
         self.judge()
+
+    def _channel_options(self) -> list[tuple[str, int]]:
+        result = self._chosen_result()
+        labels = result.labels if isinstance(result, Channels) else ()
+        return [(label, number) for number, label in enumerate(labels)]
+
+    def _show_channels(self) -> None:
+        count = len(self._channel_options())
+        self._channel, self._channel_row.visible = (
+            self._channel * (self._channel < count),
+            count > 0,
+        )
+        self.channels.reset_choices()
+
+    def _choose_channel(self, number: int) -> None:
+        self._channel = number
+        self.judge()
+
+    def _follow_selection(self, *_: object) -> None:
+        """Take the selected channel, and keep it while another layer, such as the line, is."""
+        active = self.viewer.layers.selection.active
+        if active is not None and CHANNEL in active.metadata:
+            self._channel = active.metadata[CHANNEL].number
+            self._show_channels()
+            self.profile.plot()
 
     def _choose_truth(self, choice: Any) -> None:
         self._truth = None if isinstance(choice, str) else choice
@@ -115,7 +150,11 @@ class JudgeDock(Dock):
                     )
             volume = psf.ndim > 2 and recipe.stacks == "volume"
             crop = visible_crop(self.viewer, source, recipe.axes, context_sizes(recipe.flat()))
-            at = crop.inside(layers.position(self.viewer, source))
+            at, self._heading = layers.position(self.viewer, source), ""
+            if isinstance(source, Channels):
+                at = source.with_channel(source.without_channel(at), self._channel)
+                self._heading = f"{source.labels[self._channel]}: "
+            at = crop.inside(at)
 
             def measure() -> Generator["Judgement", None, None]:
                 # Imported in the worker, so that opening a dock does not wait for torch.
@@ -141,7 +180,8 @@ class JudgeDock(Dock):
     def _show(self, judgement: "Judgement") -> None:
         self.judgement, self.residual_button.enabled = judgement, True
         measures = judgement.measures(*self._steps_um)
-        self.message.info("\n".join([judgement.verdict, *map(": ".join, measures.items())]))
+        verdict = self._heading + judgement.verdict
+        self.message.info("\n".join([verdict, *map(": ".join, measures.items())]))
         _, before, after = judgement.spectra
         label, cycles = judgement.spectra.frequencies(self._steps_um[0])
         self.spectrum.label_axes(label, "power")
@@ -217,8 +257,9 @@ class ReportPanel:
 class ProfilePanel:
     """Plots the grey levels of the input and the result along a line that the user drags."""
 
-    def __init__(self, dock: Dock, pair: Pair) -> None:
+    def __init__(self, dock: Dock, pair: Pair, channel: Callable[[], int]) -> None:
         self._dock, self._viewer, self._input_and_result = dock, dock.viewer, pair
+        self._channel = channel
         self._line: Shapes | None = None
         self.button = button("Line profile", "Add a line to plot along; drag it.", self._add)
         self.curves = LinePlot("Grey levels along the line.", "", 150, name="profile")
@@ -233,8 +274,7 @@ class ProfilePanel:
         if line is None or line not in self._viewer.layers or not line.data:
             return
         with self._dock.showing_errors():
-            pair = self._input_and_result()
-            source, result = (layers.layer_on_show(self._viewer, image) for image in pair)
+            source, result = map(self._channel_layer, self._input_and_result())
             vertices, axes = self._vertices(line, source)
             letters = getattr(result.metadata.get(layers.HEADER), "axes", None) or ""
             known = _steps_um(source, result) if letters else {}
@@ -249,6 +289,13 @@ class ProfilePanel:
                 widths.append("no lone peak" if width is None else f"{width:.3g} {unit}")
             self.widths.info(f"FWHM: {' → '.join(widths)}")
             self.widths.visible = True
+
+    def _channel_layer(self, image: Image) -> Image:
+        if not isinstance(image, Channels):
+            return image
+        if self._channel() not in image.layers:
+            raise InputError(f"This channel of {image.name} is no longer open.")
+        return image.layers[self._channel()]
 
     def _vertices(self, line: Shapes, layer: Image) -> tuple[Array, list[int]]:
         """Return the line's vertices in pixels of the layer's displayed axes, and those axes."""

@@ -19,6 +19,7 @@ from qtpy.QtWidgets import QFileDialog
 from napari_delad.errors import InputError, is_warning
 from napari_delad.events import Result
 from napari_delad.gui import layers
+from napari_delad.gui.channels import Channels
 from napari_delad.gui.docks import Dock
 from napari_delad.gui.docks.compare_panel import ComparePanel
 from napari_delad.gui.export import ask_where_to_save
@@ -310,8 +311,9 @@ class RunPanel:
         routine = (note for note in notes if note not in findings)
         if findings:
             # Channels often call for the same advice, which is then given once, at the end.
-            sentences = " ".join(findings).removesuffix(".").split(". ")
-            self.findings.info(". ".join([*dict.fromkeys(sentences[::-1])][::-1]) + ".")
+            sentences = " ".join(sorted(findings)).removesuffix(".").split(". ")
+            text = ". ".join([*dict.fromkeys(sentences[::-1])][::-1]) + "."
+            self.findings.info(_with_channel_names(text, self.results.source))
         self._dock.message.info(" ".join([f"{how} in {seconds:.1f} s with {method}.", *routine]))
         self._run_warnings = tuple(w for w in result.warnings if w not in self._known_warnings)
         self._show_warnings()
@@ -387,6 +389,12 @@ class RunPanel:
         more = stored or bool(run and run.more)
         self.more_button.enabled = more and not busy
         self.more_button.text = "Go on" if stored else "More steps"
+
+
+def _with_channel_names(text: str, image: Image) -> str:
+    """Call each channel what the table and the layers call it, in place of "channel 0"."""
+    names = dict(enumerate(image.labels)) if isinstance(image, Channels) else {}
+    return re.sub(r"channel (\d+)", lambda found: names.get(int(found[1]), found[0]), text)
 
 
 def _middle(psf: Array, shape: tuple[int, ...]) -> Array:

@@ -20,6 +20,7 @@ from napari_delad.gui.run_plots import PlanePlot
 from napari_delad.image import Array
 
 LONGEST_CUT, DELAY_MS, LEAST_HEIGHT = 1024, 40, 90
+SETTLING_MS = 1000  # the canvas shrinks in several steps when the strip opens
 REDRAWN_ON = ("data", "contrast_limits", "gamma", "colormap", "visible")
 SIDES = ("input", "result")
 TOOLTIP = (
@@ -49,7 +50,7 @@ class SideViews:
         self._offered = False
         self.runner = dock.new_runner(self._draw)
         self._timer = dock.new_timer(self._request)
-        self._fitting = dock.new_timer(self._fit)
+        self._settling = dock.new_timer(self._schedule)
         self.switch.changed.connect(self._switched)
         camera = self._viewer.scene.camera.events
         for event in (
@@ -59,6 +60,7 @@ class SideViews:
             self._viewer.canvas.events.size,
         ):
             dock.listen(event, self._schedule)
+        dock.listen(self._viewer.canvas.events.size, self._keep_in_view)
         dock.listen(self._viewer.layers.selection.events.changed, self._schedule)
         dock.listen(self._viewer.layers.events, self._layer_event)
         dock.on_change(self._refresh)
@@ -110,10 +112,10 @@ class SideViews:
             images = dict(zip(SIDES, self._input_and_result(), strict=True))
             self._cuts, header = cuts, header_of(images["result"])
             if self._strip is None:
-                self._add(list(cuts.planes))
                 rows = layers.full_data(images["input"]).shape[cuts.axes.index("Y")]
                 if cuts.spans["Y"] == slice(0, rows):
-                    self._fitting.start(DELAY_MS)  # keep it all in view on the smaller canvas
+                    self._settling.start(SETTLING_MS)
+                self._add(list(cuts.planes))
             for (axis, side), plane in cuts.planes.items():
                 if plane.ndim == 2 + (images[side].rgb or isinstance(images[side], Channels)):
                     plot, steps = self.plots[axis, side], (header.z_step_um, header.pixel_um)
@@ -121,8 +123,9 @@ class SideViews:
                     colours = _coloured(plane, images[side], images["result"])
                     plot.draw(plane, colours, f"{axis}Z, {side}", steps)
 
-    def _fit(self) -> None:
-        self._viewer.fit_to_view()
+    def _keep_in_view(self, *_: object) -> None:
+        if self._settling.isActive():
+            self._viewer.fit_to_view()
 
     def _go_to(self, axis: str, plane: float, across: float) -> None:
         assert self._cuts is not None
