@@ -40,7 +40,7 @@ SIMULATED = {
     ),
     "confocal": (OIL | {"psf_model": "confocal", "pixel_um": 0.07, "z_step_um": 0.2}, (30, 3000)),
 }
-DECONWOLF_COUNTS = (12, 18, 27, 40, 60, 90, 135)
+DECONWOLF_COUNTS = (25, 50, 100)
 HAND_STRENGTHS = (0.25, 0.5, 1, 2, 4)
 HAND_ITERATIONS, BRIEF = 120, 24
 restore = partial(deconvolve, method="rl", device="cpu")

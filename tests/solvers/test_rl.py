@@ -124,13 +124,13 @@ def test_a_ramp_survives_a_widefield_psf(axis):
     np.testing.assert_allclose(restore(ramp, WIDEFIELD), ramp, rtol=0.02)
 
 
-def test_up_to_3000_photons_more_light_restores_better_with_a_wrong_psf():
+def test_more_light_restores_better_with_a_wrong_psf():
     grid = {"shape": (23, 33, 33), "spacing_um": (0.2, 0.09, 0.09), "wavelength_nm": 520}
     assumed, true = (gibson_lanni(na=1.4, spherical=rad, **grid) for rad in (0, 0.3))
     rng = np.random.default_rng(0)
     scene = ndimage.gaussian_filter(1.0 * (rng.random((12, 40, 40)) < 0.003), 1.2)
     light, errors = signal.fftconvolve(scene, true, "same").clip(0), []
-    for photons in (30, 300, 3000):
+    for photons in (30, 300, 3000, 50_000):
         gain = photons / light.max()
         errors.append(rms(restore(rng.poisson(gain * light), assumed) / gain, scene))
     assert errors == sorted(errors, reverse=True)

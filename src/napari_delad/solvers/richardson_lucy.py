@@ -23,6 +23,9 @@ from napari_delad.solvers.problem import Iterate, Problem, fitted
 PHASE = "Richardson-Lucy"
 # The rules are power laws in these ratios, each held within the range that it was fitted on.
 USUAL_PHOTONS, MOST_PHOTONS = 300, 1e5
+# A stack's PSF is never right to better than about 2%, which is the noise of so many photons. A
+# brighter stack is weighted as if it had no more, or the PSF's error would be fitted as detail.
+TRUSTED_PHOTONS = 2500
 USUAL_NORM, USUAL_WIDTH, WIDEST, STEEPEST_SLOPE = 0.03, 3, 8, 2.5
 LARGEST_MISFIT = 5  # noise deviations; a regular pattern in the scene can pass for far more
 FEWEST_ITERATIONS, MOST_ITERATIONS = 30, 120
@@ -254,6 +257,8 @@ def restore(
         misfit = min(problem.statistics.misfit, LARGEST_MISFIT * camera.noise)
         variance = camera.noise**2 + misfit**2
     photon = variance / (camera.light + camera.pedestal)  # the light that one photon stands for
+    if problem.observed.ndim == 3 and not noise_is_given:
+        photon = max(photon, camera.peak / TRUSTED_PHOTONS)
     photons = min(camera.peak / photon, MOST_PHOTONS) / USUAL_PHOTONS
     haze = _haze(problem.blur.psf, camera.core)
     if iterations is None:
