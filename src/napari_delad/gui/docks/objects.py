@@ -60,7 +60,7 @@ class ObjectsDock(Dock):
         self.label_layer: Labels | None = None
         self.found: Objects | None = None
         self.runner = self.new_runner(self._show)
-        self._saver = self.new_runner(self.message.info)
+        self._saver = self.new_runner(self.message.add)
         self._debounce = self.new_timer(self._find_again)
         self.frames = Dropdown(
             "Frame",

@@ -392,9 +392,10 @@ class RunPanel:
 
 
 def _with_channel_names(text: str, image: Image) -> str:
-    """Call each channel what the table and the layers call it, in place of "channel 0"."""
-    names = dict(enumerate(image.labels)) if isinstance(image, Channels) else {}
-    return re.sub(r"channel (\d+)", lambda found: names.get(int(found[1]), found[0]), text)
+    """Add to each channel's number the name that the table and the layers give it."""
+    for number, label in enumerate(image.labels) if isinstance(image, Channels) else ():
+        text = text.replace(f"channel {number}:", f"channel {number} ({label}):")
+    return text
 
 
 def _middle(psf: Array, shape: tuple[int, ...]) -> Array:
