@@ -110,10 +110,12 @@ def test_the_views_and_the_other_docks_follow_the_channels(user, dock):
     assert viewer.layers["a residual"].data.shape == (6, 20, 24)
     assert judge.message.value.startswith("<b>red: ")
     user.click(judge, "Line profile")  # which selects the line, and must keep the channel
-    viewer.layers["Line profile"].data = [np.array([(1.0, 0), (1.0, 2.3)])]
+    viewer.layers["Line profile"].data = [np.array([(0.2, 0), (1.7, 2.0)])]
     for number in (1, 0):
-        along_line = judge.profile.curves.listDataItems()[0].yData
-        np.testing.assert_allclose(along_line[[0, -1]], STACK[0, number, 10, [0, -1]], rtol=1e-4)
+        distance, along_line = judge.profile.curves.listDataItems()[0].getData()
+        assert distance[-1] == pytest.approx(2.5)
+        ends = STACK[0, number, [2, 17], [0, 20]]
+        np.testing.assert_allclose(along_line[[0, -1]], ends, rtol=1e-4)
         user.choose(judge.channels, "GFP")
     user.finish(judge.runner)
     assert judge.message.value.startswith("GFP: ")

@@ -8,6 +8,8 @@ from qtpy.QtWidgets import QApplication, QFileDialog
 from scipy import ndimage
 
 from napari_delad import measure_resolution
+from napari_delad.gui.layers import HEADER
+from napari_delad.io.header import Header
 
 
 def test_the_judge_measures_in_um_and_writes_up_the_run(user, monkeypatch, tmp_path):
@@ -22,6 +24,7 @@ def test_the_judge_measures_in_um_and_writes_up_the_run(user, monkeypatch, tmp_p
     user.click(dock, "Judge")
     user.finish(dock.runner)
     assert f"Lateral resolution: {measure_resolution(image, 0.1):.3g} → " in dock.message.value
+    assert "already deconvolved" not in dock.message.value
     assert dock.spectrum.isVisible() and dock.spectrum.height() > 150
 
     user.click(dock, "Line profile")
@@ -36,3 +39,8 @@ def test_the_judge_measures_in_um_and_writes_up_the_run(user, monkeypatch, tmp_p
     user.finish(dock.report.runner)
     page = (tmp_path / "page.html").read_text("utf-8")
     assert "&lt;b&gt;beads" in page and "Bar: 2 µm" in page
+
+    user.viewer.layers[0].metadata[HEADER] = Header(deconvolved="DECON3D")
+    user.click(dock, "Judge")
+    user.finish(dock.runner)
+    assert "already deconvolved" in dock.message.value

@@ -16,6 +16,7 @@ from napari_delad.gui import layers
 from napari_delad.gui.channels import CHANNEL, Channels
 from napari_delad.gui.docks import Dock
 from napari_delad.gui.export import ask_where_to_save
+from napari_delad.gui.files import header_of
 from napari_delad.gui.layers import ManagedLayer, context_sizes, visible_crop
 from napari_delad.gui.plots import LinePlot
 from napari_delad.gui.widgets import BLUE, ORANGE, Dropdown, Message, as_widget, button, row
@@ -34,7 +35,7 @@ class JudgeDock(Dock):
         super().__init__(napari_viewer)
         self._result: Image | None = None
         self._truth: Image | None = None
-        self._channel = 0
+        self._channel, self._restored_twice = 0, False
         self._heading = self._residual_name = ""
         self._residual_place: dict[str, Any] = {}
         self._steps_um: tuple[float | None, float | None] = (None, None)
@@ -154,7 +155,8 @@ class JudgeDock(Dock):
             if isinstance(source, Channels):
                 at = source.with_channel(source.without_channel(at), self._channel)
                 self._heading = f"{source.labels[self._channel]}: "
-            at = crop.inside(at)
+            at, header = crop.inside(at), header_of(source)
+            self._restored_twice = bool(header.deconvolved or header.recipe)
 
             def measure() -> Generator["Judgement", None, None]:
                 # Imported in the worker, so that opening a dock does not wait for torch.
@@ -182,6 +184,8 @@ class JudgeDock(Dock):
         measures = judgement.measures(*self._steps_um)
         verdict = self._heading + judgement.verdict
         self.message.info("\n".join([verdict, *map(": ".join, measures.items())]))
+        if self._restored_twice:
+            self.message.add("The input was already deconvolved, so the resolution does not hold.")
         _, before, after = judgement.spectra
         label, cycles = judgement.spectra.frequencies(self._steps_um[0])
         self.spectrum.label_axes(label, "power")
@@ -274,10 +278,13 @@ class ProfilePanel:
         if line is None or line not in self._viewer.layers or not line.data:
             return
         with self._dock.showing_errors():
-            source, result = map(self._channel_layer, self._input_and_result())
+            pair = self._input_and_result()
+            source, result = map(self._channel_layer, pair)
             vertices, axes = self._vertices(line, source)
             letters = getattr(result.metadata.get(layers.HEADER), "axes", None) or ""
-            known = _steps_um(source, result) if letters else {}
+            known = _steps_um(*pair) if letters else {}
+            if isinstance(pair[1], Channels):  # whose layers have no axis for the channel
+                letters = letters.replace("C", "")
             steps = [known.get(letters[axis : axis + 1], 0) for axis in axes]
             unit, widths = "µm" if all(steps) else "px", []
             self.curves.label_axes(f"distance ({unit})", "grey level")
