@@ -21,12 +21,14 @@ COLUMNS = ("feature", "size", "API", "FFT pairs", "over its peer", "command", "d
 DELAD = [sys.executable, "-m", "napari_delad"]
 
 
-def rows() -> Iterator[tuple[str, ...]]:
-    """The last column is the cost of a pixel over that at the usual size."""
+def rows(*only: str) -> Iterator[tuple[str, ...]]:
+    """The last column is a pixel's cost over that at the usual size. `only` picks features."""
     user, usual = User(), {}
     for times in (1, 10):
         with TemporaryDirectory() as name:
             for feature in in_a_thread(list, features(times, folder := Path(name))):
+                if only and feature.name not in only:
+                    continue
                 api = in_a_thread(_best, feature.api)
                 smooth = tuple(8 * next_fast_len(-(-n // 8), real=True) for n in feature.shape)
                 per_pixel = api / prod(feature.shape)

@@ -19,8 +19,8 @@ from benchmarks.report import Row
 TARGETS = {
     "planes": "30.2 dB; -0.3 dB",
     "exposures": "28.0 dB; 0 dB",
-    "stacks": "",
-    "aberrated": "",
+    "stacks": "32.6 dB",
+    "aberrated": "32.5 dB",
     "plankton": "30.5 dB, 98%, 1; 22 dB",
 }
 SIGMAS = np.arange(0, 4.01, 0.25)
