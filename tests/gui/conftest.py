@@ -7,6 +7,8 @@ import pytest
 from qtpy.QtCore import QEvent, Qt, QThreadPool
 from qtpy.QtWidgets import QAbstractButton, QApplication, QLineEdit
 
+from napari_delad.gui.export import ExportButton
+
 
 class User:
     """Does to a real viewer what a person would."""
@@ -26,7 +28,8 @@ class User:
         QApplication.sendPostedEvents(None, QEvent.Type.DeferredDelete)
 
     def click(self, dock, text):
-        (button,) = (b for b in dock.native.findChildren(QAbstractButton) if b.text() == text)
+        named = (b for b in dock.native.findChildren(QAbstractButton) if b.text() == text)
+        (button,) = (b for b in named if not isinstance(b, ExportButton))  # each plot has one
         assert button.isEnabled(), f"{text} is disabled"
         spot = button.rect().center()
         spot.setX(8)
