@@ -140,6 +140,13 @@ def test_noise_a_step_and_a_flat_line_have_no_fwhm():
     assert profile_fwhm(along, np.repeat([3.0, 0, 9, 8], 15)) is None
 
 
+def test_a_raw_image_that_is_itself_processed_bounds_the_gain_too():
+    noisy = np.random.default_rng(0).normal(ndimage.gaussian_filter(cells(), 2), 0.05)
+    raw = ndimage.gaussian_filter(noisy, 1.5)
+    sharpened = 3 * raw - 2 * ndimage.gaussian_filter(raw, 1)
+    assert measure_resolution(sharpened, raw=raw) >= measure_resolution(raw) / 1.301
+
+
 @pytest.mark.parametrize("damping", [0.003, 0.01, 0.03])
 @pytest.mark.parametrize("noise", [0.01, 0.02, 0.05])
 def test_an_inverse_filter_gives_nothing_past_the_cut_off(damping, noise):

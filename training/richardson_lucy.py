@@ -15,7 +15,7 @@ from training.scenes import general_scene
 PLANES, STACKS = 36, 24
 # These trade quality for time or for stability, which a fit to the error alone cannot weigh.
 LEFT = {"iterations", "iterations_by_norm", "iterations_by_photons", "reweight_every"}
-LEFT |= {"longest_step", "friction", "most_momentum", "largest_weight"}
+LEFT |= {"longest_step", "friction", "most_momentum", "largest_weight", "smooth_steps"}
 LEFT |= {"iterations_saved", "brake", "braked_steps", "haze_frequency"}
 
 

@@ -4,9 +4,10 @@ from collections import deque
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from scipy import ndimage, signal
-from simulated import bell, blocks, blurred, gain_db, rms
+from simulated import DATA, bell, blocks, blurred, gain_db, needs_data, rms
 
 from napari_delad import deconvolve, gibson_lanni, iterate
 from napari_delad.model import operators as slabs
@@ -169,3 +170,14 @@ def test_dark_objects_are_restored(offset):
     scene = blocks()
     image = blurred(scene, PSF)
     assert gain_db(restore(image, objects="dark", camera_offset=offset), image, scene) > 2.6
+
+
+@needs_data
+def test_a_slightly_clipped_nucleus_grows_no_false_foci():
+    image = tifffile.imread(DATA / "fluorescence/deconwolf_dapi/dapi_001.tif")
+    optics = {"na": 1.45, "wavelength_nm": 461, "pixel_um": 0.13, "z_step_um": 0.3, "axes": "ZYX"}
+    clipped, whole = (
+        deconvolve(each, aberrations="none", **optics).image.max()
+        for each in (np.minimum(image, 19_000), image)
+    )
+    assert clipped < 1.1 * whole

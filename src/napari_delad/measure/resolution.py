@@ -167,7 +167,7 @@ def resolution_in_pixels(image: Any, raw: Any = None) -> Resolution:
 
     # A widefield microscope passes its finest axial detail away from the axis.
     levels, limits = np.rint(axial * planes).astype(int)[:, None], []
-    white = _has_white_noise(lateral.power)
+    white = _has_white_noise(lateral.power if lateral.raw_power is None else lateral.raw_power)
     for low, high in pairwise(AXIAL_BANDS):
         if (band := (radial >= low * limit) & (radial < high * limit)).any():
             spectrum = _averaged([t[:, band] for t in transforms], levels, planes, NYQUIST)
@@ -252,7 +252,8 @@ def _limit(spectrum: _Spectrum, axial: bool = False, white: bool = False) -> flo
         ring = _noise_crossing(power, error)[0]  # a sharpened scene of points rises from the start
     edge = NYQUIST / spectrum.step
     if raw_power is not None:
-        ring = min(ring or inf, _supported(spectrum))
+        alone = _limit(_Spectrum(spectrum.step, raw_power, error, None, None), axial, white) or inf
+        ring = min(ring or inf, _supported(spectrum), GREATEST_GAIN * alone / spectrum.step)
     elif not (white or _has_white_noise(power)):
         energy = np.cumsum(_gradient_energy(power, 1 if axial else 2))
         detail = float(np.searchsorted(energy, DETAIL_SHARE * energy[-1]) + 1)

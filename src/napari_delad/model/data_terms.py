@@ -5,7 +5,7 @@ Each leaves out what was not observed, and lets b exceed y where the sensor clip
 
 from dataclasses import dataclass, replace
 from functools import reduce
-from math import gcd
+from math import gcd, inf
 
 import torch
 from torch import Tensor
@@ -83,7 +83,9 @@ class Poisson:
         self.dark_level = dark_level.expand(observation.y.shape)
         self.sums = observation.y.new_zeros(3)
         """Running sums of the squared excess of ``b + d`` over y, of that excess, and of b."""
-        self._brightest = None if observation.saturated is None else observation.y.clone()
+        self._brightest = (
+            None if observation.saturated is None else torch.full_like(observation.y, inf)
+        )
 
     def measured(self, grid: Grid) -> Tensor:
         """M on the whole `grid`, with clipped pixels counted in."""
@@ -93,14 +95,17 @@ class Poisson:
         """Turn these rows of b into minus the gradient, ``M (y - d - b) / (b + p)``, in place.
 
         With no data to hold them, clipped pixels would grow spikes. So they may get no brighter
-        than they were under the last b that was called `smooth`.
+        than the dimmest of the b that were called `smooth`. Early iterates swing, so one of them
+        alone might lie far too high.
         """
         model, saturated = b.clamp_(min=0) + self.dark_level[rows], self.observation.saturated
         excess = self.observation.excess(model, rows)
         if self._brightest is not None and saturated is not None:
+            brightest = self._brightest[rows]
             if smooth:
-                torch.maximum(model, self.observation.y[rows], out=self._brightest[rows])
-            excess += model.sub_(self._brightest[rows]).clamp_(min=0).mul_(saturated[rows])
+                brightest.clamp_(max=torch.maximum(model, self.observation.y[rows]))
+            else:
+                excess += model.sub_(brightest).clamp_(min=0).mul_(saturated[rows])
         self.sums += torch.stack([dot(excess, excess), excess.sum(), b.sum()])
         torch.div(excess, torch.sub(-self.pedestal, b, out=b), out=b)
 

@@ -76,7 +76,7 @@ class Parameters:
     braked_steps: int = 36
     reweight_every: int = 5
     smooth_steps: int = 7
-    """Clipped pixels get no brighter than this many iterations make them."""
+    """Clipped pixels get no brighter than the dimmest of this many iterates makes them."""
     inside_cost: float = 4e-4
     """Even haze could come from inside a stack or from beyond it, and fitting the noise draws it
     in. This cost on the light inside holds it back during the first `costed_steps`."""
@@ -168,7 +168,7 @@ class RichardsonLucy:
             blur.put(slab, u[slab].square())
         blur.forward()
         self.data.sums.zero_()
-        smooth = self._done < self.parameters.smooth_steps
+        smooth = 0 < self._done < self.parameters.smooth_steps
         for slab in blur.seen_slabs:
             b, rows = blur.get(slab), slice(slab.start - planes.start, slab.stop - planes.start)
             self.data.relative_residual(b[(slice(None), *sideways)], rows, smooth)
