@@ -146,16 +146,18 @@ def fit_terms(
         return region.psf(middle.with_zernike(padded(terms)), smooth)
 
     terms, count = none, 0
-    for _ in range(MOST_ROUNDS):
+    for number in range(MOST_ROUNDS):
         before = terms
         for terms in fit_round(region.data, partial(psf, smooth=True), before, core, parameters):
             count += 1
             yield 0.7 * count / (MOST_ROUNDS * parameters.iterations), partial(psf, terms)
-        if hypot(*terms[1:]) > LARGEST_OTHERS:
-            terms = terms[:1]  # the others follow the specimen's shape, and are given up
-        elif abs(terms[0]) < PROMISING_SPHERICAL and hypot(*terms[1:]) < PROMISING_OTHERS:
+        swinging = number > 0 and hypot(*(terms - before)[1:]) > LARGEST_OTHERS / 2
+        if swinging or hypot(*terms[1:]) > LARGEST_OTHERS:
+            terms = terms[:1]  # the others follow the noise or the specimen's shape
+        least = PROMISING_SPHERICAL * (1.5 if number else 1)
+        if abs(terms[0]) < least and hypot(*terms[1:]) < PROMISING_OTHERS:
             return none
-        elif np.abs(terms - before).max() < SETTLED:
+        if len(terms) == len(before) and np.abs(terms - before).max() < SETTLED:
             break
     steady = abs(terms[0] - before[0]) < 2 * SETTLED
     return np.asarray(padded(terms).round(3) + 0) if steady else none
