@@ -22,6 +22,13 @@ for path in sorted(root.rglob("*.py")):
         assert os.environ == before, (name, os.environ.items() ^ before.items())
         print(name)
 """
+SIMULATION = """
+import os
+from napari_delad.psf import optics
+before = dict(os.environ)
+with optics._on_one_thread():
+    print(os.environ == before)
+"""
 COMMAND = """
 import os, sys
 from napari_delad import cli
@@ -39,6 +46,10 @@ def printed_by(code):
 
 def test_no_module_sets_a_variable():
     assert {"napari_delad.cli", "napari_delad.solvers.__init__"} <= set(printed_by(EVERY_MODULE))
+
+
+def test_limiting_the_threads_of_a_simulation_sets_no_variable():
+    assert printed_by(SIMULATION) == ["True"]
 
 
 def test_the_command_asks_for_huge_pages_before_torch_loads():

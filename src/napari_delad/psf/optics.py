@@ -13,6 +13,7 @@ A round pupil needs only radial profiles. Astigmatism and coma need a square gri
 and so covers only the middle of a wide PSF; further out, they change little.
 """
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -22,7 +23,6 @@ from typing import Any
 
 import numpy as np
 from scipy import fft, sparse, special
-from threadpoolctl import ThreadpoolController
 
 from napari_delad.errors import InputError
 from napari_delad.image import Array
@@ -39,6 +39,13 @@ _THREAD_LIMIT = Lock()
 
 @cache
 def _openblas() -> Any:
+    # threadpoolctl sets this as it loads, which would hide a clash of two OpenMP libraries.
+    variable = "KMP_DUPLICATE_LIB_OK"
+    was_set = variable in os.environ
+    from threadpoolctl import ThreadpoolController
+
+    if not was_set:
+        os.environ.pop(variable, None)
     return ThreadpoolController().select(internal_api="openblas")
 
 
