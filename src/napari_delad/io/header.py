@@ -146,11 +146,8 @@ SCREEN_DPI = (72, 96)
 
 def positive(value: str | float | None) -> float | None:
     """Return a positive number, or None for the zero, NaN or word that means "unknown"."""
-    try:
-        number = float(value or 0)
-    except ValueError:
-        return None
-    return number if isfinite(number) and number > 0 else None
+    number = signed(value or 0)
+    return number if number and number > 0 else None
 
 
 def rounded(value: str | float | None) -> float | None:
